@@ -66,10 +66,10 @@ void print_times(const std::vector<KernelTime>& times, double step_seconds) {
   }
 }
 
-void time_kernels(Job job, Communicator& world) {
+void time_kernels(config::Job job, parallel::Communicator& world) {
   job.train.steps = untimed_steps + timed_steps + 1;
-  Reporter silent;
-  Trainer trainer(std::move(job), world, silent);
+  runtime::Reporter silent;
+  runtime::Trainer trainer(std::move(job), world, silent);
   const auto train = [&](int steps) {
     for (int step = 0; step < steps; ++step) {
       trainer.advance();
@@ -99,10 +99,12 @@ int main(int argc, char** argv) try {
   if (argc < 2) {
     throw bad_input("usage: kernel_times JOB.toml [KEY=VALUE...]");
   }
-  memory_pool::install();
+  kernels::memory_pool::install();
   const std::string text = read_bytes(argv[1]);
-  const Job job = JobFile({argv[1], text, {}, text, {argv + 2, argv + argc}}, JobUse::train).provisional();
-  return run_as_rank([&](Communicator& world) { time_kernels(job, world); });
+  const config::Job job =
+      config::JobFile({argv[1], text, {}, text, {argv + 2, argv + argc}}, config::JobUse::train)
+          .provisional();
+  return launch::run_as_rank([&](parallel::Communicator& world) { time_kernels(job, world); });
 } catch (const std::exception& error) {
-  return braid::report(error);
+  return braid::launch::report(error);
 }

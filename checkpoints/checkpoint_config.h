@@ -9,7 +9,7 @@
 
 #include "support/generation.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 enum class CheckpointStorage { automatic, shared, node_local };
 
@@ -49,4 +49,4 @@ struct StartOptions {
   bool allows(const char* change) const { return std::ranges::count(allowed_changes, change) > 0; }
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

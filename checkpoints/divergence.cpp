@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 constexpr double trend_smoothing = 0.1;
@@ -13,20 +13,20 @@ constexpr int64_t good_steps_to_recover = 10;
 constexpr double largest_tracked_loss = 1e100;
 
 // How far above its lowest a loss must be to count as high. The second term is for a loss near zero.
-double high_margin(const LossTrend& trend) {
+double high_margin(const parallel::LossTrend& trend) {
   if (trend.steps < steps_to_know_noise) {
     return 4 * std::max(1.0, std::abs(trend.lowest));
   }
   return std::max({std::abs(trend.lowest) / 2, (trend.first - trend.lowest) / 4, 5 * trend.noise_at_lowest});
 }
 
-double good_margin(const LossTrend& trend) {
+double good_margin(const parallel::LossTrend& trend) {
   return std::max(std::abs(trend.lowest) / 20, 2 * trend.noise_at_lowest);
 }
 
 }  // namespace
 
-bool observe_loss(LossTrend& trend, int64_t step, double loss) {
+bool observe_loss(parallel::LossTrend& trend, int64_t step, double loss) {
   loss = std::clamp(loss, -largest_tracked_loss, largest_tracked_loss);
   if (trend.steps == 0) {
     trend = {.first = loss, .mean = loss, .lowest = loss};
@@ -59,6 +59,6 @@ bool observe_loss(LossTrend& trend, int64_t step, double loss) {
 }
 
 // A step's loss is that of the weights before it.
-int64_t last_good_weights(const LossTrend& trend) { return trend.last_good_step - 1; }
+int64_t last_good_weights(const parallel::LossTrend& trend) { return trend.last_good_step - 1; }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

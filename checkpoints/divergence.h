@@ -3,13 +3,13 @@
 
 #include "parallel/progress.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Adds a step's loss. True at the step that shows a divergence: the third in a row whose loss is far above
 /// the lowest that the run has reached. It is true again only after the loss has come back.
-bool observe_loss(LossTrend& trend, int64_t step, double loss);
+bool observe_loss(parallel::LossTrend& trend, int64_t step, double loss);
 
 /// The last step after which the weights are known to have been good.
-int64_t last_good_weights(const LossTrend& trend);
+int64_t last_good_weights(const parallel::LossTrend& trend);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -8,7 +8,7 @@
 
 #include "support/notices.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 struct CheckpointSaved {
   int64_t step = 0;
@@ -37,4 +37,4 @@ using CheckpointEvent =
 /// It is called from the training, saving and preemption threads.
 using CheckpointListener = std::function<void(const CheckpointEvent&)>;
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -9,10 +9,10 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
-Lease::Terms terms_for(const Generation& generation, Communicator& group) {
+Lease::Terms terms_for(const Generation& generation, parallel::Communicator& group) {
   if (generation.lineage.empty()) {
     return {.job = broadcast_text(group, 0, random_id())};
   }
@@ -24,7 +24,7 @@ Lease::Terms terms_for(const Generation& generation, Communicator& group) {
 }
 
 Storage storage_for(const CheckpointConfig& config, const std::vector<std::string>& nodes,
-                    Communicator& group) {
+                    parallel::Communicator& group) {
   if (config.storage == CheckpointStorage::shared) {
     return Storage::shared(config.dir, group);
   }
@@ -37,9 +37,12 @@ Storage storage_for(const CheckpointConfig& config, const std::vector<std::strin
 }  // namespace
 
 CheckpointManager::CheckpointManager(const CheckpointConfig& config, const Generation& generation,
-                                     const std::vector<std::string>& nodes, Communicator& world,
+                                     const std::vector<std::string>& nodes, parallel::Communicator& world,
                                      CheckpointListener listener)
-    : group_(world.on_channel(Channel::saving)), emit_(std::move(listener)), config_(config), nodes_(nodes) {
+    : group_(world.on_channel(parallel::Channel::saving)),
+      emit_(std::move(listener)),
+      config_(config),
+      nodes_(nodes) {
   Lease::Terms terms = terms_for(generation, *group_);
   terms.notify = [emit = emit_](const std::string& why) { emit(Note{why}); };
   tiers_.push_back({.store = Store(storage_for(config, nodes, *group_), config.replicas, terms)});
@@ -398,4 +401,4 @@ std::optional<std::filesystem::path> CheckpointManager::set_aside(int64_t step) 
   return aside;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

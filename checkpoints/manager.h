@@ -6,7 +6,7 @@
 #include "checkpoints/storage/search.h"
 #include "checkpoints/storage/store.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// The storage tiers that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every
 /// call that is not const is collective over the saving channel, which one thread at a time may use.
@@ -14,7 +14,8 @@ class CheckpointManager {
  public:
   /// Takes the leases. `nodes` is by rank.
   CheckpointManager(const CheckpointConfig& config, const Generation& generation,
-                    const std::vector<std::string>& nodes, Communicator& world, CheckpointListener listener);
+                    const std::vector<std::string>& nodes, parallel::Communicator& world,
+                    CheckpointListener listener);
 
   /// Finds out which run the job is, and hides all others. It comes before any other call. Read the evidence
   /// only once the leases are held, as an earlier job may write metrics until then.
@@ -22,7 +23,7 @@ class CheckpointManager {
 
   const CheckpointConfig& config() const { return config_; }
   const Run& run() const { return run_; }
-  Communicator& group() const { return *group_; }
+  parallel::Communicator& group() const { return *group_; }
   std::vector<const Storage*> storages() const;
   bool is_only_on_nodes() const { return is_only_on_nodes_; }
   /// As far as this rank knows. Any thread may ask.
@@ -43,7 +44,7 @@ class CheckpointManager {
 
   struct Request {
     Manifest manifest;
-    Layout layout;
+    parallel::Layout layout;
     ShardBuffers runs;
     bool to_shared_dir = false;
     bool is_permanent = false;
@@ -92,7 +93,7 @@ class CheckpointManager {
   void report_excluded_sites();
   void repair(Store& store, const CheckpointInfo& found);
 
-  std::unique_ptr<Communicator> group_;
+  std::unique_ptr<parallel::Communicator> group_;
   CheckpointListener emit_;
   CheckpointConfig config_;
   std::vector<std::string> nodes_;
@@ -105,4 +106,4 @@ class CheckpointManager {
   bool shared_dir_is_behind_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

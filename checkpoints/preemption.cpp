@@ -8,7 +8,7 @@
 #include "support/signals.h"
 #include "support/terminal.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 // Another save may be under way, and leaving takes time too.
 double patience_seconds(double grace_seconds, double save_seconds) {
@@ -16,13 +16,13 @@ double patience_seconds(double grace_seconds, double save_seconds) {
 }
 
 PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock, Saver& saver,
-                                     std::function<StateView()> view, Communicator& world,
+                                     std::function<StateView()> view, parallel::Communicator& world,
                                      CheckpointListener listener)
     : grace_seconds_(grace_seconds),
       state_lock_(state_lock),
       saver_(saver),
       view_(std::move(view)),
-      channel_(world.on_channel(Channel::notices)),
+      channel_(world.on_channel(parallel::Channel::notices)),
       emit_(std::move(listener)),
       ticker_(std::clamp(grace_seconds / 40, 0.02, 0.5), [this](bool is_last) {
         bool goes_on = false;
@@ -81,4 +81,4 @@ void PreemptionHandler::save_and_exit(int signal) {
   std::_Exit(static_cast<int>(status));
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -7,7 +7,7 @@
 #include "checkpoints/state_lock.h"
 #include "support/ticker.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Keeps a job within `checkpoint.grace`. From a thread and a channel of its own, it asks the other ranks
 /// whether a signal has waited too long for a step boundary. If so, it saves the last finished step and ends
@@ -20,7 +20,8 @@ class PreemptionHandler {
   /// Collective, as is destroying it. `view` is called while the state lock is blocked. All the arguments
   /// must outlive it.
   PreemptionHandler(double grace_seconds, StateLock& state_lock, Saver& saver,
-                    std::function<StateView()> view, Communicator& world, CheckpointListener listener);
+                    std::function<StateView()> view, parallel::Communicator& world,
+                    CheckpointListener listener);
   PreemptionHandler(const PreemptionHandler&) = delete;
   PreemptionHandler& operator=(const PreemptionHandler&) = delete;
   ~PreemptionHandler() { state_lock_.close(); }
@@ -34,7 +35,7 @@ class PreemptionHandler {
   StateLock& state_lock_;
   Saver& saver_;
   std::function<StateView()> view_;
-  std::unique_ptr<Communicator> channel_;
+  std::unique_ptr<parallel::Communicator> channel_;
   CheckpointListener emit_;
   Ticker ticker_;
 };
@@ -42,4 +43,4 @@ class PreemptionHandler {
 /// How long after a signal a step boundary is waited for: half the notice, or less if a save needs more.
 double patience_seconds(double grace_seconds, double save_seconds);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

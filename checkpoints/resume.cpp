@@ -6,7 +6,7 @@
 
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 std::string why_nothing_resumes(const CheckpointManager& manager, const Search& search,
@@ -77,4 +77,4 @@ ResumePoint find_resume_point(const CheckpointManager& manager, const StartOptio
   return point;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

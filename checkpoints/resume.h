@@ -3,7 +3,7 @@
 
 #include "checkpoints/manager.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 struct ResumePoint {
   /// Null if the job starts from step 0.
@@ -21,4 +21,4 @@ struct ResumePoint {
 ResumePoint find_resume_point(const CheckpointManager& manager, const StartOptions& start,
                               int64_t logged_step, const std::filesystem::path& output_dir);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -6,7 +6,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 bool has_same_settings(const StoredRun& stored, const RunEvidence& evidence) {
@@ -95,7 +95,7 @@ void drop_other_branches(std::vector<StoredRun>& likely, const std::vector<Store
 }  // namespace
 
 std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& evidence, const StartOptions& start,
-                               const std::string& folder, Communicator& group) {
+                               const std::string& folder, parallel::Communicator& group) {
   if (!start.generation.run.empty()) {
     return catalog.deserialize(start.generation.run);
   }
@@ -137,8 +137,8 @@ std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& eviden
                   folder, describe_runs(runs)));
 }
 
-Run new_run(const Generation& generation, Communicator& group) {
+Run new_run(const Generation& generation, parallel::Communicator& group) {
   return {generation.lineage.empty() ? broadcast_text(group, 0, random_id()) : generation.lineage};
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 #include "checkpoints/checkpoint_config.h"
 #include "checkpoints/storage/catalog.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// A step that the metrics record.
 struct LoggedStep {
@@ -30,9 +30,9 @@ struct RunEvidence {
 /// The run that the job continues, or that `--restart` gives up. Empty if there is none. It is bad input if
 /// there are some, and the evidence does not point to just one. `folder` is for messages. Collective.
 std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& evidence, const StartOptions& start,
-                               const std::string& folder, Communicator& group);
+                               const std::string& folder, parallel::Communicator& group);
 
 /// Both halves of a partitioned cluster get the same. Collective.
-Run new_run(const Generation& generation, Communicator& group);
+Run new_run(const Generation& generation, parallel::Communicator& group);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

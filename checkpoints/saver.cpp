@@ -9,7 +9,7 @@
 #include "support/heartbeat.h"
 #include "support/signals.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 // With `every = "auto"`, saving takes at most about a twentieth of the time.
@@ -34,13 +34,13 @@ bool is_multiple(int64_t number, int64_t period) { return period > 0 && number %
 }  // namespace
 
 Saver::Saver(Manifest base_manifest, std::string validation_data, std::unique_ptr<CheckpointManager> manager,
-             Communicator& world, CheckpointListener listener)
+             parallel::Communicator& world, CheckpointListener listener)
     : config_(manager->config()),
       base_manifest_(std::move(base_manifest)),
       validation_data_(std::move(validation_data)),
       manager_(std::move(manager)),
       world_(world),
-      channel_(world.on_channel(Channel::saving)),
+      channel_(world.on_channel(parallel::Channel::saving)),
       emit_(std::move(listener)),
       unrepaired_steps_(manager_->older_steps()),
       lowest_validation_loss_(manager_->lowest_validation_loss(validation_data_)),
@@ -107,7 +107,7 @@ RetentionPolicy Saver::retention(std::optional<int64_t> last_good_step) const {
   return {.count = config_.keep, .every = config_.keep_every, .last_good_step = last_good_step};
 }
 
-void Saver::confirm(const LossTrend& trend) {
+void Saver::confirm(const parallel::LossTrend& trend) {
   has_trained_ = true;
   unconfirmed_step_.reset();
   if (std::exchange(pruning_is_pending_, false)) {
@@ -316,7 +316,7 @@ void Saver::finish(const StateView& view) {
     manager_->keep_permanently(view.state.progress.step);
   }
   manager_->copy_best_to_shared_dir();
-  const LossTrend& trend = view.loss_trend;
+  const parallel::LossTrend& trend = view.loss_trend;
   const auto last_good_step = trend.high_steps > 0 ? std::optional(last_good_weights(trend)) : std::nullopt;
   if (has_trained_) {
     manager_->prune(retention(last_good_step));
@@ -355,4 +355,4 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
                : "before the first step had ended, so there was nothing to save");
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

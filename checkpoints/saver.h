@@ -7,13 +7,13 @@
 #include "checkpoints/manager.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// A rank's state after a step, and before the next has changed it.
 struct StateView {
-  const TrainState& state;
-  const Layout& layout;
-  LossTrend loss_trend;
+  const parallel::TrainState& state;
+  const parallel::Layout& layout;
+  parallel::LossTrend loss_trend;
   bool evaluation_is_pending = false;
   bool is_final = false;
 };
@@ -25,7 +25,7 @@ class Saver {
   /// `base_manifest` is what all the run's manifests have in common, with the number of the last save.
   /// `validation_data` identifies what it is evaluated on.
   Saver(Manifest base_manifest, std::string validation_data, std::unique_ptr<CheckpointManager> manager,
-        Communicator& world, CheckpointListener listener);
+        parallel::Communicator& world, CheckpointListener listener);
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
   /// Lets a save that is under way end.
@@ -39,7 +39,7 @@ class Saver {
   /// Weights can be finite and still unusable, which only the next step shows. Until that step is
   /// `confirm`ed, the older checkpoints are not pruned. If it diverges, `quarantine` sets the new checkpoint
   /// aside, and returns what to add to the error.
-  void confirm(const LossTrend& trend);
+  void confirm(const parallel::LossTrend& trend);
   std::string quarantine(int64_t step);
 
   /// Exempts from pruning the newest checkpoint that is no later than `step`, and returns its step.
@@ -92,8 +92,8 @@ class Saver {
   Manifest base_manifest_;
   std::string validation_data_;
   std::unique_ptr<CheckpointManager> manager_;
-  Communicator& world_;
-  std::unique_ptr<Communicator> channel_;
+  parallel::Communicator& world_;
+  std::unique_ptr<parallel::Communicator> channel_;
   CheckpointListener emit_;
   std::vector<int64_t> unrepaired_steps_;
   std::optional<Snapshot> snapshot_;
@@ -110,4 +110,4 @@ class Saver {
   std::future<void> background_;          // The last task, which has first waited for those before it.
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

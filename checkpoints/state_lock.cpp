@@ -1,6 +1,6 @@
 #include "checkpoints/state_lock.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 template <class Change>
 void StateLock::announce(const Change& change) {
@@ -42,4 +42,4 @@ void StateLock::close() {
   announce([&] { is_closed_ = true; });
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

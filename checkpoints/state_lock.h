@@ -5,7 +5,7 @@
 #include <exception>
 #include <mutex>
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Lets the preemption thread keep the training thread from changing the state, so that it can save in the
 /// middle of a step.
@@ -69,4 +69,4 @@ class Guarded {
   Value value_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

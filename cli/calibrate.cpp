@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 
-namespace braid {
+namespace braid::cli {
 
 Command calibrate_command(CLI::App& command) {
   const auto options = std::make_shared<CalibrateOptions>();
@@ -22,4 +22,4 @@ Command calibrate_command(CLI::App& command) {
   return [options](const Words& /*words*/) { return run_on_first_rank([&] { calibrate(*options); }); };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -15,7 +15,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct CheckpointPath {
@@ -26,15 +26,16 @@ struct CheckpointPath {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-Location locate(const CheckpointPath& path, Communicator& world) {
+checkpoints::Location locate(const CheckpointPath& path, parallel::Communicator& world) {
   return {path.folder, path.run, gather_text(world, node_name()), world};
 }
 
 // A job that is running may prune a checkpoint while it is looked at. That one is left out.
-void for_each_checkpoint(const Location& location, VerifyLevel verify_level,
-                         const std::function<void(const CheckpointInfo&)>& visit) {
+void for_each_checkpoint(const checkpoints::Location& location, checkpoints::VerifyLevel verify_level,
+                         const std::function<void(const checkpoints::CheckpointInfo&)>& visit) {
   for (const std::string& name : location.names()) {
-    for (const CheckpointInfo& found : inspect(location.storage, name, verify_level)) {
+    for (const checkpoints::CheckpointInfo& found :
+         checkpoints::inspect(location.storage, name, verify_level)) {
       if (found.is_intact() || std::ranges::count(location.names(), name) > 0) {
         visit(found);
       }
@@ -42,33 +43,33 @@ void for_each_checkpoint(const Location& location, VerifyLevel verify_level,
   }
 }
 
-std::string run_name_in(const Location& location) {
+std::string run_name_in(const checkpoints::Location& location) {
   return location.runs.empty() ? "" : location.runs.front().name;
 }
 
-std::string run_heading(const Location& location) {
+std::string run_heading(const checkpoints::Location& location) {
   return location.runs.empty() ? "Of an unknown run:\n" : fmt::format("Run {}:\n", run_name_in(location));
 }
 
 // Where another run has the step's plain name on some node, that name would lead to the wrong checkpoint.
-std::string folder_name_of(const CheckpointInfo& found) {
+std::string folder_name_of(const checkpoints::CheckpointInfo& found) {
   std::string name = found.name;
   for (const std::string& entry : found.entries) {
-    if (!entry.starts_with(ready_prefix) && entry.size() > name.size()) {
+    if (!entry.starts_with(checkpoints::ready_prefix) && entry.size() > name.size()) {
       name = entry;
     }
   }
   return name;
 }
 
-std::string state_of(const CheckpointInfo& found) {
+std::string state_of(const checkpoints::CheckpointInfo& found) {
   if (found.newer_format) {
     return "newer format";
   }
   return found.is_intact() ? "complete" : found.faults.empty() ? "incomplete" : "damaged";
 }
 
-std::string row_of(const CheckpointInfo& found) {
+std::string row_of(const checkpoints::CheckpointInfo& found) {
   const std::string remarks =
       fmt::format("{}{}{}{}", found.is_kept_permanently ? ", kept for good" : "",
                   found.is_intact() && !found.faults.empty() ? ", with a damaged copy" : "",
@@ -77,7 +78,7 @@ std::string row_of(const CheckpointInfo& found) {
   if (!found.has_manifest()) {
     return fmt::format("{:<14} {:56}{}{}\n", folder_name_of(found), "", state_of(found), remarks);
   }
-  const Manifest& manifest = found.manifest;
+  const checkpoints::Manifest& manifest = found.manifest;
   const auto present = std::ssize(found.holders) - std::ranges::count(found.holders, std::vector<int>());
   return fmt::format("{:<14} {:%F %T} {:>12}{:>14}{:>8}  {}{}\n", folder_name_of(found),
                      fmt::gmtime(manifest.time), format_bytes(manifest.bytes()),
@@ -85,19 +86,19 @@ std::string row_of(const CheckpointInfo& found) {
                      state_of(found), remarks);
 }
 
-Json json_of(const CheckpointInfo& found, const Location& location) {
+Json json_of(const checkpoints::CheckpointInfo& found, const checkpoints::Location& location) {
   Json entry{{"name", folder_name_of(found)},
              {"state", state_of(found)},
              {"copies", found.copies()},
              {"kept_for_good", found.is_kept_permanently},
-             {"problems", describe_problems(found, location.storage)}};
+             {"problems", checkpoints::describe_problems(found, location.storage)}};
   if (!location.runs.empty()) {
     entry["run"] = run_name_in(location);
   }
   if (found.validation) {
     entry["validation_loss"] = found.validation->loss;
   }
-  if (const Manifest& manifest = found.manifest; found.has_manifest()) {
+  if (const checkpoints::Manifest& manifest = found.manifest; found.has_manifest()) {
     entry.update({{"step", manifest.progress.step},
                   {"time", manifest.time},
                   {"bytes", manifest.bytes()},
@@ -113,20 +114,20 @@ std::string no_checkpoint_in(const fs::path& path) {
                      is_absent(below) ? "" : "; try " + below.string());
 }
 
-void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& world) {
+void list_checkpoints(const CheckpointPath& where, bool as_json, parallel::Communicator& world) {
   const fs::path& path = where.folder;
-  const Location location = locate(where, world);
+  const checkpoints::Location location = locate(where, world);
   std::string rows;
   Json entries = Json::array();
-  for (const Location& one : location.by_run()) {
+  for (const checkpoints::Location& one : location.by_run()) {
     std::string heading = location.runs.size() > 1 ? run_heading(one) : "";
-    for_each_checkpoint(one, VerifyLevel::sizes, [&](const CheckpointInfo& found) {
+    for_each_checkpoint(one, checkpoints::VerifyLevel::sizes, [&](const checkpoints::CheckpointInfo& found) {
       rows += std::exchange(heading, "") + row_of(found);
       entries.push_back(json_of(found, one));
     });
   }
   const std::vector<std::string> aside =
-      location.name ? std::vector<std::string>() : location.storage.names(aside_prefix);
+      location.name ? std::vector<std::string>() : location.storage.names(checkpoints::aside_prefix);
   if (world.rank() != 0) {
     return;
   }
@@ -143,15 +144,15 @@ void list_checkpoints(const CheckpointPath& where, bool as_json, Communicator& w
   }
 }
 
-void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
+void verify_checkpoints(const CheckpointPath& where, parallel::Communicator& world) {
   const fs::path& path = where.folder;
-  const Location location = locate(where, world);
+  const checkpoints::Location location = locate(where, world);
   std::string heading;
   int seen = 0;
   int faulty = 0;
   bool is_elsewhere = false;
-  const auto report = [&](const CheckpointInfo& found) {
-    const std::vector<std::string> troubles = describe_problems(found, location.storage);
+  const auto report = [&](const checkpoints::CheckpointInfo& found) {
+    const std::vector<std::string> troubles = checkpoints::describe_problems(found, location.storage);
     ++seen;
     faulty += troubles.empty() ? 0 : 1;
     is_elsewhere = is_elsewhere || found.may_be_elsewhere();
@@ -169,11 +170,11 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
       print("  " + line + "\n");
     }
   };
-  for (const Location& one : location.by_run()) {
+  for (const checkpoints::Location& one : location.by_run()) {
     if (location.runs.size() > 1) {
       heading = run_heading(one);
     }
-    for_each_checkpoint(one, VerifyLevel::every_copy, report);
+    for_each_checkpoint(one, checkpoints::VerifyLevel::every_copy, report);
   }
   if (seen == 0) {
     throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));
@@ -188,15 +189,15 @@ void verify_checkpoints(const CheckpointPath& where, Communicator& world) {
           is_elsewhere ? ". The storage is node-local, so launch this on all of the job's nodes" : ""));
 }
 
-void collect_checkpoint(const CheckpointPath& where, const fs::path& target, Communicator& world) {
-  const Location location = locate(where, world);
-  const CheckpointInfo found = require_intact(location);
+void collect_checkpoint(const CheckpointPath& where, const fs::path& target, parallel::Communicator& world) {
+  const checkpoints::Location location = locate(where, world);
+  const checkpoints::CheckpointInfo found = checkpoints::require_intact(location);
   collect(found, location.storage, target);
   if (world.rank() != 0) {
     return;
   }
   print(fmt::format("Collected {} in {} on {}\n", format_bytes(found.manifest.bytes()),
-                    (target / step_name(found.manifest.progress.step)).string(), node_name()));
+                    (target / checkpoints::step_name(found.manifest.progress.step)).string(), node_name()));
 }
 
 struct ExportArguments {
@@ -253,7 +254,7 @@ struct CheckpointArguments {
     command.require_subcommand(1);
   }
 
-  void run(Communicator& world) const {
+  void run(parallel::Communicator& world) const {
     if (list->parsed()) {
       return list_checkpoints(where, as_json, world);
     }
@@ -276,8 +277,8 @@ Command checkpoint_command(CLI::App& command) {
       "For node-local storage, launch it on all the nodes. Example: braid checkpoint list "
       "runs/job/checkpoints");
   return [flags](const Words& words) {
-    return run_on_checkpoints(words, [&](Communicator& world) { flags->run(world); });
+    return run_on_checkpoints(words, [&](parallel::Communicator& world) { flags->run(world); });
   };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

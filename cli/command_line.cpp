@@ -16,7 +16,7 @@
 #include "support/text.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct CommandEntry {
@@ -87,18 +87,19 @@ std::vector<std::string> words_of(int argc, char** argv) {
 
 void register_additions(const Additions& additions) {
   for (const CustomModel& custom : additions.models) {
-    add_family({.name = lower_case(custom.name),
-                .task = custom.task,
-                .build = [build = custom.build](Model& model,
-                                                const ModelConfig& config) { build(model, config.options); },
-                .options = custom.options});
+    models::add_family(
+        {.name = lower_case(custom.name),
+         .task = custom.task,
+         .build = [build = custom.build](Model& model,
+                                         const models::ModelConfig& config) { build(model, config.options); },
+         .options = custom.options});
   }
   for (CustomData format : additions.data) {
     format.name = lower_case(format.name);
-    if (std::ranges::count(custom_formats(), format.name, &CustomData::name) > 0) {
+    if (std::ranges::count(data::custom_formats(), format.name, &CustomData::name) > 0) {
       throw failure("the program adds the data format \"{}\" twice", format.name);
     }
-    custom_formats().push_back(std::move(format));
+    data::custom_formats().push_back(std::move(format));
   }
 }
 
@@ -122,10 +123,11 @@ int run_command(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ExtrasError& /*names the program again*/) {
-    return refuse_command_line(fmt::format(
-        "these words were not expected: {}; see --help{}", fmt::join(app.remaining(true), " "),
-        detect_launch().kind == Launch::Kind::braid ? ". The flags of `braid launch` go before its command"
-                                                    : ""));
+    return refuse_command_line(fmt::format("these words were not expected: {}; see --help{}",
+                                           fmt::join(app.remaining(true), " "),
+                                           launch::detect_launch().kind == launch::Launch::Kind::braid
+                                               ? ". The flags of `braid launch` go before its command"
+                                               : ""));
   } catch (const CLI::ParseError& error) {
     return refuse_command_line(fmt::format("{}; see --help", error.what()));
   }
@@ -133,17 +135,16 @@ int run_command(int argc, char** argv) {
 }
 
 }  // namespace
+}  // namespace braid::cli
 
-int run(int argc, char** argv, const Additions& additions) {
+int braid::run(int argc, char** argv, const Additions& additions) {
   try {
     reserve_standard_streams();
-    memory_pool::install();
+    kernels::memory_pool::install();
     std::signal(SIGXFSZ, SIG_IGN);  // A limit on the size of files then makes an error like any other.
-    register_additions(additions);
-    return run_command(argc, argv);
+    cli::register_additions(additions);
+    return cli::run_command(argc, argv);
   } catch (const std::exception& error) {
-    return report(error);
+    return launch::report(error);
   }
 }
-
-}  // namespace braid

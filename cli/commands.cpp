@@ -6,7 +6,7 @@
 #include "support/terminal.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 
 int with_output_checked(int status) {
   if (status == 0) {
@@ -15,22 +15,22 @@ int with_output_checked(int status) {
   return status;
 }
 
-int run_printing(const std::function<void(Communicator&)>& body) {
-  return run_as_rank([&](Communicator& world) {
+int run_printing(const std::function<void(parallel::Communicator&)>& body) {
+  return launch::run_as_rank([&](parallel::Communicator& world) {
     body(world);
     together(world, require_output_written);
   });
 }
 
 int run_on_first_rank(const std::function<void()>& body) {
-  return run_printing([&](Communicator& world) { on_first_rank(world, body); });
+  return run_printing([&](parallel::Communicator& world) { on_first_rank(world, body); });
 }
 
-int run_on_checkpoints(const Words& words, const std::function<void(Communicator&)>& body) {
-  return run_printing([&](Communicator& world) {
+int run_on_checkpoints(const Words& words, const std::function<void(parallel::Communicator&)>& body) {
+  return run_printing([&](parallel::Communicator& world) {
     try {
       body(world);
-    } catch (const OnOtherNodes& error) {
+    } catch (const checkpoints::OnOtherNodes& error) {
       std::string line = "braid launch --hostfile HOSTFILE";
       for (const std::string& word : words) {
         line += " " + quoted_for_shell(word);
@@ -44,10 +44,10 @@ int run_on_checkpoints(const Words& words, const std::function<void(Communicator
 }
 
 int refuse_command_line(const std::string& message) {
-  const auto complain = [&](const auto& /*anything*/) -> PreflightResult {
+  const auto complain = [&](const auto& /*anything*/) -> launch::PreflightResult {
     throw AgreedError(ExitStatus::bad_input, message);
   };
-  return run_as_rank(complain, {complain});
+  return launch::run_as_rank(complain, {complain});
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -8,7 +8,7 @@
 
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// The program's arguments, as they were typed.
 using Words = std::vector<std::string>;
@@ -31,12 +31,12 @@ Command doctor_command(CLI::App& command);
 Command report_command(CLI::App& command);
 
 /// Runs `body` on this rank. What it prints is its result, so a failure to print is an error.
-int run_printing(const std::function<void(Communicator&)>& body);
+int run_printing(const std::function<void(parallel::Communicator&)>& body);
 /// The same for a command that needs one process. Under a launcher, the first rank runs it.
 int run_on_first_rank(const std::function<void()>& body);
 /// The same for a command that reads checkpoints. If they are on other nodes, it says how to launch `words`
 /// there.
-int run_on_checkpoints(const Words& words, const std::function<void(Communicator&)>& body);
+int run_on_checkpoints(const Words& words, const std::function<void(parallel::Communicator&)>& body);
 
 /// Returns `status`, unless the command succeeded and its output could not be written.
 int with_output_checked(int status);
@@ -45,4 +45,4 @@ int with_output_checked(int status);
 /// message.
 int refuse_command_line(const std::string& message);
 
-}  // namespace braid
+}  // namespace braid::cli

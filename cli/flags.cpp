@@ -3,7 +3,7 @@
 #include "checkpoints/storage/storage.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 
 // CLI11 would read the leading zeros of a pod's number as octal.
 CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>& value, int least, int most,
@@ -22,7 +22,7 @@ CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>&
 CLI::Option* add_step(CLI::App& command, const char* flag, std::optional<int64_t>& step, const char* help) {
   return command.add_option(flag, step, help)->type_name("STEP")->transform([](const std::string& text) {
     // CLI11 would read the leading zeros of a folder's name as octal.
-    const auto number = text.starts_with("step-") ? step_named(text) : parse_integer(text);
+    const auto number = text.starts_with("step-") ? checkpoints::step_named(text) : parse_integer(text);
     if (number.value_or(0) < 1) {
       throw CLI::ValidationError(text + " is not a step, such as 200");
     }
@@ -51,7 +51,7 @@ void add_model_choice(CLI::App& command, ModelChoice& choice) {
       ->type_name("TEMPLATE");
 }
 
-void add_host_flags(CLI::App& command, LaunchOptions& options) {
+void add_host_flags(CLI::App& command, launch::LaunchOptions& options) {
   command.add_option("-H,--hostfile", options.hostfile, "The nodes, one to a line: node-1 slots=4")
       ->type_name("FILE");
   command.add_option("--ssh-command", options.ssh_command, "What to run for ssh, such as \"ssh -p 2222\"")
@@ -62,4 +62,4 @@ void add_host_flags(CLI::App& command, LaunchOptions& options) {
              "The port that the nodes listen on (default: 29500)");
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -6,7 +6,7 @@
 #include "cli/saved_model/commands.h"
 #include "launch/launcher.h"
 
-namespace braid {
+namespace braid::cli {
 
 CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>& value, int least, int most,
                         const char* help);
@@ -16,6 +16,6 @@ CLI::Option* add_run(CLI::App& command, std::optional<std::string>& run);
 /// Those that say which trained model to use.
 void add_model_choice(CLI::App& command, ModelChoice& choice);
 /// Those that say how to reach the nodes.
-void add_host_flags(CLI::App& command, LaunchOptions& options);
+void add_host_flags(CLI::App& command, launch::LaunchOptions& options);
 
-}  // namespace braid
+}  // namespace braid::cli

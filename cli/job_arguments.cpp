@@ -5,7 +5,7 @@
 #include "support/files.h"
 #include "support/terminal.h"
 
-namespace braid {
+namespace braid::cli {
 
 void JobArguments::add_to(CLI::App& command) {
   command.add_option("job", file, "The job file")->required()->type_name("JOB.toml");
@@ -37,21 +37,23 @@ std::vector<std::string> JobArguments::read_texts() const {
   return texts;
 }
 
-deepspeed::JobSources JobArguments::sources(const std::vector<std::string>& texts) const {
+config::deepspeed::JobSources JobArguments::sources(const std::vector<std::string>& texts) const {
   return {file, texts.front(), config_file(), texts.back(), assignments};
 }
 
-JobFile JobArguments::read(JobUse use) const { return JobFile(sources(read_texts()), use); }
+config::JobFile JobArguments::read(config::JobUse use) const {
+  return config::JobFile(sources(read_texts()), use);
+}
 
-JobFile JobArguments::read(Communicator& world) const {
-  JobFile job_file{Job()};
-  together(world, [&] { job_file = read(JobUse::train); });
+config::JobFile JobArguments::read(parallel::Communicator& world) const {
+  config::JobFile job_file{config::Job()};
+  together(world, [&] { job_file = read(config::JobUse::train); });
   return job_file;
 }
 
-Job JobArguments::read_resolved(Communicator& world) const {
-  const JobFile job_file = read(world);
-  ResolvedJob resolved;
+config::Job JobArguments::read_resolved(parallel::Communicator& world) const {
+  const config::JobFile job_file = read(world);
+  config::ResolvedJob resolved;
   together(world, [&] {
     resolved = job_file.resolve({.ranks = world.size(), .first_ranks = world.size(), .may_change = true});
   });
@@ -67,8 +69,9 @@ Job JobArguments::read_resolved(Communicator& world) const {
 }
 
 std::string JobArguments::equivalent_text(int ranks) const {
-  const deepspeed::Translation translation = deepspeed::translate(sources(read_texts()), {ranks, ranks});
-  job_from(translation.settings, file);
+  const config::deepspeed::Translation translation =
+      config::deepspeed::translate(sources(read_texts()), {ranks, ranks});
+  config::job_from(translation.settings, file);
   std::string text = fmt::format("# Paths are relative to the folder of {:?}.\n", file);
   for (const std::string& warning : translation.warnings) {
     text += fmt::format("# Warning: {}\n", warning);
@@ -76,7 +79,7 @@ std::string JobArguments::equivalent_text(int ranks) const {
   for (const std::string& note : translation.notes) {
     text += fmt::format("# Note: {}.\n", note);
   }
-  return text + toml_text(translation.settings);
+  return text + config::toml_text(translation.settings);
 }
 
-}  // namespace braid
+}  // namespace braid::cli

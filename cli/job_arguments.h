@@ -6,7 +6,7 @@
 #include "config/job_file.h"
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::cli {
 
 struct JobArguments {
   void add_to(CLI::App& command);
@@ -14,13 +14,13 @@ struct JobArguments {
   std::optional<std::filesystem::path> config_file() const;
   /// The job file's, and the DeepSpeed config's if there is one.
   std::vector<std::string> read_texts() const;
-  deepspeed::JobSources sources(const std::vector<std::string>& texts) const;
+  config::deepspeed::JobSources sources(const std::vector<std::string>& texts) const;
 
-  JobFile read(JobUse use) const;
+  config::JobFile read(config::JobUse use) const;
   /// Collective.
-  JobFile read(Communicator& world) const;
+  config::JobFile read(parallel::Communicator& world) const;
   /// For the commands that do not resume. It prints the job's notes and warnings. Collective.
-  Job read_resolved(Communicator& world) const;
+  config::Job read_resolved(parallel::Communicator& world) const;
 
   /// The one job file that says the same, for a first start on that many ranks.
   std::string equivalent_text(int ranks) const;
@@ -31,4 +31,4 @@ struct JobArguments {
   std::string config_by_other_name;
 };
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -5,10 +5,10 @@
 #include "launch/worker/rank.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
-void add_launch_flags(CLI::App& command, LaunchOptions& options) {
+void add_launch_flags(CLI::App& command, launch::LaunchOptions& options) {
   const auto add_time = [&](const char* name, std::optional<double>& seconds, const char* help) {
     const auto take = [=, &seconds](const std::string& text) {
       seconds = parse_duration(text);
@@ -21,7 +21,7 @@ void add_launch_flags(CLI::App& command, LaunchOptions& options) {
   constexpr int most_nodes = 100000;
 
   CLI::Option* ranks =
-      add_number(command, "-n", options.ranks, 1, max_slots, "The number of ranks on this machine");
+      add_number(command, "-n", options.ranks, 1, launch::max_slots, "The number of ranks on this machine");
   add_host_flags(command, options);
   CLI::Option* include =
       command.add_option("-i,--include", options.filter.include, "Use only these: node-1:0,2@node-2")
@@ -31,7 +31,7 @@ void add_launch_flags(CLI::App& command, LaunchOptions& options) {
                              ->excludes(include);
   add_number(command, "--num-nodes", options.filter.host_count, 1, most_nodes, "Use only the first N hosts")
       ->excludes(include, exclude);
-  add_number(command, "--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, max_slots,
+  add_number(command, "--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, launch::max_slots,
              "The number of ranks on each host")
       ->excludes(ranks, include, exclude);
   command
@@ -71,7 +71,7 @@ void add_launch_flags(CLI::App& command, LaunchOptions& options) {
 }
 
 // Fills in what follows from several flags.
-void complete_options(LaunchOptions& options, const CLI::App& parsed) {
+void complete_options(launch::LaunchOptions& options, const CLI::App& parsed) {
   options.command = parsed.remaining();
   const auto is_deepspeeds = [](const std::string& word) { return word.starts_with("--deepspeed"); };
   options.uses_deepspeed_flags = options.filter.host_count || options.filter.slots_per_host ||
@@ -79,14 +79,14 @@ void complete_options(LaunchOptions& options, const CLI::App& parsed) {
   const bool has_filter = !options.filter.include.empty() || !options.filter.exclude.empty();
   if (!options.hostfile && !options.ranks && !options.filter.slots_per_host &&
       (options.uses_deepspeed_flags || has_filter)) {
-    options.gpus = static_cast<int>(visible_gpus().uuids.size());
+    options.gpus = static_cast<int>(kernels::visible_gpus().uuids.size());
   }
 }
 
 }  // namespace
 
 Command launch_command(CLI::App& command) {
-  const auto options = std::make_shared<LaunchOptions>();
+  const auto options = std::make_shared<launch::LaunchOptions>();
   add_launch_flags(command, *options);
   command.prefix_command()->footer(
       "Examples: braid launch -n 2 train job.toml\n"
@@ -98,13 +98,13 @@ Command launch_command(CLI::App& command) {
       return refuse_command_line("A command to launch, such as `train job.toml`, is required; see --help");
     }
     complete_options(*options, command);
-    if (const Launch outer = detect_launch();
-        outer.world > 1 && (outer.kind == Launch::Kind::braid || !options->runs_on_every_node())) {
+    if (const launch::Launch outer = launch::detect_launch();
+        outer.world > 1 && (outer.kind == launch::Launch::Kind::braid || !options->runs_on_every_node())) {
       return refuse_command_line(fmt::format(
           "{} has already started {} ranks, and each would launch its own copy of the job; use one launcher",
           outer.name, outer.world));
     }
-    const int status = launch(*options);
+    const int status = launch::launch(*options);
     return options->command.front() == "train" ? status : with_output_checked(status);
   };
 }
@@ -113,7 +113,7 @@ Command launch_command(CLI::App& command) {
 Command agent_command(CLI::App& command) {
   const auto wanted_version = std::make_shared<std::string>();
   command.group("")->add_option("version", *wanted_version)->required();
-  return [wanted_version](const Words& /*words*/) { return serve_as_agent(*wanted_version); };
+  return [wanted_version](const Words& /*words*/) { return launch::serve_as_agent(*wanted_version); };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

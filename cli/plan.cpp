@@ -7,7 +7,7 @@
 #include "support/files.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct PlanFlags {
@@ -64,7 +64,7 @@ struct PlanFlags {
       throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
                       *deadline);
     }
-    advise(job.read(JobUse::plan), options);
+    advise(job.read(config::JobUse::plan), options);
   }
 };
 
@@ -79,4 +79,4 @@ Command plan_command(CLI::App& command) {
   return [job, flags](const Words& /*words*/) { return run_on_first_rank([&] { flags->run(*job); }); };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -13,7 +13,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct PrepareOptions {
@@ -36,8 +36,8 @@ std::string as_json(const at::Tensor& field) {
   return fmt::format("[{}]", fmt::join(rows, ", "));
 }
 
-void show(const Draw& draw, const ModelSpec& spec) {
-  const Values sample = load_sample(draw, spec);
+void show(const data::Draw& draw, const ModelSpec& spec) {
+  const Values sample = data::load_sample(draw, spec);
   std::vector<std::string> members;
   for (const auto& [name, field] : spec.fields) {
     const at::Tensor values = sample.at(name).to(field.is_real ? at::kDouble : at::kLong).contiguous();
@@ -47,16 +47,16 @@ void show(const Draw& draw, const ModelSpec& spec) {
   print(fmt::format("{{{}}}\n", fmt::join(members, ", ")));
 }
 
-std::vector<Token> ids_in(const at::Tensor& field) {
+std::vector<data::Token> ids_in(const at::Tensor& field) {
   const std::span ids(field.const_data_ptr<int64_t>(), field.numel());
   return {ids.begin(), ids.end()};
 }
 
 // The inputs and the targets as one text. Padding has no targets, so it ends at the last.
-MaskedTokens joined(const Values& sample, Task task) {
-  const std::vector<Token> inputs = ids_in(sample.at("tokens"));
-  std::vector<Token> targets = ids_in(sample.at("targets"));
-  MaskedTokens text;
+data::MaskedTokens joined(const Values& sample, Task task) {
+  const std::vector<data::Token> inputs = ids_in(sample.at("tokens"));
+  std::vector<data::Token> targets = ids_in(sample.at("targets"));
+  data::MaskedTokens text;
   if (task == Task::next_token) {
     text.tokens = {inputs.front()};
   }
@@ -79,9 +79,10 @@ MaskedTokens joined(const Values& sample, Task task) {
 }
 
 // A decoder may drop the space that a text starts with, so each span is decoded after the token before it.
-std::string with_brackets(const MaskedTokens& text, const Tokenizer& tokenizer) {
+std::string with_brackets(const data::MaskedTokens& text, const data::Tokenizer& tokenizer) {
   const auto decode = [&](size_t begin, size_t end) {
-    return text::repair_utf8(tokenizer.decode(std::span(text.tokens).subspan(begin, end - begin), true));
+    return data::text::repair_utf8(
+        tokenizer.decode(std::span(text.tokens).subspan(begin, end - begin), true));
   };
   std::string shown;
   for (size_t begin = 0, end = 0; begin < text.tokens.size(); begin = end) {
@@ -90,29 +91,30 @@ std::string with_brackets(const MaskedTokens& text, const Tokenizer& tokenizer) 
     }
     const size_t before = begin > 0 ? begin - 1 : 0;
     std::string span = decode(before, end);
-    span.erase(0, text::character_start(span, text::shared_start(span, decode(before, begin))));
+    span.erase(0, data::text::character_start(span, data::text::shared_start(span, decode(before, begin))));
     shown += text.is_answer[begin] != 0 ? "\u27E6" + span + "\u27E7" : span;
   }
   return shown;
 }
 
-std::shared_ptr<const Tokenizer> decoder_for(const Job& job, const JobData& data) {
+std::shared_ptr<const data::Tokenizer> decoder_for(const config::Job& job, const data::JobData& data) {
   if (data.tokenizer) {
     return data.tokenizer;
   }
   if (job.data.tokenizer) {
-    return open_tokenizer(*job.data.tokenizer);
+    return data::open_tokenizer(*job.data.tokenizer);
   }
-  const auto has_text = [](const SourceConfig& source) {
-    return source.corpus.format == DataFormat::text || has_records(source.corpus.format);
+  const auto has_text = [](const data::SourceConfig& source) {
+    return source.corpus.format == data::DataFormat::text || data::has_records(source.corpus.format);
   };
   if (std::ranges::all_of(job.data.sources, has_text)) {
-    return byte_tokenizer();
+    return data::byte_tokenizer();
   }
   throw bad_input("--decode needs text, or tokens with a data.tokenizer; leave it out");
 }
 
-void show_samples(const Job& job, const JobData& data, const ModelSpec& spec, const PrepareOptions& options) {
+void show_samples(const config::Job& job, const data::JobData& data, const ModelSpec& spec,
+                  const PrepareOptions& options) {
   for (const std::string& warning : data.warnings) {
     tell_user("warning: " + warning);
   }
@@ -122,54 +124,55 @@ void show_samples(const Job& job, const JobData& data, const ModelSpec& spec, co
   const auto tokenizer = options.decodes ? decoder_for(job, data) : nullptr;
   std::vector<int64_t> cursors(data.train.sources.size());
   for (int64_t sample = 1; sample <= options.shown; ++sample) {
-    const Draw draw = data.train.draw(cursors, 1, job.data.shuffle, job.train.seed).front();
+    const data::Draw draw = data.train.draw(cursors, 1, job.data.shuffle, job.train.seed).front();
     if (!tokenizer) {
       show(draw, spec);
       continue;
     }
-    const MaskedTokens text = joined(load_sample(draw, spec), family_named(job.model.family).task);
+    const data::MaskedTokens text =
+        joined(data::load_sample(draw, spec), models::family_named(job.model.family).task);
     print(fmt::format("--- Sample {}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
                       counted(std::ssize(text.tokens), "token"),
                       format_count(std::ranges::count(text.is_answer, 1)), with_brackets(text, *tokenizer)));
   }
 }
 
-void describe_source(const Job& job, const JobData& data, size_t index) {
-  const Paths& paths = job.data.sources[index].train;
+void describe_source(const config::Job& job, const data::JobData& data, size_t index) {
+  const data::Paths& paths = job.data.sources[index].train;
   const int64_t samples = data.train.sources[index].data->size();
   print(fmt::format(
       "Training: {}{}\n", counted(samples, "sample"),
       paths.empty() ? "" : " from " + paths.front().string() + (paths.size() > 1 ? " and the rest" : "")));
-  const SourceSummary& summary = data.summaries[index];
-  const Tally& tally = summary.tally;
+  const data::SourceSummary& summary = data.summaries[index];
+  const data::Tally& tally = summary.tally;
   if (!summary.schema.empty()) {
     print(fmt::format("  Schema:  {}\n", summary.schema));
     print(fmt::format("  Lengths: {} tokens at the median, {} at 90%, {} at 99%, and {} at most\n",
                       format_count(tally.length_at(0.5)), format_count(tally.length_at(0.9)),
                       format_count(tally.length_at(0.99)), format_count(tally.length_at(1))));
   }
-  const Task task = family_named(job.model.family).task;
+  const Task task = models::family_named(job.model.family).task;
   if (task == Task::next_token || (task == Task::source_to_target && tally.tokens > 0)) {
     const double share =
         tally.tokens > 0 ? static_cast<double>(tally.answer_tokens) / static_cast<double>(tally.tokens) : 1;
     print(fmt::format("  Trained: {:.0f}% of the tokens\n", 100 * share));
   }
-  const int64_t steps =
-      step_count(job.train, data.train.size(), {.cursors = std::vector<int64_t>(data.summaries.size())});
+  const int64_t steps = config::step_count(job.train, data.train.size(),
+                                           {.cursors = std::vector<int64_t>(data.summaries.size())});
   const double drawn =
       static_cast<double>(steps) * static_cast<double>(job.train.batch) * data.train.share_of(index);
   print(
       fmt::format("  Passes:  {:.2f} in {}\n", drawn / static_cast<double>(samples), counted(steps, "step")));
 }
 
-void prepare(const Job& job, const PrepareOptions& options) {
-  const auto model = build_model(job.model, Precision::fp32);
-  const JobData data = open_data(datasets_config(job), {});
+void prepare(const config::Job& job, const PrepareOptions& options) {
+  const auto model = models::build_model(job.model, Precision::fp32);
+  const data::JobData data = data::open_data(config::datasets_config(job), {});
   if (options.shown) {
     return show_samples(job, data, model->spec(), options);
   }
   for (size_t index = 0; index < job.data.sources.size(); ++index) {
-    load_sample({data.train.sources[index].data.get()}, model->spec());
+    data::load_sample({data.train.sources[index].data.get()}, model->spec());
     describe_source(job, data, index);
   }
   for (const auto& part : data.validation) {
@@ -185,17 +188,17 @@ void prepare(const Job& job, const PrepareOptions& options) {
 
 // Under a launcher, each node fills its own cache.
 int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
-  return run_printing([&](Communicator& world) {
-    const Job job = arguments.read_resolved(world);
+  return run_printing([&](parallel::Communicator& world) {
+    const config::Job job = arguments.read_resolved(world);
     together(world, [&] {
       if (world.rank() == 0) {
         prepare(job, options);
       } else {
-        open_data(datasets_config(job), {1, INT32_MAX});
+        data::open_data(config::datasets_config(job), {1, INT32_MAX});
       }
     });
     if (job.hub_model && !options.shown) {
-      together(world, [&] { fetch_hub_weights(*job.hub_model); });
+      together(world, [&] { models::fetch_hub_weights(*job.hub_model); });
     }
   });
 }
@@ -218,4 +221,4 @@ Command prepare_command(CLI::App& command) {
   return [job, options](const Words& /*words*/) { return run_prepare(*job, *options); };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

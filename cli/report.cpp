@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 
-namespace braid {
+namespace braid::cli {
 
 Command report_command(CLI::App& command) {
   const auto folder = std::make_shared<std::filesystem::path>();
@@ -12,4 +12,4 @@ Command report_command(CLI::App& command) {
   return [folder](const Words& /*words*/) { return run_on_first_rank([&] { write_report(*folder); }); };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/flags.h"
 
-namespace braid {
+namespace braid::cli {
 
 Command sample_command(CLI::App& command) {
   const auto model = std::make_shared<ModelChoice>();
@@ -22,8 +22,8 @@ Command sample_command(CLI::App& command) {
   command.add_option("--seed", options->seed, "The random seed")->capture_default_str();
   command.footer("Example: braid sample runs/job/checkpoints --prompt \"Once upon a time\"");
   return [model, options](const Words& words) {
-    return run_on_checkpoints(words, [&](Communicator& world) { sample(*model, *options, world); });
+    return run_on_checkpoints(words, [&](parallel::Communicator& world) { sample(*model, *options, world); });
   };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

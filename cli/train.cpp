@@ -10,16 +10,16 @@
 #include "runtime/trainer.h"
 #include "support/terminal.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct TrainFlags {
   JobArguments job;
-  StartOptions start;
+  checkpoints::StartOptions start;
   bool prints_job = false;
 };
 
-void add_start_flags(CLI::App& command, StartOptions& options) {
+void add_start_flags(CLI::App& command, checkpoints::StartOptions& options) {
   CLI::Option* restart = command.add_flag("--restart", options.restarts,
                                           "Train from step 0, and set the job's checkpoints aside");
   CLI::Option* step =
@@ -34,27 +34,28 @@ void add_start_flags(CLI::App& command, StartOptions& options) {
 }
 
 // Under an agent the job is read before the ranks meet, so that a node with another one never disturbs them.
-int run_train(const JobArguments& arguments, StartOptions start) {
-  std::optional<JobFile> file;
-  const auto check = [&](const WorkerConfig& worker) {
+int run_train(const JobArguments& arguments, checkpoints::StartOptions start) {
+  std::optional<config::JobFile> file;
+  const auto check = [&](const launch::WorkerConfig& worker) {
     const std::vector<std::string> texts =
         worker.job_texts.empty() ? arguments.read_texts() : worker.job_texts;
-    deepspeed::JobSources sources = arguments.sources(texts);
+    config::deepspeed::JobSources sources = arguments.sources(texts);
     if (const auto pin = worker.data_files.find(pinned_model); pin != worker.data_files.end()) {
       sources.assignments.push_back(fmt::format("model.from={:?}", pin->second.at(0)));
     }
-    const Job& job = file.emplace(std::move(sources)).provisional();
+    const config::Job& job = file.emplace(std::move(sources)).provisional();
     start.is_elastic = !worker.rank_counts.empty();
-    start.data_files = pinned_inputs(job, worker.data_files);
+    start.data_files = config::pinned_inputs(job, worker.data_files);
     if (worker.is_node_leader && start.is_elastic) {
-      require_elastic(job, worker.rank_counts);
+      runtime::require_elastic(job, worker.rank_counts);
     }
-    const JobTraits traits{
-        .identity = worker.is_node_leader ? identity_of(job, start) : std::map<std::string, std::string>(),
+    const launch::JobTraits traits{
+        .identity =
+            worker.is_node_leader ? runtime::identity_of(job, start) : std::map<std::string, std::string>(),
         .can_resume = job.checkpoint.has_value(),
-        .is_node_local = job.checkpoint && job.checkpoint->storage != CheckpointStorage::shared,
+        .is_node_local = job.checkpoint && job.checkpoint->storage != checkpoints::CheckpointStorage::shared,
         .data_files = start.data_files};
-    return PreflightResult{traits, job.output_dir / "logs", texts, withheld_from_output(job)};
+    return launch::PreflightResult{traits, job.output_dir / "logs", texts, config::withheld_from_output(job)};
   };
   const auto adopt = [&](const Generation& generation) {
     start.generation = generation;
@@ -65,8 +66,10 @@ int run_train(const JobArguments& arguments, StartOptions start) {
       start.run.reset();
     }
   };
-  const auto body = [&](Communicator& world) { train(file ? *file : arguments.read(world), start, world); };
-  return run_as_rank(body, {check, adopt});
+  const auto body = [&](parallel::Communicator& world) {
+    runtime::train(file ? *file : arguments.read(world), start, world);
+  };
+  return launch::run_as_rank(body, {check, adopt});
 }
 
 }  // namespace
@@ -81,10 +84,10 @@ Command train_command(CLI::App& command) {
     if (!flags->prints_job) {
       return run_train(flags->job, flags->start);
     }
-    return run_printing([&](Communicator& world) {
+    return run_printing([&](parallel::Communicator& world) {
       on_first_rank(world, [&] { print(flags->job.equivalent_text(world.size())); });
     });
   };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

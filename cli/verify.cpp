@@ -6,7 +6,7 @@
 #include "launch/launcher.h"
 #include "parallel/comm/in_process.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct VerifyFlags {
@@ -17,10 +17,10 @@ struct VerifyFlags {
 
 // Alone, verify makes its ranks as threads. Under a launcher it uses the launcher's.
 int run_verify(const JobArguments& job, const VerifyOptions& options, std::optional<int> ranks) {
-  const auto body = [&](Communicator& world) { verify(job.read_resolved(world), options, world); };
-  return run_printing([&](Communicator& world) {
+  const auto body = [&](parallel::Communicator& world) { verify(job.read_resolved(world), options, world); };
+  return run_printing([&](parallel::Communicator& world) {
     if (world.size() == 1) {
-      return run_in_process(ranks.value_or(2), body);
+      return parallel::run_in_process(ranks.value_or(2), body);
     }
     if (ranks.value_or(world.size()) != world.size()) {
       throw AgreedError(ExitStatus::bad_input,
@@ -37,7 +37,7 @@ Command verify_command(CLI::App& command) {
   const auto flags = std::make_shared<VerifyFlags>();
   flags->job.add_to(command);
   command.add_option("-n", flags->ranks, "The number of ranks (default: the launcher's, or 2)")
-      ->check(CLI::Range(1, max_slots));
+      ->check(CLI::Range(1, launch::max_slots));
   command.add_option("--trials", flags->options.trials, "Random plans for each check")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
@@ -49,4 +49,4 @@ Command verify_command(CLI::App& command) {
   return [flags](const Words& /*words*/) { return run_verify(flags->job, flags->options, flags->ranks); };
 }
 
-}  // namespace braid
+}  // namespace braid::cli

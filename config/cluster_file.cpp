@@ -7,7 +7,7 @@
 #include "parallel/plan/plan.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 constexpr int most_ranks = 1 << 16;
@@ -19,7 +19,7 @@ void check_cluster_keys(const Settings& settings) {
                           "memory", "tflops", "fp32_tflops", "memory_bandwidth", "bf16"}) {
     known.insert(std::string("nodes.") + key);
   }
-  for (const ConstantKey& key : constant_keys) {
+  for (const planner::ConstantKey& key : planner::constant_keys) {
     known.insert(std::string("nodes.") + key.name);
   }
   for (const auto& [full_key, setting] : settings) {
@@ -42,7 +42,7 @@ void check_cluster_keys(const Settings& settings) {
 Error unknown_device(const Section& section, const std::string& name) {
   std::vector<std::string> names;
   std::vector<std::string> variants;
-  for (const DeviceDataSheet& device : device_catalog()) {
+  for (const planner::DeviceDataSheet& device : planner::device_catalog()) {
     names.push_back(device.name);
     if (plain_name(split_at(device.name, "-").front()) == plain_name(name)) {
       variants.push_back(device.name);
@@ -57,17 +57,18 @@ Error unknown_device(const Section& section, const std::string& name) {
                                     fmt::join(variants, "\" or \""), fmt::join(names, ", ")));
 }
 
-DeviceDataSheet read_device(const Section& section) {
+planner::DeviceDataSheet read_device(const Section& section) {
   constexpr Bounds speeds{1e-3, 1e6};
   const bool has_figures = section.has("memory") && section.has("tflops") && section.has("memory_bandwidth");
   const std::string name = has_figures ? section.text("device").value_or("device")
                                        : section.required("device", section.text("device"));
-  const DeviceDataSheet* known = find_device(name);
+  const planner::DeviceDataSheet* known = planner::find_device(name);
   if (known == nullptr && !has_figures) {
     throw unknown_device(section, name);
   }
-  DeviceDataSheet device =
-      known != nullptr ? *known : DeviceDataSheet{.name = name, .link_bandwidth = pcie4_bandwidth};
+  planner::DeviceDataSheet device =
+      known != nullptr ? *known
+                       : planner::DeviceDataSheet{.name = name, .link_bandwidth = planner::pcie4_bandwidth};
   device.memory_bytes = section.bytes("memory").value_or(device.memory_bytes);
   if (const auto tflops = section.number("tflops", speeds)) {
     device.narrow_flops = *tflops * tera;
@@ -84,15 +85,15 @@ DeviceDataSheet read_device(const Section& section) {
   return device;
 }
 
-NodeGroup read_group(const Section& section) {
-  NodeGroup group{
+planner::NodeGroup read_group(const Section& section) {
+  planner::NodeGroup group{
       .device = read_device(section),
       .count = static_cast<int>(section.integer("count", 1, most_ranks).value_or(1)),
       .devices = static_cast<int>(section.required("devices", section.integer("devices", 1, 1024))),
       .network = section.rate("network"),
       .host_memory = section.bytes("host_memory"),
       .price_per_hour = section.number("price_per_hour", {0, 1e12})};
-  for (const auto& [name, constant, is_efficiency] : constant_keys) {
+  for (const auto& [name, constant, is_efficiency] : planner::constant_keys) {
     const Bounds bounds = is_efficiency ? Bounds{1e-6, 1e3} : Bounds{0, 1e6};
     group.constants.*constant = section.number(name, bounds).value_or(group.constants.*constant);
   }
@@ -108,20 +109,21 @@ std::string rate_text(double bytes_per_second) { return fmt::format("\"{}GB/s\""
 
 }  // namespace
 
-Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured) {
+planner::Cluster read_cluster(const std::filesystem::path& file, bool is_network_measured) {
   return cluster_from(read_toml(file), file, is_network_measured);
 }
 
-Cluster cluster_from(const Settings& settings, const std::filesystem::path& file, bool is_network_measured) {
+planner::Cluster cluster_from(const Settings& settings, const std::filesystem::path& file,
+                              bool is_network_measured) {
   check_cluster_keys(settings);
-  Cluster cluster;
+  planner::Cluster cluster;
   const auto section = [&](size_t index) {
     return Section(settings, fmt::format("nodes.{}", index + 1), file);
   };
   int64_t nodes = 0;
   int64_t ranks = 0;
   while (section(cluster.size()).exists()) {
-    const NodeGroup& group = cluster.emplace_back(read_group(section(cluster.size())));
+    const planner::NodeGroup& group = cluster.emplace_back(read_group(section(cluster.size())));
     nodes += group.count;
     ranks += int64_t{group.count} * group.devices;
   }
@@ -138,12 +140,12 @@ Cluster cluster_from(const Settings& settings, const std::filesystem::path& file
   return cluster;
 }
 
-std::string cluster_text(const Cluster& cluster) {
+std::string cluster_text(const planner::Cluster& cluster) {
   std::string text;
   const auto put = [&](const char* key, const auto& value) { text += fmt::format("{} = {}\n", key, value); };
-  for (const NodeGroup& group : cluster) {
-    const DeviceDataSheet& device = group.device;
-    const DeviceDataSheet* known = find_device(device.name);
+  for (const planner::NodeGroup& group : cluster) {
+    const planner::DeviceDataSheet& device = group.device;
+    const planner::DeviceDataSheet* known = planner::find_device(device.name);
     const auto differs = [&](auto figure) { return known == nullptr || known->*figure != device.*figure; };
     text += "\n[[nodes]]\n";
     put("device", in_quotes(device.name));
@@ -158,29 +160,29 @@ std::string cluster_text(const Cluster& cluster) {
     if (group.price_per_hour) {
       put("price_per_hour", *group.price_per_hour);
     }
-    if (differs(&DeviceDataSheet::link_bandwidth)) {
+    if (differs(&planner::DeviceDataSheet::link_bandwidth)) {
       put("link", rate_text(device.link_bandwidth));
     }
-    if (differs(&DeviceDataSheet::memory_bytes)) {
+    if (differs(&planner::DeviceDataSheet::memory_bytes)) {
       put("memory", fmt::format("\"{}B\"", device.memory_bytes));
     }
-    if (differs(&DeviceDataSheet::narrow_flops)) {
+    if (differs(&planner::DeviceDataSheet::narrow_flops)) {
       put("tflops", device.narrow_flops / tera);
     }
-    if (differs(&DeviceDataSheet::fp32_flops)) {
+    if (differs(&planner::DeviceDataSheet::fp32_flops)) {
       put("fp32_tflops", device.fp32_flops / tera);
     }
-    if (differs(&DeviceDataSheet::memory_bandwidth)) {
+    if (differs(&planner::DeviceDataSheet::memory_bandwidth)) {
       put("memory_bandwidth", rate_text(device.memory_bandwidth));
     }
-    if (differs(&DeviceDataSheet::has_bf16)) {
+    if (differs(&planner::DeviceDataSheet::has_bf16)) {
       put("bf16", device.has_bf16);
     }
-    for (const ConstantKey& key : constant_keys) {
+    for (const planner::ConstantKey& key : planner::constant_keys) {
       put(key.name, fmt::format("{:.4g}", group.constants.*key.value));
     }
   }
   return text;
 }
 
-}  // namespace braid
+}  // namespace braid::config

@@ -1,6 +1,6 @@
 #include "config/job_file.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 // Ranks that have not met yet count as one, but that may change.
@@ -41,4 +41,4 @@ ResolvedJob JobFile::resolve(const StartupInfo& startup) const {
   return resolved;
 }
 
-}  // namespace braid
+}  // namespace braid::config

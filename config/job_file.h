@@ -2,7 +2,7 @@
 
 #include "config/deepspeed/translate.h"
 
-namespace braid {
+namespace braid::config {
 
 /// A job for known ranks, and what the user should be told about how it was read.
 struct ResolvedJob {
@@ -28,4 +28,4 @@ class JobFile {
   Job provisional_;
 };
 
-}  // namespace braid
+}  // namespace braid::config

@@ -7,12 +7,12 @@
 #include "support/first_error.h"
 #include "support/privacy.h"
 
-namespace braid {
+namespace braid::config {
 
-DatasetsConfig datasets_config(const Job& job) {
-  const ModelConfig model = completed(job.model);
+data::DatasetsConfig datasets_config(const Job& job) {
+  const models::ModelConfig model = models::completed(job.model);
   return {.data = job.data,
-          .model = {.task = family_named(model.family).task,
+          .model = {.task = models::family_named(model.family).task,
                     .vocab = model.vocab,
                     .sequence = model.sequence,
                     .target_sequence = model.target_sequence,
@@ -27,7 +27,7 @@ DatasetsConfig datasets_config(const Job& job) {
 }
 
 FileLists pinned_inputs(const Job& job, const FileLists& pinned) {
-  FileLists lists = list_data_files(job.data, pinned);
+  FileLists lists = data::list_data_files(job.data, pinned);
   if (job.hub_model) {
     lists[pinned_model] = {job.hub_model->pinned_name()};
   }
@@ -35,7 +35,7 @@ FileLists pinned_inputs(const Job& job, const FileLists& pinned) {
 }
 
 std::filesystem::perms withheld_from_output(const Job& job) {
-  Paths sources = content_files(job.data);
+  data::Paths sources = data::content_files(job.data);
   if (job.model_folder) {
     const std::filesystem::path& folder = *job.model_folder;
     FirstError().attempt([&] {
@@ -48,10 +48,10 @@ std::filesystem::perms withheld_from_output(const Job& job) {
   }
   if (job.initial_weights) {
     const std::filesystem::path& folder = *job.initial_weights;
-    sources.push_back(folder / manifest_name);
+    sources.push_back(folder / checkpoints::manifest_name);
     FirstError().attempt([&] {
       for (const std::string& name : names_in(folder)) {
-        sources.push_back(folder / name / manifest_name);
+        sources.push_back(folder / name / checkpoints::manifest_name);
       }
     });
   }
@@ -66,4 +66,4 @@ std::filesystem::perms withheld_from_output(const Job& job) {
   return withheld;
 }
 
-}  // namespace braid
+}  // namespace braid::config

@@ -3,9 +3,9 @@
 
 #include "config/schema/job.h"
 
-namespace braid {
+namespace braid::config {
 
-DatasetsConfig datasets_config(const Job& job);
+data::DatasetsConfig datasets_config(const Job& job);
 
 /// What the job's patterns expand to, and what else stays fixed for a whole run. `pinned` takes precedence.
 FileLists pinned_inputs(const Job& job, const FileLists& pinned);
@@ -14,4 +14,4 @@ FileLists pinned_inputs(const Job& job, const FileLists& pinned);
 /// weights that it starts from.
 std::filesystem::perms withheld_from_output(const Job& job);
 
-}  // namespace braid
+}  // namespace braid::config

@@ -7,21 +7,21 @@
 #include "config/schema/model_table.h"
 #include "config/schema/resolved.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
-std::string saved_value(const Manifest& manifest, const std::string& key) {
+std::string saved_value(const checkpoints::Manifest& manifest, const std::string& key) {
   const auto entry = manifest.job.find(key);
   return entry != manifest.job.end() ? entry->second : "not set";
 }
 
 // A checkpoint may spell out what the job leaves to a default.
-Manifest with_canonical_model_keys(Manifest saved) {
+checkpoints::Manifest with_canonical_model_keys(checkpoints::Manifest saved) {
   const auto is_setting = [](const auto& entry) {
     return entry.first.starts_with("model.") && entry.first != "model.from" && entry.first != "model.weights";
   };
   try {
-    auto settings = model_settings(model_from_settings(saved.job, manifest_name));
+    auto settings = model_settings(model_from_settings(saved.job, checkpoints::manifest_name));
     std::erase_if(saved.job, is_setting);
     saved.job.merge(settings);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is of a model that this program lacks.
@@ -29,21 +29,22 @@ Manifest with_canonical_model_keys(Manifest saved) {
   return saved;
 }
 
-bool is_another_model(const Manifest& saved, const Manifest& now) {
+bool is_another_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now) {
   return saved.shapes != now.shapes || fixed_model_keys_differ(with_canonical_model_keys(saved).job, now.job);
 }
 
 // A checkpoint need not have a checksum, and a small corpus has none.
-bool checksums_differ(const Manifest& saved, const Manifest& now) {
-  return !std::ranges::equal(saved.sources, now.sources,
-                             [](const Manifest::Source& a, const Manifest::Source& b) {
-                               return a.checksum.empty() || b.checksum.empty() || a.checksum == b.checksum;
-                             });
+bool checksums_differ(const checkpoints::Manifest& saved, const checkpoints::Manifest& now) {
+  return !std::ranges::equal(
+      saved.sources, now.sources,
+      [](const checkpoints::Manifest::Source& a, const checkpoints::Manifest::Source& b) {
+        return a.checksum.empty() || b.checksum.empty() || a.checksum == b.checksum;
+      });
 }
 
-std::string describe_checksums(const Manifest& manifest) {
+std::string describe_checksums(const checkpoints::Manifest& manifest) {
   std::vector<std::string> sums;
-  for (const Manifest::Source& source : manifest.sources) {
+  for (const checkpoints::Manifest::Source& source : manifest.sources) {
     if (!source.checksum.empty()) {
       sums.push_back(fmt::format("{:.12}", source.checksum));
     }
@@ -51,16 +52,16 @@ std::string describe_checksums(const Manifest& manifest) {
   return fmt::to_string(fmt::join(sums, " and "));
 }
 
-std::string describe_data(const Manifest& manifest) {
+std::string describe_data(const checkpoints::Manifest& manifest) {
   std::vector<std::string> sources;
   sources.reserve(manifest.sources.size());
-  for (const Manifest::Source& source : manifest.sources) {
+  for (const checkpoints::Manifest::Source& source : manifest.sources) {
     sources.push_back(fmt::format("{} samples with fingerprint {:.12}", source.samples, source.fingerprint));
   }
   return fmt::to_string(fmt::join(sources, " and "));
 }
 
-std::string describe_weights(const Manifest& manifest) {
+std::string describe_weights(const checkpoints::Manifest& manifest) {
   double count = 0;
   for (const auto& [name, shape] : manifest.shapes) {
     count += static_cast<double>(element_count(shape));
@@ -77,9 +78,9 @@ void add_difference(std::vector<std::string>& lines, const std::string& subject,
   }
 }
 
-std::vector<std::string> key_and_size_differences(const Manifest& saved, const Manifest& now,
-                                                  KeyFilter is_compared) {
-  const Manifest old = with_canonical_model_keys(saved);
+std::vector<std::string> key_and_size_differences(const checkpoints::Manifest& saved,
+                                                  const checkpoints::Manifest& now, KeyFilter is_compared) {
+  const checkpoints::Manifest old = with_canonical_model_keys(saved);
   std::vector<std::string> lines;
   std::map<std::string, std::string> keys = old.job;
   keys.insert(now.job.begin(), now.job.end());
@@ -92,7 +93,8 @@ std::vector<std::string> key_and_size_differences(const Manifest& saved, const M
   return lines;
 }
 
-std::vector<std::string> differences_in(const Manifest& saved, const Manifest& now, KeyFilter is_compared) {
+std::vector<std::string> differences_in(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                                        KeyFilter is_compared) {
   std::vector<std::string> lines = key_and_size_differences(saved, now, is_compared);
   add_difference(lines, "the content of data.train", describe_data(saved), describe_data(now));
   if (describe_data(saved) == describe_data(now) && checksums_differ(saved, now)) {
@@ -110,7 +112,8 @@ std::string listed(const std::vector<std::string>& lines) {
 
 // A manifest has no checksum of small files. So they must be no newer than it, or if they have moved, give as
 // many samples.
-bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data) {
+bool is_read_differently(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                         const data::JobData& data) {
   if (saved.readers >= now.readers || saved.sources.size() != now.sources.size() ||
       checksums_differ(saved, now)) {
     return false;
@@ -119,19 +122,19 @@ bool is_read_differently(const Manifest& saved, const Manifest& now, const JobDa
     return key == "model.sequence" || key == "data.chat_template" ||
            (key.starts_with("data.") && affects_training(key) && !key.ends_with(".weight"));
   };
-  Manifest same_data = saved;
+  checkpoints::Manifest same_data = saved;
   same_data.sources = now.sources;
   if (!differences_in(same_data, now, shapes_samples).empty()) {
     return false;
   }
   bool differs = false;
   for (size_t index = 0; index < now.sources.size(); ++index) {
-    const Manifest::Source& before = saved.sources[index];
-    const Manifest::Source& after = now.sources[index];
+    const checkpoints::Manifest::Source& before = saved.sources[index];
+    const checkpoints::Manifest::Source& after = now.sources[index];
     if (before.samples == after.samples && before.fingerprint == after.fingerprint) {
       continue;
     }
-    const SourceSummary& summary = data.summaries[index];
+    const data::SourceSummary& summary = data.summaries[index];
     const std::string key = before.name == "train" ? "data.train" : fmt::format("data.{}.train", before.name);
     const bool has_moved = saved_value(saved, key) != saved_value(now, key);
     if (!summary.depends_on_readers ||
@@ -143,17 +146,20 @@ bool is_read_differently(const Manifest& saved, const Manifest& now, const JobDa
   return differs;
 }
 
-std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now) {
+std::vector<std::string> differences_between(const checkpoints::Manifest& saved,
+                                             const checkpoints::Manifest& now) {
   return differences_in(saved, now, [](std::string_view /*key*/) { return true; });
 }
 
-std::vector<std::string> training_differences(const Manifest& saved, const Manifest& now) {
+std::vector<std::string> training_differences(const checkpoints::Manifest& saved,
+                                              const checkpoints::Manifest& now) {
   return differences_in(saved, now, affects_training);
 }
 
-Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, const StartOptions& start,
-                    const std::filesystem::path& path) {
-  const auto samples_of = [](const Manifest::Source& source) {
+parallel::Progress carry_over(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                              uint64_t seed, const checkpoints::StartOptions& start,
+                              const std::filesystem::path& path) {
+  const auto samples_of = [](const checkpoints::Manifest::Source& source) {
     return std::tie(source.samples, source.fingerprint);
   };
   const auto changes = [&](ResumeRule rule) { return !changed_keys(saved.job, now.job, rule).empty(); };
@@ -191,7 +197,7 @@ Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, c
         fmt::format("a change of {}", fmt::join(unasked, " and ")),
         fmt::format("To go on with the change, add --allow-change {}. {}", fmt::join(unasked, ","), afresh));
   }
-  Progress progress = saved.progress;
+  parallel::Progress progress = saved.progress;
   progress.seed = seed;
   if (is_other_data) {
     progress.cursors.assign(now.sources.size(), 0);
@@ -199,15 +205,15 @@ Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, c
   return progress;
 }
 
-int64_t saved_length(const Manifest& saved) {
+int64_t saved_length(const checkpoints::Manifest& saved) {
   int64_t samples = 0;
-  for (const Manifest::Source& source : saved.sources) {
+  for (const checkpoints::Manifest::Source& source : saved.sources) {
     samples += source.samples;
   }
   return step_count(training_from_settings(saved.job).train, samples, saved.progress);
 }
 
-void require_same_result(const Manifest& saved, const Manifest& now, int64_t steps,
+void require_same_result(const checkpoints::Manifest& saved, const checkpoints::Manifest& now, int64_t steps,
                          const std::filesystem::path& path) {
   const int64_t step = saved.progress.step;
   std::vector<std::string> lines = training_differences(saved, now);
@@ -228,7 +234,8 @@ void require_same_result(const Manifest& saved, const Manifest& now, int64_t ste
       path.parent_path().string(), step, listed(lines), ways_to_start_afresh, step);
 }
 
-void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path) {
+void require_same_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                        const std::filesystem::path& path) {
   if (!is_another_model(saved, now)) {
     return;
   }
@@ -238,4 +245,4 @@ void require_same_model(const Manifest& saved, const Manifest& now, const std::f
                   path.string(), listed(lines));
 }
 
-}  // namespace braid
+}  // namespace braid::config

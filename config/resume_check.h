@@ -5,7 +5,7 @@
 #include "config/schema/job.h"
 #include "data/datasets/job_data.h"
 
-namespace braid {
+namespace braid::config {
 
 /// For messages.
 inline constexpr const char* ways_to_start_afresh =
@@ -13,28 +13,33 @@ inline constexpr const char* ways_to_start_afresh =
     "checkpoints aside";
 
 /// Whether the job's samples differ only because an earlier release made those of the checkpoint.
-bool is_read_differently(const Manifest& saved, const Manifest& now, const JobData& data);
+bool is_read_differently(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                         const data::JobData& data);
 
 /// "optimizer.lr was 0.001, and is now 0.002", for each difference.
-std::vector<std::string> differences_between(const Manifest& saved, const Manifest& now);
+std::vector<std::string> differences_between(const checkpoints::Manifest& saved,
+                                             const checkpoints::Manifest& now);
 
 /// Where the job goes on from the checkpoint at `path`. It is bad input if the job has changed in a way that
 /// alters what the state means, unless `start` allows that.
-Progress carry_over(const Manifest& saved, const Manifest& now, uint64_t seed, const StartOptions& start,
-                    const std::filesystem::path& path);
+parallel::Progress carry_over(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                              uint64_t seed, const checkpoints::StartOptions& start,
+                              const std::filesystem::path& path);
 
 /// Only those that change what a step computes.
-std::vector<std::string> training_differences(const Manifest& saved, const Manifest& now);
+std::vector<std::string> training_differences(const checkpoints::Manifest& saved,
+                                              const checkpoints::Manifest& now);
 
 /// The length of the job that wrote a checkpoint, in steps.
-int64_t saved_length(const Manifest& saved);
+int64_t saved_length(const checkpoints::Manifest& saved);
 
 /// Throws bad input if a job that has nothing left to train is not the one that wrote the checkpoint at
 /// `path`.
-void require_same_result(const Manifest& saved, const Manifest& now, int64_t steps,
+void require_same_result(const checkpoints::Manifest& saved, const checkpoints::Manifest& now, int64_t steps,
                          const std::filesystem::path& path);
 
 /// Throws bad input unless the weights at `path` are for this model.
-void require_same_model(const Manifest& saved, const Manifest& now, const std::filesystem::path& path);
+void require_same_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                        const std::filesystem::path& path);
 
-}  // namespace braid
+}  // namespace braid::config

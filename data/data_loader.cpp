@@ -8,7 +8,7 @@
 #include "kernels/kernels.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::data {
 
 namespace {
 
@@ -47,7 +47,7 @@ Values load_sample(const Draw& draw, const ModelSpec& spec) {
 }
 
 Batch DataLoader::load(const std::vector<Draw>& draws) const {
-  const Plan& plan = layout_.plan();
+  const parallel::Plan& plan = layout_.plan();
   const ModelSpec& spec = layout_.spec();
   Batch batch{.samples = std::ssize(draws)};
   for (const Draw& draw : draws) {
@@ -58,7 +58,7 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
   }
   for (const auto& [name, field] : spec.fields) {
     batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape),
-                                   field.is_real ? scalar_type(spec.precision) : at::kLong);
+                                   field.is_real ? kernels::scalar_type(spec.precision) : at::kLong);
   }
   for (int64_t row = 0; row < batch.loaded.size(); ++row) {
     const Values sample = load_sample(draws[batch.loaded.begin + row], spec);
@@ -78,4 +78,4 @@ void DataLoader::prefetch(const std::vector<Draw>& draws) {
   next_ = std::async(std::launch::async, &DataLoader::load, this, draws);
 }
 
-}  // namespace braid
+}  // namespace braid::data

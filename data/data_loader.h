@@ -6,7 +6,7 @@
 #include "data/datasets/mix.h"
 #include "parallel/plan/layout.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A global batch, with one replica's share of it loaded on the host.
 struct Batch {
@@ -24,7 +24,7 @@ Values load_sample(const Draw& draw, const ModelSpec& spec);
 class DataLoader {
  public:
   /// The layout and the datasets must outlive the loader.
-  DataLoader(const Layout& layout, int rank) : layout_(layout), rank_(rank) {}
+  DataLoader(const parallel::Layout& layout, int rank) : layout_(layout), rank_(rank) {}
 
   /// An error in prefetching is thrown only if that batch is then asked for.
   Batch take(const std::vector<Draw>& draws);
@@ -33,10 +33,10 @@ class DataLoader {
  private:
   Batch load(const std::vector<Draw>& draws) const;
 
-  const Layout& layout_;
+  const parallel::Layout& layout_;
   int rank_;
   std::vector<Draw> next_draws_;
   std::future<Batch> next_;
 };
 
-}  // namespace braid
+}  // namespace braid::data

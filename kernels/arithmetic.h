@@ -9,7 +9,7 @@
 
 #include "kernels/norm_options.h"
 
-namespace braid {
+namespace braid::kernels {
 
 #ifdef __CUDACC__
 // A GPU has instructions for both, which are exact to a few units in the last place.
@@ -120,4 +120,4 @@ constexpr float updated_weight(const UpdateRule<float>& rule, float weight, floa
   return weight * rule.shrink - rule.step_size * direction;
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -8,7 +8,7 @@
 #include "kernels/kernels.h"
 #include "support/gpu_properties.h"
 
-namespace braid {
+namespace braid::kernels {
 
 /// Times the work that a device is given between its construction and `stop`, on the device's own clock.
 class Timer {
@@ -76,4 +76,4 @@ VisibleGpus visible_gpus();
 /// Makes one of them the calling thread's GPU.
 std::unique_ptr<Device> open_gpu(int index);
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -5,7 +5,7 @@
 
 #include "support/random.h"
 
-namespace braid {
+namespace braid::kernels {
 
 /// Which elements dropout keeps. The mask is a function of global coordinates, so that no split of the
 /// batch or of the heads changes it, and backward draws it again instead of storing it.
@@ -38,4 +38,4 @@ struct DropoutMask {
   }
 };
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -6,7 +6,7 @@
 
 #include <limits>
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -86,4 +86,4 @@ Tensor score_bias_gradient(const Tensor& dscores, const AttentionOptions& option
       .index_add_(1, bias_columns(dscores, dscores.size(-1)), summed.flatten(1));
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

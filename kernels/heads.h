@@ -3,7 +3,7 @@
 
 #include "kernels/kernels.h"
 
-namespace braid {
+namespace braid::kernels {
 
 /// Views of [samples, positions, features] by head, and back.
 at::Tensor split_heads(const at::Tensor& x, int64_t head_size);
@@ -23,4 +23,4 @@ at::Tensor score_offsets(const at::Tensor& qkv, const AttentionOptions& options,
 /// The bias's gradient, from that of the scores.
 at::Tensor score_bias_gradient(const at::Tensor& dscores, const AttentionOptions& options);
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -14,7 +14,7 @@
 #include "kernels/dropout.h"
 #include "support/precision.h"
 
-namespace braid {
+namespace braid::kernels {
 
 inline at::ScalarType scalar_type(Precision precision) {
   constexpr std::array types = {at::kDouble, at::kFloat, at::kBFloat16, at::kHalf};
@@ -197,4 +197,4 @@ class Kernels {
   virtual at::Tensor dropout_factors(const DropoutMask& mask, const at::Tensor& like) const;
 };
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -40,8 +40,6 @@ struct nlohmann::adl_serializer<std::variant<Types...>> {
   }
 };
 
-namespace braid {
-
 // Serialises a struct as a map of its fields. The structured binding does not compile if one is left out.
 #define BRAID_MESSAGE_FIELDS(Type, ...)                           \
   NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Type, __VA_ARGS__)           \
@@ -50,12 +48,19 @@ namespace braid {
   }
 
 // Parts of messages.
-BRAID_MESSAGE_FIELDS(Endpoint, host, port)
-BRAID_MESSAGE_FIELDS(Interface, address, name, is_up)
+namespace braid {
+
 BRAID_MESSAGE_FIELDS(Generation, number, id, reason, lineage, ancestors, job_has_begun, saved_step, run,
                      trained_nodes, leaving_nodes, first_ranks)
 BRAID_MESSAGE_FIELDS(Heartbeat, marks, is_waiting, has_begun, saved_step, run, activity, awaited)
 BRAID_MESSAGE_FIELDS(Diagnosis, subject, found, level, remedy)
+
+}  // namespace braid
+
+namespace braid::launch {
+
+BRAID_MESSAGE_FIELDS(Endpoint, host, port)
+BRAID_MESSAGE_FIELDS(Interface, address, name, is_up)
 
 // Between agents and their coordinator.
 BRAID_MESSAGE_FIELDS(Node, name, id, endpoint, node_rank)
@@ -197,4 +202,4 @@ BRAID_MESSAGE(RankRegistration);
 BRAID_MESSAGE(RankTable);
 BRAID_MESSAGE(std::vector<Diagnosis>);
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -20,7 +20,7 @@
 #include "support/units.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr int default_port = 29500;
@@ -364,4 +364,4 @@ int serve_as_agent(const std::string& wanted_version) {
   return run_agent_for_console();
 }
 
-}  // namespace braid
+}  // namespace braid::launch

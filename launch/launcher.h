@@ -7,7 +7,7 @@
 
 #include "launch/hosts/hostfile.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// docs/launching.md explains each.
 struct LaunchOptions {
@@ -54,4 +54,4 @@ int launch_locally(int ranks, const std::vector<std::string>& arguments);
 /// `braid agent`, which a console runs on each host through ssh or srun.
 int serve_as_agent(const std::string& wanted_version);
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -10,7 +10,7 @@
 
 #include "support/options.h"
 
-namespace braid {
+namespace braid::models {
 
 /// Its fields are the keys that many families share, or that the data loader reads. A field that still has
 /// its initial value is not set, and `completed` gives it the key's default.
@@ -54,4 +54,4 @@ struct ModelConfig {
   Options options;  ///< The keys of a user's `CustomModel`.
 };
 
-}  // namespace braid
+}  // namespace braid::models

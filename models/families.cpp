@@ -4,7 +4,7 @@
 
 #include "parallel/nn/model.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 std::vector<Family>& registered_families() {
@@ -119,4 +119,4 @@ std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precisio
   return model;
 }
 
-}  // namespace braid
+}  // namespace braid::models

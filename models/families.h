@@ -10,9 +10,12 @@
 #include "support/precision.h"
 
 namespace braid {
+class Model;
+}  // namespace braid
+
+namespace braid::models {
 
 class ConfigMapper;
-class Model;
 struct TensorNames;
 
 /// How a family is read from a Hugging Face folder, and exported to one. The family's name is the
@@ -89,4 +92,4 @@ ModelConfig completed(ModelConfig config);
 
 std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precision);
 
-}  // namespace braid
+}  // namespace braid::models

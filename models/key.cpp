@@ -1,6 +1,6 @@
 #include "models/key.h"
 
-namespace braid {
+namespace braid::models {
 
 ModelField::ModelField(const std::string& option)
     : read_([option](const ModelConfig& config) {
@@ -22,4 +22,4 @@ ModelField::ModelField(const std::string& option)
             value);
       }) {}
 
-}  // namespace braid
+}  // namespace braid::models

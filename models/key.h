@@ -10,7 +10,7 @@
 
 #include "models/config.h"
 
-namespace braid {
+namespace braid::models {
 
 /// The first alternative stands for no value.
 using ModelValue = std::variant<std::monostate, bool, int64_t, double, std::string, std::filesystem::path,
@@ -125,4 +125,4 @@ struct ModelKey {
   std::string help;
 };
 
-}  // namespace braid
+}  // namespace braid::models

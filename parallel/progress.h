@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-namespace braid {
+namespace braid::parallel {
 
 /// What fp16 training multiplies the loss by, so that small gradients do not vanish.
 struct LossScale {
@@ -39,4 +39,4 @@ struct Progress {
   bool operator==(const Progress&) const = default;
 };
 
-}  // namespace braid
+}  // namespace braid::parallel

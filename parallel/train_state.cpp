@@ -7,7 +7,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/random.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -16,8 +16,8 @@ Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Devi
   if (bucket.size == 0) {
     return {};
   }
-  Tensor flat =
-      at::empty({bucket.held.size()}, at::device(device).dtype(scalar_type(master_of(spec.precision))));
+  Tensor flat = at::empty({bucket.held.size()},
+                          at::device(device).dtype(kernels::scalar_type(master_of(spec.precision))));
   int64_t used = 0;
   for (const Piece& piece : bucket.held_pieces) {
     used += piece.area.size();
@@ -39,7 +39,7 @@ Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, Rando
   const int64_t row_length = matrix_of(parameter).columns.size();
   const int64_t width = area.columns.size();
   const Initializer rule = parameter.initializer;
-  cpu::on_threads(cpu::threads_for(area.size(), 1), [&](Share share) {
+  kernels::cpu::on_threads(kernels::cpu::threads_for(area.size(), 1), [&](Share share) {
     const Range mine = split(area.size(), share);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       const int64_t index = (area.rows.begin + i / width) * row_length + area.columns.begin + i % width;
@@ -190,4 +190,4 @@ void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, C
   }
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

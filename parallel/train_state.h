@@ -7,7 +7,7 @@
 #include "parallel/plan/layout.h"
 #include "parallel/progress.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// One number for each parameter element that a rank holds: a flat tensor for each bucket, laid out as
 /// `BucketLayout::held_pieces` says. It is undefined for the buckets of other stages.
@@ -42,4 +42,4 @@ TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t s
 void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
              at::Device device = at::kCPU);
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -4,7 +4,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Plans whose scores are within half a percent count as equal.
@@ -76,12 +76,12 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
     return {};
   }
   const auto node = static_cast<int>(std::ranges::count(profile.ranks, 0, &Profile::Rank::node));
-  const int tensor = largest_tensor_degree(spec, node);
+  const int tensor = parallel::largest_tensor_degree(spec, node);
   const int nodes = static_cast<int>(profile.nodes.size());
   const int stages =
       std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / least_layers_per_stage),
                 most_usual_stages});
-  std::vector<std::pair<std::string, PlanConstraints>> usual = {
+  std::vector<std::pair<std::string, parallel::PlanConstraints>> usual = {
       {"Plain data parallelism", {.data = ranks, .zero = 0}},
       {"ZeRO-3", {.data = ranks, .zero = 3}},
       {fmt::format("A pipeline of {}", stages), {.data = ranks / stages, .tensor = 1, .pipeline = stages}}};
@@ -93,7 +93,7 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   constexpr double effort = 0.1;  // These plans are only for comparison.
   std::vector<Alternative> alternatives;
   for (auto& [name, constraints] : usual) {
-    constraints.schedule = Schedule::one_f_one_b;
+    constraints.schedule = parallel::Schedule::one_f_one_b;
     constraints.zero_group = 0;
     constraints.sequence_parallel = constraints.selective_recompute = false;
     const std::optional<Planner> pinned = planner.with_constraints(constraints);
@@ -114,4 +114,4 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   return alternatives;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -3,7 +3,7 @@
 
 #include "planner/planner.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// One of the ways in which people usually split a job, at its best, and how it compares with the choice.
 struct Alternative {
@@ -15,4 +15,4 @@ struct Alternative {
 /// Plain data parallelism, ZeRO-3, tensor groups that fill a node, and a pipeline, each on all the devices.
 std::vector<Alternative> usual_alternatives(const Planner& planner, const Candidate& best);
 
-}  // namespace braid
+}  // namespace braid::planner

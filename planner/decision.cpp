@@ -4,7 +4,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 std::string speed_changes_text(const std::vector<SpeedChange>& changes) {
@@ -58,4 +58,4 @@ std::string to_string(const DecisionReason& reason) {
   return speed_changes_text(reason.speed_changes) + cause_text(reason);
 }
 
-}  // namespace braid
+}  // namespace braid::planner

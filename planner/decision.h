@@ -4,7 +4,7 @@
 #include "planner/search/candidate.h"
 #include "planner/search/constraints.h"
 
-namespace braid {
+namespace braid::planner {
 
 enum class DecisionCause {
   safe_start,
@@ -32,7 +32,7 @@ struct DecisionReason {
   double speedup = 1;                      ///< For `predicted_faster`.
   double step_seconds = 0;                 ///< For `rolled_back`: a step of the slower plan.
   int failed_rank = 0;                     ///< These two are for `out_of_memory`.
-  Plan failed_plan;
+  parallel::Plan failed_plan;
 };
 
 /// The text that the console and the metrics show: "rank 1 has recovered; predicted to be 12% faster".
@@ -40,7 +40,7 @@ std::string to_string(const DecisionReason& reason);
 
 /// What rank 0 has chosen, before the other ranks know of it.
 struct PlanChoice {
-  Plan plan;
+  parallel::Plan plan;
   DecisionReason reason;
   std::vector<Candidate> shortlist;
 };
@@ -51,11 +51,11 @@ struct Decision {
   DecisionCause cause = DecisionCause::only_plan;
   std::string reason;                ///< For display only. Code that depends on the reason reads `cause`.
   std::vector<Candidate> shortlist;  ///< On rank 0, the best few, if the choice came from a profile.
-  PlanConstraints constraints;       ///< Those in force.
-  int64_t tensor_bytes = 0;          ///< What this rank's limit leaves for tensors.
-  int64_t switch_bytes = 0;          ///< The fullest rank's peak while the state is resharded for the choice.
-  int64_t snapshot_bytes = 0;        ///< The largest rank's, if the job would save in the background.
+  parallel::PlanConstraints constraints;  ///< Those in force.
+  int64_t tensor_bytes = 0;               ///< What this rank's limit leaves for tensors.
+  int64_t switch_bytes = 0;    ///< The fullest rank's peak while the state is resharded for the choice.
+  int64_t snapshot_bytes = 0;  ///< The largest rank's, if the job would save in the background.
   bool snapshot_fits = false;
 };
 
-}  // namespace braid
+}  // namespace braid::planner

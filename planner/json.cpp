@@ -6,7 +6,7 @@
 #include "parallel/plan/plan_fields.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Limits that only a damaged profile exceeds.
@@ -36,9 +36,9 @@ Number within(const Json& json, const char* key, double least = least_positive_v
 template <class Value>
 Json field_to_json(const Value& value) {
   if constexpr (std::is_enum_v<Value>) {
-    return value_names(value).at(static_cast<size_t>(value));
+    return parallel::value_names(value).at(static_cast<size_t>(value));
   } else if constexpr (std::is_same_v<Value, std::vector<Range>>) {
-    return format_ranks(value);
+    return parallel::format_ranks(value);
   } else {
     return value;
   }
@@ -47,10 +47,10 @@ Json field_to_json(const Value& value) {
 template <class Value>
 Value field_from_json(const Json& json) {
   if constexpr (std::is_enum_v<Value>) {
-    const auto& names = value_names(Value());
+    const auto& names = parallel::value_names(Value());
     return static_cast<Value>(std::ranges::find(names, json.get<std::string>()) - names.begin());
   } else if constexpr (std::is_same_v<Value, std::vector<Range>>) {
-    return parse_ranks(json.get<std::string>()).value_or(Value());
+    return parallel::parse_ranks(json.get<std::string>()).value_or(Value());
   } else {
     return json.get<Value>();
   }
@@ -98,7 +98,7 @@ DeviceProfile device_from(const Json& json) {
                        .memory_bytes = within<int64_t>(json, "memory_bytes"),
                        .process_bytes = within<int64_t>(json, "process_bytes", 0),
                        .reserve_bytes = within<int64_t>(json, "reserve_bytes", 0),
-                       .threads = within<int>(json, "threads", 0, rank_limit),
+                       .threads = within<int>(json, "threads", 0, parallel::rank_limit),
                        .slowdown = within(json, "slowdown")};
   for (const auto& [key, rate] : rate_keys) {
     device.rates.*rate = within(json.at("rates"), key);
@@ -114,7 +114,7 @@ DeviceProfile device_from(const Json& json) {
   }
   for (const Json& block : json.at("blocks")) {
     device.blocks[block.at("kind")].push_back({{within<int64_t>(block, "samples", 1, most_measured_samples),
-                                                {0, within<int>(block, "tensor", 1, rank_limit)}},
+                                                {0, within<int>(block, "tensor", 1, parallel::rank_limit)}},
                                                {within(block, "forward", 0), within(block, "backward", 0)}});
   }
   return device;
@@ -132,7 +132,8 @@ Profile profile_from(const Json& json) {
   for (const Json& node : json.at("nodes")) {
     profile.nodes.push_back(
         {link_from(node.at("inside")), link_from(node.at("network")),
-         within<int>(node, "machine", 0, profile.cores.empty() ? rank_limit : last(profile.cores))});
+         within<int>(node, "machine", 0,
+                     profile.cores.empty() ? parallel::rank_limit : last(profile.cores))});
   }
   for (const Json& rank : json.at("ranks")) {
     profile.ranks.push_back({within<int>(rank, "device", 0, last(profile.devices)),
@@ -155,10 +156,10 @@ Profile profile_from(const Json& json) {
 
 }  // namespace
 
-Json to_json(const Plan& plan) {
-  const Plan defaults;
+Json to_json(const parallel::Plan& plan) {
+  const parallel::Plan defaults;
   Json json;
-  for_each_plan_field([&](const PlanField& field, const auto& members) {
+  parallel::for_each_plan_field([&](const parallel::PlanField& field, const auto& members) {
     if (members.value != nullptr &&
         (field.is_always_written || plan.*members.value != defaults.*members.value)) {
       json[field.name] = field_to_json(plan.*members.value);
@@ -167,13 +168,14 @@ Json to_json(const Plan& plan) {
   return json;
 }
 
-Plan plan_from(const Json& json, const ModelSpec& spec) {
-  Plan plan{.sample_group = spec.sample_group};
-  for_each_plan_field([&]<class Value>(const PlanField& field, const FieldMembers<Value>& members) {
-    if (members.value != nullptr && (field.is_always_written || json.contains(field.name))) {
-      plan.*members.value = field_from_json<Value>(json.at(field.name));
-    }
-  });
+parallel::Plan plan_from(const Json& json, const ModelSpec& spec) {
+  parallel::Plan plan{.sample_group = spec.sample_group};
+  parallel::for_each_plan_field(
+      [&]<class Value>(const parallel::PlanField& field, const parallel::FieldMembers<Value>& members) {
+        if (members.value != nullptr && (field.is_always_written || json.contains(field.name))) {
+          plan.*members.value = field_from_json<Value>(json.at(field.name));
+        }
+      });
   return plan;
 }
 
@@ -245,4 +247,4 @@ StoredProfile parse_profile(const std::string& text, const std::string& source) 
   }
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -5,13 +5,13 @@
 
 #include "planner/search/candidate.h"
 
-namespace braid {
+namespace braid::planner {
 
 using Json = nlohmann::ordered_json;
 
 /// With the keys of [parallel]. Those that are off by default appear only when on.
-Json to_json(const Plan& plan);
-Plan plan_from(const Json& json, const ModelSpec& spec);
+Json to_json(const parallel::Plan& plan);
+parallel::Plan plan_from(const Json& json, const ModelSpec& spec);
 
 /// Its plan, and what is expected of it.
 Json to_json(const Candidate& candidate);
@@ -27,4 +27,4 @@ std::string to_text(const StoredProfile& stored);
 /// Throws bad input, which starts with `source`, unless `text` is a complete and consistent profile.
 StoredProfile parse_profile(const std::string& text, const std::string& source);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -4,7 +4,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Searches return several plans, as the best may be rejected, out of reach, or without room for a snapshot.
@@ -31,12 +31,13 @@ double part_of_room(const MemoryUse& use, int64_t tensors) {
 }
 
 // Roughly how long it takes to move the state from one plan to another.
-double switch_seconds(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
-  if (same_layout(from, to)) {
+double switch_seconds(const Workload& workload, const Profile& profile, const parallel::Plan& from,
+                      const parallel::Plan& to) {
+  if (parallel::same_layout(from, to)) {
     return 0;
   }
   // At worst, each rank's whole state comes from other nodes.
-  const Layout layout(workload.spec(), to);
+  const parallel::Layout layout(workload.spec(), to);
   std::vector<double> arriving(profile.nodes.size());
   double longest = 0;
   for (const int rank : to.working_ranks()) {
@@ -70,7 +71,7 @@ std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Cand
 }
 
 // By stage. A tied weight is owned by the first that uses it.
-std::vector<int64_t> snapshot_bytes(const Workload& workload, const Layout& layout) {
+std::vector<int64_t> snapshot_bytes(const Workload& workload, const parallel::Layout& layout) {
   std::vector<int64_t> bytes(layout.plan().pipeline);
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     bytes[layout.stages_of(bucket).front()] +=
@@ -92,7 +93,8 @@ PlanChoice PlanPolicy::choose_fastest(const Planner& planner, bool is_profile_me
   return choice;
 }
 
-PlanChoice PlanPolicy::choose_scheduled(const Planner& planner, const Plan& current, int64_t after_step) {
+PlanChoice PlanPolicy::choose_scheduled(const Planner& planner, const parallel::Plan& current,
+                                        int64_t after_step) {
   if (const auto choice = first_reachable(planner, current, planner.candidates(switch_candidates))) {
     return {.plan = choice->plan, .reason = {.cause = DecisionCause::scheduled_switch}};
   }
@@ -104,8 +106,8 @@ PlanChoice PlanPolicy::choose_scheduled(const Planner& planner, const Plan& curr
                   after_step, format_bytes(device.memory_bytes + device.reserve_bytes)));
 }
 
-PlanChoice PlanPolicy::choose_from_profile(const Planner& planner, const Plan& current, int64_t steps_left,
-                                           double least_gain) const {
+PlanChoice PlanPolicy::choose_from_profile(const Planner& planner, const parallel::Plan& current,
+                                           int64_t steps_left, double least_gain) const {
   const Candidate running = planner.price(current);
   std::vector<Candidate> candidates = planner.search(switch_candidates);
   std::erase_if(candidates, [&](const Candidate& candidate) {
@@ -129,9 +131,9 @@ PlanChoice PlanPolicy::choose_from_profile(const Planner& planner, const Plan& c
           .shortlist = candidates};
 }
 
-PlanChoice PlanPolicy::choose_rollback(const Planner& planner, const Plan& current,
+PlanChoice PlanPolicy::choose_rollback(const Planner& planner, const parallel::Plan& current,
                                        double step_seconds) const {
-  const Plan& previous = history_[history_.size() - 2];
+  const parallel::Plan& previous = history_[history_.size() - 2];
   if (!first_reachable(planner, current, {planner.price(previous)})) {
     return {.plan = current, .reason = {.cause = DecisionCause::rollback_does_not_fit}};
   }
@@ -140,7 +142,7 @@ PlanChoice PlanPolicy::choose_rollback(const Planner& planner, const Plan& curre
 
 PlanChoice PlanPolicy::choose_fallback(const Planner& planner, const Decision& failed, int rank,
                                        bool state_has_moved) const {
-  const Plan& plan = failed.choice.plan;
+  const parallel::Plan& plan = failed.choice.plan;
   const std::vector<Candidate> smaller = plans_with_less_memory(planner, failed.choice);
   std::optional<Candidate> choice = smaller.empty() ? std::nullopt : std::optional(smaller.front());
   if (state_has_moved) {
@@ -186,7 +188,7 @@ bool PlanPolicy::needs_dry_run(const Candidate& candidate) const {
   return !has_run(candidate.plan) && (has_run_out_of_memory_ || is_near_limit(candidate));
 }
 
-void PlanPolicy::record_run(const Plan& plan) {
+void PlanPolicy::record_run(const parallel::Plan& plan) {
   std::erase(history_, plan);
   history_.push_back(plan);
 }
@@ -216,7 +218,7 @@ Candidate safe_start(const Planner& planner) {
   return start.fits() && start.plan.ranks() == fastest.plan.ranks() ? start : fastest;
 }
 
-std::optional<Candidate> first_reachable(const Planner& planner, const Plan& current,
+std::optional<Candidate> first_reachable(const Planner& planner, const parallel::Plan& current,
                                          const std::vector<Candidate>& candidates) {
   for (const Candidate& candidate : candidates) {
     if (switch_memory(planner.workload(), planner.profile(), current, candidate.plan).fits()) {
@@ -234,12 +236,12 @@ bool is_switch_worthwhile(const Planner& planner, const Candidate& current, cons
              switch_seconds(planner.workload(), planner.profile(), current.plan, better.plan);
 }
 
-int64_t largest_snapshot(const Workload& workload, const Plan& plan) {
-  return std::ranges::max(snapshot_bytes(workload, Layout(workload.spec(), plan)));
+int64_t largest_snapshot(const Workload& workload, const parallel::Plan& plan) {
+  return std::ranges::max(snapshot_bytes(workload, parallel::Layout(workload.spec(), plan)));
 }
 
 Candidate with_snapshot(const Planner& planner, Candidate candidate) {
-  const Layout layout(planner.workload().spec(), candidate.plan);
+  const parallel::Layout layout(planner.workload().spec(), candidate.plan);
   const std::vector<int64_t> bytes = snapshot_bytes(planner.workload(), layout);
   std::vector<MemoryUse> slots = step_memory(planner.workload(), planner.profile(),
                                              PlanTopology(planner.profile(), candidate.plan), layout);
@@ -265,4 +267,4 @@ void prefer_plan_with_snapshot(const Planner& planner, std::vector<Candidate>& c
   }
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -5,7 +5,7 @@
 #include "planner/decision.h"
 #include "planner/planner.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// Chooses plans for one run, and remembers which have run and which have failed. Every rank records the same
 /// history, but only rank 0 needs to call the `choose` functions, which search.
@@ -20,12 +20,14 @@ class PlanPolicy {
   PlanChoice choose_fastest(const Planner& planner, bool is_profile_measured) const;
   /// The plan for a [[switch]], whose constraints the planner has. Throws if the switch does not fit in
   /// memory.
-  static PlanChoice choose_scheduled(const Planner& planner, const Plan& current, int64_t after_step);
+  static PlanChoice choose_scheduled(const Planner& planner, const parallel::Plan& current,
+                                     int64_t after_step);
   /// The fastest plan by a measured profile if switching to it is worthwhile, and otherwise `current`.
-  PlanChoice choose_from_profile(const Planner& planner, const Plan& current, int64_t steps_left,
+  PlanChoice choose_from_profile(const Planner& planner, const parallel::Plan& current, int64_t steps_left,
                                  double least_gain) const;
   /// The previous plan, as `current` has proved slower at `step_seconds`. It needs `can_roll_back`.
-  PlanChoice choose_rollback(const Planner& planner, const Plan& current, double step_seconds) const;
+  PlanChoice choose_rollback(const Planner& planner, const parallel::Plan& current,
+                             double step_seconds) const;
   /// What to try after `rank` ran out of memory in a dry run. Throws if no plan uses less.
   PlanChoice choose_fallback(const Planner& planner, const Decision& failed, int rank,
                              bool state_has_moved) const;
@@ -36,11 +38,11 @@ class PlanPolicy {
   /// Whether a new plan is near the memory limit, or a prediction has already proved too low.
   bool needs_dry_run(const Candidate& candidate) const;
 
-  void record_run(const Plan& plan);
+  void record_run(const parallel::Plan& plan);
   /// The plan is too slow or too large, and `choose_from_profile` will not return to it.
-  void reject(const Plan& plan) { rejected_.push_back(plan); }
+  void reject(const parallel::Plan& plan) { rejected_.push_back(plan); }
   void record_out_of_memory() { has_run_out_of_memory_ = true; }
-  bool has_run(const Plan& plan) const { return std::ranges::count(history_, plan) > 0; }
+  bool has_run(const parallel::Plan& plan) const { return std::ranges::count(history_, plan) > 0; }
   bool can_roll_back() const { return history_.size() > 1; }
 
  private:
@@ -48,8 +50,8 @@ class PlanPolicy {
 
   bool wants_snapshot_;
   std::optional<int64_t> spare_host_bytes_;
-  std::vector<Plan> history_;  // The plans that have run, the latest last.
-  std::vector<Plan> rejected_;
+  std::vector<parallel::Plan> history_;  // The plans that have run, the latest last.
+  std::vector<parallel::Plan> rejected_;
   bool has_run_out_of_memory_ = false;
 };
 
@@ -59,7 +61,7 @@ class PlanPolicy {
 Candidate safe_start(const Planner& planner);
 
 /// The first of the `candidates` for which the state can be resharded within the memory limit.
-std::optional<Candidate> first_reachable(const Planner& planner, const Plan& current,
+std::optional<Candidate> first_reachable(const Planner& planner, const parallel::Plan& current,
                                          const std::vector<Candidate>& candidates);
 
 /// Whether switching to `better` gains more than `least_gain`, as a fraction of a step, and saves more over
@@ -68,7 +70,7 @@ bool is_switch_worthwhile(const Planner& planner, const Candidate& current, cons
                           int64_t steps, double least_gain);
 
 /// The most that any rank of a plan copies for a background save: the part of the state that it owns.
-int64_t largest_snapshot(const Workload& workload, const Plan& plan);
+int64_t largest_snapshot(const Workload& workload, const parallel::Plan& plan);
 
 /// A candidate with each rank's snapshot in the memory that it computes in, as on CPUs. It may no longer fit.
 Candidate with_snapshot(const Planner& planner, Candidate candidate);
@@ -77,4 +79,4 @@ Candidate with_snapshot(const Planner& planner, Candidate candidate);
 /// within 5% of the fastest of all.
 void prefer_plan_with_snapshot(const Planner& planner, std::vector<Candidate>& candidates);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -8,7 +8,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // When nothing fits, the error suggests up to this many times the ranks, and this many in all.
@@ -37,13 +37,14 @@ Profile multiplied(const Profile& profile, int times) {
 }
 
 // A plan that idles some of a job's ranks must say which work, or it could not be pinned on the same job.
-void list_ranks_explicitly(Plan& plan) {
+void list_ranks_explicitly(parallel::Plan& plan) {
   if (plan.rank_order.empty()) {
     plan.rank_order = {{0, plan.ranks()}};
   }
 }
 
-bool could_fit(const Workload& workload, const Profile& profile, const PlanConstraints& constraints) {
+bool could_fit(const Workload& workload, const Profile& profile,
+               const parallel::PlanConstraints& constraints) {
   const std::optional<Candidate> smallest =
       lowest_memory_with_options({.workload = workload, .profile = profile, .constraints = constraints});
   return smallest && smallest->fits();
@@ -51,7 +52,8 @@ bool could_fit(const Workload& workload, const Profile& profile, const PlanConst
 
 }  // namespace
 
-Planner::Planner(const Workload& workload, Profile profile, PlanConstraints constraints, Mode mode, Goal goal)
+Planner::Planner(const Workload& workload, Profile profile, parallel::PlanConstraints constraints, Mode mode,
+                 Goal goal)
     : workload_(&workload),
       profile_(std::move(profile)),
       constraints_(std::move(constraints)),
@@ -83,7 +85,7 @@ void Planner::resolve_ranks() {
     return;
   }
   std::vector<Range>& order = *constraints_.rank_order;
-  const std::vector<int> named = Plan{.rank_order = order}.working_ranks();
+  const std::vector<int> named = parallel::Plan{.rank_order = order}.working_ranks();
   ranks_ = static_cast<int>(named.size());
   if (named.back() >= all && ranks_ != all) {
     throw bad_input("{} names rank {}, but {} has {}; start {} or just the {} that it names",
@@ -98,7 +100,7 @@ void Planner::resolve_ranks() {
     }
   }
   if (ranks_ == all) {
-    order = runs_of(ranks);
+    order = parallel::runs_of(ranks);
   }
   if (possible_degrees(workload_->spec(), constraints_, *ranks_).empty()) {
     throw no_degrees_error(workload_->spec(), constraints_, *ranks_, constraints_.subject("ranks"));
@@ -209,7 +211,7 @@ Planner Planner::with_memory_fraction(double fraction) const {
   return tighter;
 }
 
-std::optional<Planner> Planner::with_constraints(const PlanConstraints& constraints) const {
+std::optional<Planner> Planner::with_constraints(const parallel::PlanConstraints& constraints) const {
   Planner other = *this;
   other.constraints_ = constraints;
   other.constraints_.offload = constraints_.offload;
@@ -273,4 +275,4 @@ Error Planner::nothing_fits() const {
               to_string(use), fmt::join(helps, "; or "))};
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -5,7 +5,7 @@
 
 #include "planner/search/search.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// Chooses plans for one job on one set of machines. The workload must outlive it.
 class Planner {
@@ -16,13 +16,13 @@ class Planner {
   };
 
   /// Throws bad input if no plan could meet the constraints, whatever the memory.
-  Planner(const Workload& workload, Profile profile, PlanConstraints constraints, Mode mode = Mode::run,
-          Goal goal = {});
+  Planner(const Workload& workload, Profile profile, parallel::PlanConstraints constraints,
+          Mode mode = Mode::run, Goal goal = {});
 
   const Workload& workload() const { return *workload_; }
   /// Its devices have the memory that the limit and their reserves leave.
   const Profile& profile() const { return profile_; }
-  const PlanConstraints& constraints() const { return constraints_; }
+  const parallel::PlanConstraints& constraints() const { return constraints_; }
   const Goal& goal() const { return goal_; }
 
   std::vector<Choices::Degrees> degrees() const {
@@ -30,7 +30,7 @@ class Planner {
   }
   /// Whether the constraints leave anything to choose.
   bool has_choice() const;
-  Candidate price(const Plan& plan) const { return braid::price(*workload_, profile_, plan); }
+  Candidate price(const parallel::Plan& plan) const { return planner::price(*workload_, profile_, plan); }
 
   /// Up to `count` plans that meet the constraints and fit in memory, best first. There may be none.
   std::vector<Candidate> search(size_t count, double effort = 1) const;
@@ -42,7 +42,7 @@ class Planner {
   /// This planner, with only a `fraction` of the memory that each rank has for tensors.
   Planner with_memory_fraction(double fraction) const;
   /// This planner, with other constraints but the same memory limit. Empty if no plan could meet them.
-  std::optional<Planner> with_constraints(const PlanConstraints& constraints) const;
+  std::optional<Planner> with_constraints(const parallel::PlanConstraints& constraints) const;
 
  private:
   void resolve_ranks();
@@ -62,10 +62,10 @@ class Planner {
 
   const Workload* workload_;
   Profile profile_;
-  PlanConstraints constraints_;
+  parallel::PlanConstraints constraints_;
   Mode mode_;
   Goal goal_;
   std::optional<int> ranks_;  // How many a plan should use, unless any number will do.
 };
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -7,7 +7,7 @@
 #include "support/statistics.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Guesses that serve until the links have been measured.
@@ -138,8 +138,8 @@ void set_process_memory(Profile& profile, int64_t overhead_bytes, bool has_run) 
   }
 }
 
-int64_t spare_profiling_bytes(const Planner& planner, const Plan& current) {
-  const Layout layout(planner.workload().spec(), current);
+int64_t spare_profiling_bytes(const Planner& planner, const parallel::Plan& current) {
+  const parallel::Layout layout(planner.workload().spec(), current);
   int64_t spare = INT64_MAX;
   for (const int rank : current.working_ranks()) {
     const DeviceProfile& device = planner.profile().device_of(rank);
@@ -155,7 +155,7 @@ int64_t block_profiling_bytes(const ModelSpec& spec, int block, BlockShape shape
   const BlockDescription description = spec.describe(block, shape);
   int64_t bytes = description.saved_bytes + description.scratch_bytes;
   for (const int bucket : spec.blocks[block].buckets) {
-    bytes += bucket_elements(spec, bucket, shape.tensor) *
+    bytes += parallel::bucket_elements(spec, bucket, shape.tensor) *
              (element_bytes(spec.precision) + element_bytes(master_of(spec.precision)));
   }
   return bytes;
@@ -232,7 +232,7 @@ void set_update_rates(Profile& profile, const Workload& workload, bool is_offloa
   }
 }
 
-ProcessGroups process_groups_of(const Plan& plan) {
+ProcessGroups process_groups_of(const parallel::Plan& plan) {
   ProcessGroups groups;
   for (int stage = 0; stage < plan.pipeline; ++stage) {
     for (int replica = 0; replica < plan.data; ++replica) {
@@ -289,8 +289,8 @@ void set_collective_correction(Profile& profile, const GroupLinks& links, Collec
 }
 
 void match_measured_step(Profile& profile, const std::vector<double>& slowdowns, const Workload& workload,
-                         const Plan& plan, double seconds) {
-  const Layout layout(workload.spec(), plan);
+                         const parallel::Plan& plan, double seconds) {
+  const parallel::Layout layout(workload.spec(), plan);
   const auto predicted = [&](double compute_factor) {
     const Profile trial = slowed(profile, compute_factor, 1).with_slowdowns(slowdowns);
     return step_time(workload, trial, PlanTopology(trial, plan), layout).total();
@@ -307,4 +307,4 @@ void match_measured_step(Profile& profile, const std::vector<double>& slowdowns,
   }
 }
 
-}  // namespace braid
+}  // namespace braid::planner

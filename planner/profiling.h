@@ -7,7 +7,7 @@
 #include "planner/planner.h"
 #include "support/gpu_properties.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// What the ranks know of their hardware before they measure anything.
 struct HardwareSurvey {
@@ -35,7 +35,7 @@ Profile estimated_profile(const HardwareSurvey& hardware, Precision precision);
 void set_process_memory(Profile& profile, int64_t overhead_bytes, bool has_run);
 
 /// The memory that profiling may use: the least that any rank of the `current` plan has beside its state.
-int64_t spare_profiling_bytes(const Planner& planner, const Plan& current);
+int64_t spare_profiling_bytes(const Planner& planner, const parallel::Plan& current);
 
 /// The memory that it takes to time one block.
 int64_t block_profiling_bytes(const ModelSpec& spec, int block, BlockShape shape);
@@ -64,7 +64,7 @@ struct ProcessGroups {
   RankGroups replicate;
 };
 
-ProcessGroups process_groups_of(const Plan& plan);
+ProcessGroups process_groups_of(const parallel::Plan& plan);
 
 /// `links` is by rank.
 LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int>& ranks);
@@ -79,6 +79,6 @@ void set_collective_correction(Profile& profile, const GroupLinks& links, Collec
 /// Scales the times of devices and links so that `plan`, with these `slowdowns` by rank, is predicted to take
 /// the measured `seconds`. Each is scaled as far as the step's time depends on it.
 void match_measured_step(Profile& profile, const std::vector<double>& slowdowns, const Workload& workload,
-                         const Plan& plan, double seconds);
+                         const parallel::Plan& plan, double seconds);
 
-}  // namespace braid
+}  // namespace braid::planner

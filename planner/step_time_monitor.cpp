@@ -5,7 +5,7 @@
 
 #include "support/statistics.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // A plan's usual step time is the median of its first steps, once they cover both of these.
@@ -80,4 +80,4 @@ StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
   return start_.has_straggler && replan_is_cheap ? Advice::replan : Advice::keep_plan;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

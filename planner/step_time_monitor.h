@@ -4,7 +4,7 @@
 #include <deque>
 #include <optional>
 
-namespace braid {
+namespace braid::planner {
 
 /// Follows the times of a job's steps, and says when to replan. It reads no clock, so
 /// ranks that give it the same times get the same advice.
@@ -49,4 +49,4 @@ class StepTimeMonitor {
   double since_start_ = 0;
 };
 
-}  // namespace braid
+}  // namespace braid::planner

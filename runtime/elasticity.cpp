@@ -12,19 +12,19 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
-void require_constraints_hold(const ModelSpec& spec, const PlanConstraints& constraints,
+void require_constraints_hold(const ModelSpec& spec, const parallel::PlanConstraints& constraints,
                               const std::vector<int>& rank_counts) {
   for (const int ranks : rank_counts) {
     if (constraints.rank_order ? std::ranges::max(*constraints.rank_order, {}, &Range::end).end <= ranks
-                               : !possible_degrees(spec, constraints, ranks).empty()) {
+                               : !planner::possible_degrees(spec, constraints, ranks).empty()) {
       continue;
     }
     const std::string holder = "between --min-nodes and --max-nodes, the job sometimes";
     if (!constraints.rank_order) {
-      throw no_degrees_error(spec, constraints, ranks, holder);
+      throw planner::no_degrees_error(spec, constraints, ranks, holder);
     }
     throw bad_input("{} names ranks that are not there, as {} has {}; leave it out",
                     constraints.subject("ranks"), holder, counted(ranks, "rank"));
@@ -33,32 +33,33 @@ void require_constraints_hold(const ModelSpec& spec, const PlanConstraints& cons
 
 }  // namespace
 
-void require_elastic(const Job& job, const std::vector<int>& rank_counts) {
+void require_elastic(const config::Job& job, const std::vector<int>& rank_counts) {
   if (!job.checkpoint) {
     throw bad_input(
         "a job whose nodes come and go carries on from its checkpoints, but checkpoint.enabled is false; "
         "leave it out");
   }
-  const auto model = build_model(job.model, Precision::fp32);
-  PlanConstraints constraints = job.parallel;
-  check_constraints(model->spec(), job.train.batch, constraints);
+  const auto model = models::build_model(job.model, Precision::fp32);
+  parallel::PlanConstraints constraints = job.parallel;
+  planner::check_constraints(model->spec(), job.train.batch, constraints);
   require_constraints_hold(model->spec(), constraints, rank_counts);
-  for (const Switch& later : job.switches) {
+  for (const config::Switch& later : job.switches) {
     constraints = later.constraints.over(constraints);
     require_constraints_hold(model->spec(), constraints, rank_counts);
   }
 }
 
-std::map<std::string, std::string> identity_of(const Job& job, const StartOptions& start) {
+std::map<std::string, std::string> identity_of(const config::Job& job,
+                                               const checkpoints::StartOptions& start) {
   std::map<std::string, std::string> identity = job.settings;
   // The ranks look for ids outside the vocabulary between them, once they have met.
-  const JobData data = open_data(datasets_config(job), {0, INT32_MAX}, start.data_files);
+  const data::JobData data = data::open_data(config::datasets_config(job), {0, INT32_MAX}, start.data_files);
   std::string& content = identity["the content of data.train"];
-  for (const Mix::Source& source : data.train.sources) {
-    content += (content.empty() ? "" : " and ") + describe(*source.data);
+  for (const data::Mix::Source& source : data.train.sources) {
+    content += (content.empty() ? "" : " and ") + data::describe(*source.data);
   }
   std::string sums;
-  for (const SourceSummary& summary : data.summaries) {
+  for (const data::SourceSummary& summary : data.summaries) {
     sums += summary.checksum;
   }
   if (!sums.empty()) {
@@ -71,15 +72,16 @@ std::map<std::string, std::string> identity_of(const Job& job, const StartOption
   return identity;
 }
 
-void hand_over(const Job& job, const StartOptions& start, Communicator& world) {
+void hand_over(const config::Job& job, const checkpoints::StartOptions& start,
+               parallel::Communicator& world) {
   if (!job.checkpoint) {
     return;
   }
   const std::vector<std::string> nodes = gather_text(world, node_name());
-  CheckpointManager manager(*job.checkpoint, start.generation, nodes, world,
-                            [](const CheckpointEvent& /*event*/) {});
+  checkpoints::CheckpointManager manager(*job.checkpoint, start.generation, nodes, world,
+                                         [](const checkpoints::CheckpointEvent& /*event*/) {});
   manager.select_run(run_evidence(job, nodes, world), start);
   manager.evacuate(start.generation.leaving_nodes);
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -4,15 +4,16 @@
 #include "config/schema/job.h"
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Throws bad input unless the job can go on as nodes come and go, leaving it any of these numbers of ranks.
-void require_elastic(const Job& job, const std::vector<int>& rank_counts);
+void require_elastic(const config::Job& job, const std::vector<int>& rank_counts);
 
 /// What every node's copy of a job must have alike, by name. It reads the data.
-std::map<std::string, std::string> identity_of(const Job& job, const StartOptions& start);
+std::map<std::string, std::string> identity_of(const config::Job& job,
+                                               const checkpoints::StartOptions& start);
 
 /// Moves the checkpoints off the generation's `leaving_nodes`. Collective.
-void hand_over(const Job& job, const StartOptions& start, Communicator& world);
+void hand_over(const config::Job& job, const checkpoints::StartOptions& start, parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -14,7 +14,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // Each rank has read its own node's copy of the job and the data.
@@ -31,7 +31,8 @@ void require_ranks_agree(const Session& session, const std::string& mine, const 
                                 session.resources.nodes[rank], subject));
 }
 
-std::shared_ptr<Session> place_job(const Job& job, const StartOptions& start, Communicator& host) {
+std::shared_ptr<Session> place_job(const config::Job& job, const checkpoints::StartOptions& start,
+                                   parallel::Communicator& host) {
   auto session = std::make_shared<Session>();
   session->job = job;
   session->start = start;
@@ -44,12 +45,12 @@ std::shared_ptr<Session> place_job(const Job& job, const StartOptions& start, Co
   return session;
 }
 
-std::unique_ptr<CheckpointManager> open_checkpoints(const Session& session, Reporter& reporter) {
-  const StartOptions& start = session.start;
+std::unique_ptr<checkpoints::CheckpointManager> open_checkpoints(const Session& session, Reporter& reporter) {
+  const checkpoints::StartOptions& start = session.start;
   if (session.job.checkpoint) {
-    return std::make_unique<CheckpointManager>(*session.job.checkpoint, start.generation,
-                                               session.resources.nodes, session.world(),
-                                               reporter.checkpoint_listener());
+    return std::make_unique<checkpoints::CheckpointManager>(*session.job.checkpoint, start.generation,
+                                                            session.resources.nodes, session.world(),
+                                                            reporter.checkpoint_listener());
   }
   if (start.step || start.run) {
     throw AgreedError(ExitStatus::bad_input,
@@ -59,51 +60,54 @@ std::unique_ptr<CheckpointManager> open_checkpoints(const Session& session, Repo
   return nullptr;
 }
 
-EarlierRun find_earlier_run(const Session& session, CheckpointManager* checkpoints, Communicator& host,
-                            Reporter& reporter) {
-  const Job& job = session.job;
-  const StartOptions& start = session.start;
-  RunEvidence evidence;
+EarlierRun find_earlier_run(const Session& session, checkpoints::CheckpointManager* checkpoints,
+                            parallel::Communicator& host, Reporter& reporter) {
+  const config::Job& job = session.job;
+  const checkpoints::StartOptions& start = session.start;
+  checkpoints::RunEvidence evidence;
   if (checkpoints != nullptr || start.generation.job_has_begun) {
     evidence = run_evidence(job, session.resources.nodes, session.world());
   }
   if (checkpoints != nullptr) {
     checkpoints->select_run(evidence, start);
   }
-  EarlierRun earlier{
-      .run = checkpoints != nullptr ? checkpoints->run() : new_run(start.generation, session.world()),
-      .step_of_any_run = evidence.logged.steps.front().step};
+  EarlierRun earlier{.run = checkpoints != nullptr ? checkpoints->run()
+                                                   : checkpoints::new_run(start.generation, session.world()),
+                     .step_of_any_run = evidence.logged.steps.front().step};
   const bool is_adopted = !earlier.run.adopted.empty();
   reporter.begin_run({earlier.run.id, is_adopted}, host);  // While the memory that this takes is still free.
   if (start.restarts) {
     return earlier;
   }
-  const LoggedProgress own =
+  const checkpoints::LoggedProgress own =
       progress_of_run({earlier.run.id, is_adopted || !start.generation.job_has_begun}, evidence.logged,
                       job.output_dir, session.resources.nodes, session.world());
   earlier.trained_step = own.steps.front().step;
   if (checkpoints != nullptr) {
-    earlier.resume = find_resume_point(*checkpoints, start, own.saves.front().step, job.output_dir);
+    earlier.resume =
+        checkpoints::find_resume_point(*checkpoints, start, own.saves.front().step, job.output_dir);
   }
   return earlier;
 }
 
 // A DeepSpeed config's batch sizes depend on the ranks, and on the checkpoint that is resumed.
-ResolvedJob resolve_job(const JobFile& file, const Session& session, const Manifest* saved) {
-  const StartOptions& start = session.start;
+config::ResolvedJob resolve_job(const config::JobFile& file, const Session& session,
+                                const checkpoints::Manifest* saved) {
+  const checkpoints::StartOptions& start = session.start;
   const int ranks = session.world().size();
-  StartupInfo info{.ranks = ranks,
-                   .first_ranks = start.generation.first_ranks > 0 ? start.generation.first_ranks : ranks,
-                   .may_change = saved != nullptr || start.is_elastic};
+  config::StartupInfo info{
+      .ranks = ranks,
+      .first_ranks = start.generation.first_ranks > 0 ? start.generation.first_ranks : ranks,
+      .may_change = saved != nullptr || start.is_elastic};
   if (saved != nullptr && saved->job.contains("train.batch") && !start.allows("batch")) {
     info.saved_batch = parse_integer(saved->job.at("train.batch"));
   }
-  ResolvedJob resolved;
+  config::ResolvedJob resolved;
   together(session.world(), [&] { resolved = file.resolve(info); });
   return resolved;
 }
 
-void report_remarks(const ResolvedJob& resolved, const Session& session, Reporter& reporter) {
+void report_remarks(const config::ResolvedJob& resolved, const Session& session, Reporter& reporter) {
   for (const std::string& warning : resolved.warnings) {
     reporter.emit(Warning{warning});
   }
@@ -119,10 +123,10 @@ void report_remarks(const ResolvedJob& resolved, const Session& session, Reporte
   }
 }
 
-Precision choose_precision(const Session& session, const Manifest* saved) {
+Precision choose_precision(const Session& session, const checkpoints::Manifest* saved) {
   const std::optional<Precision>& asked = session.job.train.precision;
   const Precision fastest = session.resources.fastest_precision;
-  const Device& device = *session.placement.device;
+  const kernels::Device& device = *session.placement.device;
   Precision precision = fastest;
   for (const Precision earlier : all_precisions) {
     if (saved != nullptr && saved->precision == name_of(earlier)) {
@@ -139,13 +143,13 @@ Precision choose_precision(const Session& session, const Manifest* saved) {
 }
 
 // The part of a manifest that is the same in all of a run's saves.
-Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data) {
-  Manifest manifest{.data_files = data.file_lists,
-                    .readers = readers_version,
-                    .precision = std::string(name_of(spec.precision)),
-                    .job = resolved_settings(job, spec.precision),
-                    .fields = field_names(job.optimizer)};
-  for (const Mix::Source& source : data.train.sources) {
+checkpoints::Manifest describe_job(const config::Job& job, const ModelSpec& spec, const data::JobData& data) {
+  checkpoints::Manifest manifest{.data_files = data.file_lists,
+                                 .readers = checkpoints::readers_version,
+                                 .precision = std::string(name_of(spec.precision)),
+                                 .job = config::resolved_settings(job, spec.precision),
+                                 .fields = field_names(job.optimizer)};
+  for (const data::Mix::Source& source : data.train.sources) {
     const std::string name =
         data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";
     manifest.sources.push_back({name, source.data->size(), source.data->fingerprint(),
@@ -161,25 +165,26 @@ Manifest describe_job(const Job& job, const ModelSpec& spec, const JobData& data
 }
 
 // Returns the job's description, for its manifests.
-Manifest open_model_and_data(Session& session, const Manifest* saved) {
-  Communicator& world = session.world();
+checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::Manifest* saved) {
+  parallel::Communicator& world = session.world();
   const bool keeps_files = saved != nullptr && !saved->data_files.empty() && !session.start.allows("data");
   FileLists pinned = keeps_files ? saved->data_files : session.start.data_files;
-  pinned.try_emplace(pinned_date, 1, broadcast_text(world, 0, todays_date()));
-  Manifest description;
+  pinned.try_emplace(pinned_date, 1, broadcast_text(world, 0, data::todays_date()));
+  checkpoints::Manifest description;
   together(world, [&] {
-    session.model = build_model(session.job.model, choose_precision(session, saved));
+    session.model = models::build_model(session.job.model, choose_precision(session, saved));
     session.model->place_on(*session.placement.device);
-    session.data = open_data(datasets_config(session.job), {world.rank(), world.size()}, pinned);
+    session.data =
+        data::open_data(config::datasets_config(session.job), {world.rank(), world.size()}, pinned);
     description = describe_job(session.job, session.model->spec(), session.data);
-    load_sample({session.data.train.sources.front().data.get()}, session.model->spec());
+    data::load_sample({session.data.train.sources.front().data.get()}, session.model->spec());
   });
   // Only now, as one rank may have had to tokenize for all.
   if (!session.resources.own_cores.empty()) {
     session.affinity.emplace(session.resources.own_cores);
   }
   std::string identity;
-  for (const Manifest::Source& source : description.sources) {
+  for (const checkpoints::Manifest::Source& source : description.sources) {
     identity += fmt::format("{} {} {} ", source.samples, source.fingerprint, source.checksum);
   }
   for (const auto& part : session.data.validation) {
@@ -191,28 +196,29 @@ Manifest open_model_and_data(Session& session, const Manifest* saved) {
 
 }  // namespace
 
-Startup start_up(const JobFile& file, const StartOptions& start, Communicator& host, Reporter& reporter) {
+Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& start,
+                 parallel::Communicator& host, Reporter& reporter) {
   const std::shared_ptr<Session> session = place_job(file.provisional(), start, host);
   Startup startup{.session = session, .checkpoints = open_checkpoints(*session, reporter)};
   const EarlierRun earlier = find_earlier_run(*session, startup.checkpoints.get(), host, reporter);
-  const Manifest* saved = earlier.resume.manifest();
+  const checkpoints::Manifest* saved = earlier.resume.manifest();
 
-  const ResolvedJob resolved = resolve_job(file, *session, saved);
+  const config::ResolvedJob resolved = resolve_job(file, *session, saved);
   session->job = resolved.job;
   startup.loader = std::make_unique<StateLoader>(*session, earlier, startup.checkpoints.get(), reporter);
   if (!start.generation.job_has_begun) {
     report_remarks(resolved, *session, reporter);
   }
 
-  Manifest& manifest = startup.base_manifest = open_model_and_data(*session, saved);
+  checkpoints::Manifest& manifest = startup.base_manifest = open_model_and_data(*session, saved);
   together(session->world(), [&] { startup.loader->check(manifest); });
   if (session->job.model_folder) {
     require_ranks_agree(*session, startup.loader->pretrained_fingerprint(), "other weights in model.from");
   }
   if (startup.checkpoints) {
     together(session->world(), [&] {
-      const ModelFiles files =
-          ModelFiles::of(datasets_config(session->job), session->data, startup.loader->inherited_files());
+      const models::ModelFiles files = models::ModelFiles::of(
+          config::datasets_config(session->job), session->data, startup.loader->inherited_files());
       manifest.files = std::make_shared<FileSet>(files.all());
       startup.validation_data = checksum_of(session->data.describe_validation());
     });
@@ -222,14 +228,15 @@ Startup start_up(const JobFile& file, const StartOptions& start, Communicator& h
   return startup;
 }
 
-RunEvidence run_evidence(const Job& job, const std::vector<std::string>& nodes, Communicator& world) {
-  const auto settings = resolved_settings(job, Precision::fp32);
-  return {.settings = settings_digest(settings),
+checkpoints::RunEvidence run_evidence(const config::Job& job, const std::vector<std::string>& nodes,
+                                      parallel::Communicator& world) {
+  const auto settings = config::resolved_settings(job, Precision::fp32);
+  return {.settings = checkpoints::settings_digest(settings),
           .output_dir = settings.contains("output.dir") ? settings.at("output.dir") : "",
           .logged = read_logged_progress(job.output_dir, nodes, world)};
 }
 
-AutotuneConfig autotune_config(const Job& job, const Model& model, bool is_recovery) {
+AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery) {
   return {.constraints = job.parallel,
           .switches = job.switches,
           .batch = job.train.batch,
@@ -241,9 +248,9 @@ AutotuneConfig autotune_config(const Job& job, const Model& model, bool is_recov
 }
 
 void announce(const Session& session, int64_t steps, Reporter& reporter) {
-  const Job& job = session.job;
+  const config::Job& job = session.job;
   const Resources& resources = session.resources;
-  const Device& device = *session.placement.device;
+  const kernels::Device& device = *session.placement.device;
   const int ranks = session.world().size();
   const std::set nodes(resources.nodes.begin(), resources.nodes.end());
   if (const Generation& generation = session.start.generation;
@@ -251,18 +258,19 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
     reporter.emit(GenerationStarted{
         .number = generation.number, .reason = generation.reason, .nodes = nodes, .ranks = ranks});
   }
-  reporter.emit(TrainingStarted{.family = job.model.family,
-                                .parameters = session.model->spec().parameter_count(),
-                                .precision = session.model->spec().precision,
-                                .steps = steps,
-                                .batch = job.train.batch,
-                                .ranks = ranks,
-                                .nodes = static_cast<int>(nodes.size()),
-                                .threads = resources.threads,
-                                .gpu = device.is_gpu() ? std::optional(device.name()) : std::nullopt,
-                                .counts_tokens = family_named(job.model.family).task == Task::next_token,
-                                .has_fixed_loss_scale = job.train.loss_scale_window == 0,
-                                .print_every = job.print_every});
+  reporter.emit(
+      TrainingStarted{.family = job.model.family,
+                      .parameters = session.model->spec().parameter_count(),
+                      .precision = session.model->spec().precision,
+                      .steps = steps,
+                      .batch = job.train.batch,
+                      .ranks = ranks,
+                      .nodes = static_cast<int>(nodes.size()),
+                      .threads = resources.threads,
+                      .gpu = device.is_gpu() ? std::optional(device.name()) : std::nullopt,
+                      .counts_tokens = models::family_named(job.model.family).task == Task::next_token,
+                      .has_fixed_loss_scale = job.train.loss_scale_window == 0,
+                      .print_every = job.print_every});
   if (!session.placement.why_no_gpu.empty()) {
     reporter.emit(Note{"training on CPUs, as " + session.placement.why_no_gpu});
   }
@@ -287,4 +295,4 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -4,25 +4,27 @@
 #include "config/job_file.h"
 #include "runtime/resume/state_loader.h"
 
-namespace braid {
+namespace braid::runtime {
 
 struct Startup {
   std::shared_ptr<const Session> session;
-  std::unique_ptr<CheckpointManager> checkpoints;  ///< Null if the job keeps none.
+  std::unique_ptr<checkpoints::CheckpointManager> checkpoints;  ///< Null if the job keeps none.
   std::unique_ptr<StateLoader> loader;
-  Manifest base_manifest;       ///< What all of the run's checkpoints have in common.
-  std::string validation_data;  ///< Identifies what the run is evaluated on.
+  checkpoints::Manifest base_manifest;  ///< What all of the run's checkpoints have in common.
+  std::string validation_data;          ///< Identifies what the run is evaluated on.
 };
 
 /// Places the ranks, finds the run's checkpoint, builds the model and opens the data. Collective.
-Startup start_up(const JobFile& file, const StartOptions& start, Communicator& host, Reporter& reporter);
+Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& start,
+                 parallel::Communicator& host, Reporter& reporter);
 
-AutotuneConfig autotune_config(const Job& job, const Model& model, bool is_recovery = false);
+AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery = false);
 
 /// Reports what is about to be trained for `steps` steps, and on what.
 void announce(const Session& session, int64_t steps, Reporter& reporter);
 
 /// What tells the job's run from others in its checkpoint folders. Collective. `nodes` is by rank.
-RunEvidence run_evidence(const Job& job, const std::vector<std::string>& nodes, Communicator& world);
+checkpoints::RunEvidence run_evidence(const config::Job& job, const std::vector<std::string>& nodes,
+                                      parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::runtime

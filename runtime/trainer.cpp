@@ -8,7 +8,7 @@
 #include "support/privacy.h"
 #include "support/signals.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 Diverged all_skipped(const std::string& steps) {
@@ -19,12 +19,12 @@ Diverged all_skipped(const std::string& steps) {
 }
 
 // Only some nodes may hold the weights that the job starts from, so the strictest decides.
-void keep_output_private(const Job& job, Communicator& world) {
-  const double withheld = largest_of(world, {static_cast<double>(withheld_from_output(job))}).front();
+void keep_output_private(const config::Job& job, parallel::Communicator& world) {
+  const double withheld = largest_of(world, {static_cast<double>(config::withheld_from_output(job))}).front();
   withhold_from_new_files(static_cast<std::filesystem::perms>(static_cast<unsigned>(withheld)));
 }
 
-TraceConfig trace_config(const Job& job) {
+TraceConfig trace_config(const config::Job& job) {
   return {.output_dir = job.output_dir,
           .trace_step = job.trace_step,
           .breakdown_every = job.prints_breakdown ? std::max<int64_t>(1, job.print_every) : 0};
@@ -32,8 +32,9 @@ TraceConfig trace_config(const Job& job) {
 
 }  // namespace
 
-void train(const JobFile& file, const StartOptions& start, Communicator& world) {
-  const Job& job = file.provisional();
+void train(const config::JobFile& file, const checkpoints::StartOptions& start,
+           parallel::Communicator& world) {
+  const config::Job& job = file.provisional();
   keep_output_private(job, world);
   if (!start.generation.leaving_nodes.empty()) {
     return hand_over(job, start, world);
@@ -94,13 +95,14 @@ void Trainer::check_divergence(const StepResult& result) {
       100;  // A loss scale that halves comes down from its highest in fewer.
   skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
   if (skipped_in_a_row_ == most_skipped_in_a_row) {
-    with_saver(&Saver::try_to_save);
+    with_saver(&checkpoints::Saver::try_to_save);
     throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
   }
   state_.modify([&](State& state) {
-    if (observe_loss(state.loss_trend, result.step, result.loss)) {
-      const auto kept =
-          state.saver ? state.saver->keep_permanently(last_good_weights(state.loss_trend)) : std::nullopt;
+    if (checkpoints::observe_loss(state.loss_trend, result.step, result.loss)) {
+      const auto kept = state.saver
+                            ? state.saver->keep_permanently(checkpoints::last_good_weights(state.loss_trend))
+                            : std::nullopt;
       reporter_.emit(LossDiverged{
           .step = result.step, .loss = result.loss, .trend = state.loss_trend, .kept_step = kept});
     }
@@ -116,7 +118,7 @@ void Trainer::observe_speed(const StepResult& result) {
 
 // The save comes first, as an evaluation can be long.
 std::optional<Evaluation> Trainer::save_and_evaluate(bool has_trained) {
-  with_saver([&](Saver& saver, const StateView& now) {
+  with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& now) {
     mark_phase(fmt::format("checkpointing after step {}", step()));
     if (has_trained) {
       saver.confirm(now.loss_trend);
@@ -129,11 +131,11 @@ std::optional<Evaluation> Trainer::save_and_evaluate(bool has_trained) {
     }
   });
   const auto result = view().evaluation_is_pending ? std::optional(evaluate()) : std::nullopt;
-  if (const std::optional<Saver>& saver = state_->saver; saver && saver->is_busy()) {
+  if (const std::optional<checkpoints::Saver>& saver = state_->saver; saver && saver->is_busy()) {
     controller_.ignore_next_step();
   }
   if (finished()) {
-    with_saver([&](Saver& saver, const StateView& now) {
+    with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& now) {
       mark_phase(fmt::format("checkpointing after step {}", step()));
       state_.lock().close();
       saver.finish(now);
@@ -161,7 +163,7 @@ void Trainer::replan() {
   }
   mark_phase(fmt::format("planning after step {}", step()));
   const Stopwatch planning;
-  const Plan before = engine_->layout().plan();
+  const parallel::Plan before = engine_->layout().plan();
   state_.modify([&](State& state) {
     if (state.saver) {
       state.saver->release_snapshot();
@@ -182,10 +184,13 @@ void Trainer::replan() {
     on_first_rank(world_, [&] { save_profile(); });
   }
   // A signal may have come meanwhile.
-  with_saver([](Saver& saver, const StateView& now) { saver.on_step_boundary(now, /*may_save=*/false); });
+  with_saver([](checkpoints::Saver& saver, const checkpoints::StateView& now) {
+    saver.on_step_boundary(now, /*may_save=*/false);
+  });
 }
 
-Trainer::Trainer(const JobFile& file, Communicator& host, Reporter& reporter, const StartOptions& start)
+Trainer::Trainer(const config::JobFile& file, parallel::Communicator& host, Reporter& reporter,
+                 const checkpoints::StartOptions& start)
     : Trainer(start_up(file, start, host, reporter), reporter) {}
 
 Trainer::Trainer(Startup startup, Reporter& reporter)
@@ -205,7 +210,8 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
   announce(*session_, steps_, reporter);
 
   state_.modify([&](State& state) {
-    state.train = startup.loader->load(Layout(session_->model->spec(), chosen.decision.choice.plan));
+    state.train =
+        startup.loader->load(parallel::Layout(session_->model->spec(), chosen.decision.choice.plan));
     state.loss_trend = startup.loader->starting_point().loss_trend;
     state.evaluated_step = startup.loader->is_evaluated(startup.validation_data) ? step() : -1;
     if (startup.checkpoints) {
@@ -217,8 +223,8 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
   reporter.emit(chosen);
 
   if (const auto grace = job_.checkpoint ? job_.checkpoint->grace_seconds : std::nullopt) {
-    with_saver([&, seconds = *grace](Saver& saver, const StateView& /*now*/) {
-      preemption_ = std::make_unique<PreemptionHandler>(
+    with_saver([&, seconds = *grace](checkpoints::Saver& saver, const checkpoints::StateView& /*now*/) {
+      preemption_ = std::make_unique<checkpoints::PreemptionHandler>(
           seconds, state_.lock(), saver, [this] { return view(); }, world_, reporter.checkpoint_listener());
     });
   }
@@ -226,9 +232,9 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
 }
 
 void Trainer::start_engine(State& state, AppliedDecision applied) {
-  const Decision& decision = applied.decision;
+  const planner::Decision& decision = applied.decision;
   switcher().cap_memory(decision, /*strict=*/false);
-  state.layout = std::make_unique<Layout>(session_->model->spec(), decision.choice.plan);
+  state.layout = std::make_unique<parallel::Layout>(session_->model->spec(), decision.choice.plan);
   const EngineConfig config{.train = job_.train, .optimizer = job_.optimizer, .shuffle = job_.data.shuffle};
   engine_ = std::make_unique<Engine>(*session_->model, config, *state.layout, state.train,
                                      std::move(applied.groups), world_);
@@ -256,18 +262,18 @@ void Trainer::saving_on_error(const std::function<void()>& work) {
   try {
     work();
   } catch (const Diverged& error) {
-    with_saver([&](Saver& saver, const StateView& /*now*/) {
+    with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& /*now*/) {
       throw Diverged(error.what() + saver.quarantine(step()));
     });
     throw;
-  } catch (const RankError&) {
-    with_saver(&Saver::try_to_save);
+  } catch (const parallel::RankError&) {
+    with_saver(&checkpoints::Saver::try_to_save);
     throw;
   }
 }
 
 // It does nothing if the job keeps no checkpoints.
-void Trainer::with_saver(const std::function<void(Saver&, const StateView&)>& use) {
+void Trainer::with_saver(const std::function<void(checkpoints::Saver&, const checkpoints::StateView&)>& use) {
   state_.modify([&](State& state) {
     if (state.saver) {
       use(*state.saver, view());
@@ -275,7 +281,7 @@ void Trainer::with_saver(const std::function<void(Saver&, const StateView&)>& us
   });
 }
 
-StateView Trainer::view() const {
+checkpoints::StateView Trainer::view() const {
   const int64_t every = job_.train.eval_every;
   const bool is_due = finished() || (every > 0 && step() % every == 0);
   return {.state = state_->train,
@@ -288,4 +294,4 @@ StateView Trainer::view() const {
 
 PlanSwitcher Trainer::switcher() { return {*session_->model, session_->placement, controller_}; }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -6,16 +6,18 @@
 #include "runtime/metrics/step_tracer.h"
 #include "runtime/startup.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Trains a job to its end, unless its generation of workers only hands checkpoints over. Collective.
-void train(const JobFile& file, const StartOptions& start, Communicator& world);
+void train(const config::JobFile& file, const checkpoints::StartOptions& start,
+           parallel::Communicator& world);
 
 /// One rank's part in a run of a job. Every call that is not const is collective.
 class Trainer {
  public:
   /// Starts afresh, or from the newest checkpoint.
-  Trainer(const JobFile& file, Communicator& host, Reporter& reporter, const StartOptions& start = {});
+  Trainer(const config::JobFile& file, parallel::Communicator& host, Reporter& reporter,
+          const checkpoints::StartOptions& start = {});
 
   int64_t step() const { return state_->train.progress.step; }
   bool finished() const { return step() >= steps_; }
@@ -36,11 +38,11 @@ class Trainer {
  private:
   // All that the preemption thread uses.
   struct State {
-    TrainState train;
-    std::unique_ptr<const Layout> layout;
-    LossTrend loss_trend;
+    parallel::TrainState train;
+    std::unique_ptr<const parallel::Layout> layout;
+    parallel::LossTrend loss_trend;
     int64_t evaluated_step = -1;
-    std::optional<Saver> saver;  // Empty if the job keeps no checkpoints.
+    std::optional<checkpoints::Saver> saver;  // Empty if the job keeps no checkpoints.
   };
 
   Trainer(Startup startup, Reporter& reporter);
@@ -53,13 +55,13 @@ class Trainer {
   void start_engine(State& state, AppliedDecision applied);
   void save_profile();
   void saving_on_error(const std::function<void()>& work);
-  void with_saver(const std::function<void(Saver&, const StateView&)>& use);
-  StateView view() const;
+  void with_saver(const std::function<void(checkpoints::Saver&, const checkpoints::StateView&)>& use);
+  checkpoints::StateView view() const;
   PlanSwitcher switcher();
 
   std::shared_ptr<const Session> session_;
-  const Job& job_;
-  Communicator& world_;
+  const config::Job& job_;
+  parallel::Communicator& world_;
   Reporter& reporter_;
   int64_t steps_;
   Stopwatch since_start_;
@@ -69,8 +71,8 @@ class Trainer {
   int64_t skipped_in_a_row_ = 0;
   bool has_reported_attention_ = false;
   std::unique_ptr<Engine> engine_;  // Null while the controller measures.
-  Guarded<State> state_;
-  std::unique_ptr<PreemptionHandler> preemption_;  // Null without checkpoint.grace.
+  checkpoints::Guarded<State> state_;
+  std::unique_ptr<checkpoints::PreemptionHandler> preemption_;  // Null without checkpoint.grace.
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -8,6 +8,8 @@ namespace braid {
 
 inline bool testing_gpu() { return environment_variable("BRAID_TEST_DEVICE") == "cuda"; }
 
-inline DeviceChoice device_choice() { return testing_gpu() ? DeviceChoice::cuda : DeviceChoice::cpu; }
+inline config::DeviceChoice device_choice() {
+  return testing_gpu() ? config::DeviceChoice::cuda : config::DeviceChoice::cpu;
+}
 
 }  // namespace braid

@@ -58,12 +58,14 @@ inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_l
 }
 
 /// Sets any key of the model's family, even one that only its own file can name the field of.
-inline void set_model_key(ModelConfig& model, const std::string& key, const ModelValue& value) {
-  family_named(model.family).find_key(key)->field.set(model, value);
+inline void set_model_key(models::ModelConfig& model, const std::string& key,
+                          const models::ModelValue& value) {
+  models::family_named(model.family).find_key(key)->field.set(model, value);
 }
 
 /// `form` is the depth of the CIFAR form, or the stages of the large one. `model` has the common keys.
-inline ModelConfig wideresnet_model(const ModelValue& form, int64_t width, ModelConfig model) {
+inline models::ModelConfig wideresnet_model(const models::ModelValue& form, int64_t width,
+                                            models::ModelConfig model) {
   model.family = "wideresnet";
   set_model_key(model, std::holds_alternative<int64_t>(form) ? "depth" : "stages", form);
   set_model_key(model, "width", width);
@@ -71,22 +73,22 @@ inline ModelConfig wideresnet_model(const ModelValue& form, int64_t width, Model
 }
 
 /// A small model whose sizes are divisible by none of 2, 3 and 4 ranks.
-inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
+inline models::ModelConfig awkward_model(const std::string& family, bool tied = true) {
   if (family == "wideresnet") {
     return wideresnet_model(std::vector<int64_t>{2, 2}, 7,
                             {.dropout = 0.15, .classes = 5, .image_size = 13, .norm_group = 3});
   }
   const bool rotates = family == "llama" || family == "mistral" || family == "qwen2";
-  ModelConfig model{.family = family,
-                    .layers = 5,
-                    .hidden = rotates ? 20 : 21,
-                    .heads = rotates ? 10 : 7,
-                    .kv_heads = rotates ? 5 : 7,
-                    .vocab = 53,
-                    .sequence = 11,
-                    .mlp = 37,
-                    .tie_embeddings = tied,
-                    .dropout = 0.15};
+  models::ModelConfig model{.family = family,
+                            .layers = 5,
+                            .hidden = rotates ? 20 : 21,
+                            .heads = rotates ? 10 : 7,
+                            .kv_heads = rotates ? 5 : 7,
+                            .vocab = 53,
+                            .sequence = 11,
+                            .mlp = 37,
+                            .tie_embeddings = tied,
+                            .dropout = 0.15};
   if (family == "gpt_neo" || family == "mistral") {
     model.window = 4;
   }
@@ -109,29 +111,29 @@ inline ModelConfig awkward_model(const std::string& family, bool tied = true) {
 
 /// Trains such a model with dropout and with gradient clipping that takes effect. An epoch ends in the middle
 /// of step 3.
-inline Job awkward_job(const std::string& family, bool tied = true) {
-  Job job{
+inline config::Job awkward_job(const std::string& family, bool tied = true) {
+  config::Job job{
       .model = awkward_model(family, tied),
       .data = {.sources = {{.validation_fraction = 0.48, .samples = 29}}},
       .train = {
           .steps = 5, .batch = 11, .seed = 7, .precision = Precision::fp64, .clip = 0.25, .eval_every = 2}};
   job.train.device = device_choice();
   job.optimizer = {.lr = 1e-2, .weight_decay = 0.1};
-  job.lr_schedule = {.type = ScheduleType::cosine, .warmup_steps = 2, .min_lr = 1e-3};
+  job.lr_schedule = {.type = config::ScheduleType::cosine, .warmup_steps = 2, .min_lr = 1e-3};
   if (family == "opt") {
     job.train.clip = 0.02;  // Its narrow embeddings give small gradients.
   }
   // Adam moves each weight by the rate, and BatchNorm's inputs so far that rounding would soon grow to
   // percents.
   if (family == "wideresnet") {
-    job.optimizer = {.type = OptimizerType::sgd, .lr = 2e-2, .weight_decay = 0.1, .momentum = 0.9};
+    job.optimizer = {.type = config::OptimizerType::sgd, .lr = 2e-2, .weight_decay = 0.1, .momentum = 0.9};
   }
   return job;
 }
 
 /// The same without dropout, and in sizes that suit a GPU's wide loads and fused attention.
-inline Job aligned_job(const std::string& family, Precision precision) {
-  Job job = awkward_job(family);
+inline config::Job aligned_job(const std::string& family, Precision precision) {
+  config::Job job = awkward_job(family);
   job.model = {.family = family,
                .layers = 2,
                .hidden = 64,
@@ -146,8 +148,8 @@ inline Job aligned_job(const std::string& family, Precision precision) {
 }
 
 /// Most of its memory goes to activations, which the planner has ways to shrink.
-inline Job activation_heavy_job(int ranks, int64_t scale = 1) {
-  Job job = awkward_job("gpt2");
+inline config::Job activation_heavy_job(int ranks, int64_t scale = 1) {
+  config::Job job = awkward_job("gpt2");
   job.model = {.family = "gpt2",
                .layers = 8,
                .hidden = 16,

@@ -13,7 +13,7 @@ class SameNumbersEachTime : public testing::EmptyTestEventListener {
 }  // namespace
 
 int main(int argc, char** argv) {
-  braid::memory_pool::install();
+  braid::kernels::memory_pool::install();
   testing::InitGoogleTest(&argc, argv);
   testing::UnitTest::GetInstance()->listeners().Append(new SameNumbersEachTime);
   return RUN_ALL_TESTS();

@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 constexpr std::string_view file_key_prefix = "file/";
@@ -36,4 +36,4 @@ FileSet files_in_metadata(const Metadata& metadata, const std::string& shard) {
   return files;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

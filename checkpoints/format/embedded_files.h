@@ -5,7 +5,7 @@
 #include "checkpoints/format/manifest.h"
 #include "checkpoints/format/safetensors.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// More would not fit in a safetensors header.
 inline constexpr size_t max_embedded_bytes = 64'000'000;
@@ -15,4 +15,4 @@ void add_to_metadata(const FileSet& files, Metadata& metadata);
 /// The inverse. `shard` names the file in the error for damaged content.
 FileSet files_in_metadata(const Metadata& metadata, const std::string& shard);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

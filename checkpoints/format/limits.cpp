@@ -1,6 +1,6 @@
 #include "checkpoints/format/limits.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 JsonOptions checkpoint_json_options(std::string subject) {
   return {
@@ -35,4 +35,4 @@ std::map<std::string, std::string> read_string_map(const JsonValue& object) {
   return strings;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

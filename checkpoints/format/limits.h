@@ -6,7 +6,7 @@
 #include "parallel/plan/spec.h"
 #include "support/json.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 inline constexpr int64_t max_checkpoint_json_bytes = 100'000'000;
 inline constexpr int64_t max_tensor_elements = int64_t{1} << 48;
@@ -23,4 +23,4 @@ Shape read_shape(const JsonValue& sizes);
 /// An object whose values are all strings.
 std::map<std::string, std::string> read_string_map(const JsonValue& object);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

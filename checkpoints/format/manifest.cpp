@@ -11,7 +11,7 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 using nlohmann::json;
@@ -42,7 +42,7 @@ bool is_shard_name(const std::string& name) {
 // that are a corner of an odd number of them.
 class Tiling {
  public:
-  void add(const Rectangle& area) {
+  void add(const parallel::Rectangle& area) {
     is_sane_ = is_sane_ && area.rows.end > 0 && area.columns.end <= max_tensor_elements / area.rows.end &&
                elements_ <= max_tensor_elements;
     if (!is_sane_) {
@@ -116,11 +116,11 @@ Manifest::Shard shard_from(const JsonValue& entry) {
   return shard;
 }
 
-Progress progress_from(const JsonValue& document) {
-  Progress progress{.step = read_count(document["step"]),
-                    .updates = read_count(document["updates"]),
-                    .cursors = {},
-                    .seed = static_cast<uint64_t>(document["seed"].integer(0, INT64_MAX))};
+parallel::Progress progress_from(const JsonValue& document) {
+  parallel::Progress progress{.step = read_count(document["step"]),
+                              .updates = read_count(document["updates"]),
+                              .cursors = {},
+                              .seed = static_cast<uint64_t>(document["seed"].integer(0, INT64_MAX))};
   for (const JsonValue& source : document["sources"].items()) {
     progress.cursors.push_back(read_count(source["cursor"]));
   }
@@ -128,7 +128,7 @@ Progress progress_from(const JsonValue& document) {
   if (const JsonValue scale = document["loss_scale"]) {
     const double value = scale["value"].number();
     require(value >= 1, "its loss scale is below 1");
-    progress.loss_scale = LossScale{value, read_count(scale["clean_steps"])};
+    progress.loss_scale = parallel::LossScale{value, read_count(scale["clean_steps"])};
   }
   return progress;
 }
@@ -145,7 +145,7 @@ Run run_from(const JsonValue& document) {
   return run;
 }
 
-LossTrend trend_from(const JsonValue& trend) {
+parallel::LossTrend trend_from(const JsonValue& trend) {
   return {.steps = read_count(trend["steps"]),
           .first = trend["first"].number(),
           .mean = trend["mean"].number(),
@@ -157,7 +157,7 @@ LossTrend trend_from(const JsonValue& trend) {
           .steps_to_recover = read_count(trend["steps_to_recover"])};
 }
 
-json trend_json(const LossTrend& trend) {
+json trend_json(const parallel::LossTrend& trend) {
   return {{"steps", trend.steps},
           {"first", trend.first},
           {"mean", trend.mean},
@@ -257,7 +257,7 @@ bool is_run_id(std::string_view text) {
 std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors", rank); }
 
 std::string to_json(const Manifest& manifest) {
-  const Progress& progress = manifest.progress;
+  const parallel::Progress& progress = manifest.progress;
   json document{{"format", checkpoint_format},     {"id", manifest.id},
                 {"number", manifest.number},       {"time", manifest.time},
                 {"step", progress.step},           {"updates", progress.updates},
@@ -345,4 +345,4 @@ std::string read_manifest_text(const std::filesystem::path& path) {
   return read_bytes(path);
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

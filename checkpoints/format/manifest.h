@@ -14,7 +14,7 @@
 #include "support/files.h"
 #include "support/generation.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 inline constexpr int checkpoint_format = 1;
 /// Increase it when a release produces different samples from the same files.
@@ -43,7 +43,7 @@ struct Run {
 struct Manifest {
   struct StoredPiece {
     std::string parameter;
-    Rectangle area;
+    parallel::Rectangle area;
 
     /// What a shard calls the tensor that holds one field of this piece.
     std::string tensor_name(const std::string& field) const;
@@ -69,8 +69,8 @@ struct Manifest {
   Run run;             ///< Its id is empty if the manifest names none.
   int64_t number = 1;  ///< Which of the job's saves this is.
   int64_t time = 0;    ///< In Unix seconds.
-  Progress progress;
-  LossTrend loss_trend;
+  parallel::Progress progress;
+  parallel::LossTrend loss_trend;
   bool evaluation_is_pending = false;  ///< It was saved before the validation that was due after this step.
   bool is_node_local = false;          ///< Its shards may be spread over the disks of several nodes.
   std::string base_weights;  ///< Identifies the weights that the run started from, unless they were random.
@@ -113,4 +113,4 @@ Manifest parse_manifest(std::string_view text, const std::filesystem::path& path
 /// The text of a manifest file, unless it is too large to be one.
 std::string read_manifest_text(const std::filesystem::path& path);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 
 #include "checkpoints/format/limits.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 using nlohmann::json;
@@ -57,4 +57,4 @@ JsonValue upgrade_manifest(const JsonValue& stored) {
   return JsonValue::from(upgrade_format_1(stored), checkpoint_json_options());
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

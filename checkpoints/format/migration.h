@@ -6,11 +6,11 @@
 
 #include "support/json.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Returns the manifest with every key that the current release reads. A key that was added after the
 /// checkpoint was saved, or that the writer omits at its default, gets the value that its absence stands for.
 /// `stored` must not be of a newer format. Errors are bad input, and do not name the file.
 JsonValue upgrade_manifest(const JsonValue& stored);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

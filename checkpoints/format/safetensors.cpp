@@ -9,7 +9,7 @@
 #include "checkpoints/format/limits.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 using nlohmann::json;
@@ -90,7 +90,7 @@ const TensorEntry& SafetensorsReader::entry(const std::string& name, const Shape
   return found->second;
 }
 
-void SafetensorsReader::read(const TensorEntry& matrix, const Rectangle& area, std::byte* out,
+void SafetensorsReader::read(const TensorEntry& matrix, const parallel::Rectangle& area, std::byte* out,
                              int64_t row_stride) const {
   const int64_t width = matrix.shape.at(1);
   const int64_t element = element_bytes(matrix.type);
@@ -103,4 +103,4 @@ void SafetensorsReader::read(const TensorEntry& matrix, const Rectangle& area, s
   }
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -8,7 +8,7 @@
 #include "parallel/plan/layout.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 struct TensorEntry {
   Precision type = Precision::fp32;
@@ -37,7 +37,8 @@ class SafetensorsReader {
 
   /// Copies an area of a matrix to `out`, where its rows start `row_stride` elements apart. Any thread may
   /// call it.
-  void read(const TensorEntry& matrix, const Rectangle& area, std::byte* out, int64_t row_stride) const;
+  void read(const TensorEntry& matrix, const parallel::Rectangle& area, std::byte* out,
+            int64_t row_stride) const;
 
  private:
   File file_;
@@ -46,4 +47,4 @@ class SafetensorsReader {
   Metadata metadata_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

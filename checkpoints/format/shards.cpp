@@ -10,7 +10,7 @@
 #include "checkpoints/format/embedded_files.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -87,17 +87,17 @@ std::string ShardWriter::finish() {
   return checksum_.text();
 }
 
-std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank) {
+std::vector<Manifest::StoredPiece> owned_pieces(const parallel::Layout& layout, int rank) {
   std::vector<Manifest::StoredPiece> pieces;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
+    for (const parallel::Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
       pieces.push_back({layout.spec().parameters[piece.parameter].name, piece.area});
     }
   }
   return pieces;
 }
 
-ShardImage::ShardImage(const Manifest& manifest, const Layout& layout, int rank, ShardBuffers runs)
+ShardImage::ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank, ShardBuffers runs)
     : runs_(std::move(runs)) {
   for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
     for (const std::string& field : manifest.fields) {
@@ -192,4 +192,4 @@ void check_content(const fs::path& folder, const Manifest::Shard& shard) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

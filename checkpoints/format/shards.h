@@ -11,7 +11,7 @@
 #include "support/files.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Shards are written, read and sent in parts of this size, which stay in the cache and need no planning.
 inline constexpr int64_t chunk_bytes = mebibyte;
@@ -41,7 +41,7 @@ class ShardWriter {
 };
 
 /// The pieces that a rank owns, in the order of its runs.
-std::vector<Manifest::StoredPiece> owned_pieces(const Layout& layout, int rank);
+std::vector<Manifest::StoredPiece> owned_pieces(const parallel::Layout& layout, int rank);
 
 struct WrittenShard {
   int64_t bytes = 0;
@@ -53,7 +53,7 @@ struct WrittenShard {
 class ShardImage {
  public:
   /// It uses the manifest's id, fields and files.
-  ShardImage(const Manifest& manifest, const Layout& layout, int rank, ShardBuffers runs);
+  ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank, ShardBuffers runs);
 
   /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.
   WrittenShard write(const std::optional<std::filesystem::path>& path) const;
@@ -70,4 +70,4 @@ class ShardImage {
 void check_size(const std::filesystem::path& folder, const Manifest::Shard& shard);
 void check_content(const std::filesystem::path& folder, const Manifest::Shard& shard);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

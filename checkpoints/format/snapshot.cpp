@@ -9,7 +9,7 @@
 #include "kernels/cpu/copy.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 // LibTorch rounds pinned memory up to a power of two, so one large buffer could waste nearly its own size.
@@ -17,11 +17,11 @@ constexpr int64_t slab_bytes = 64 * mebibyte;
 
 }  // namespace
 
-ShardBuffers owned_runs(const TrainState& state, const Layout& layout, int rank) {
+ShardBuffers owned_runs(const parallel::TrainState& state, const parallel::Layout& layout, int rank) {
   ShardBuffers runs;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
-      for (const Shards& field : state.slots) {
+    for (const parallel::Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
+      for (const parallel::Shards& field : state.slots) {
         runs.push_back(field[bucket].narrow(0, piece.offset, piece.area.size()));
       }
     }
@@ -64,7 +64,7 @@ const ShardBuffers& Snapshot::take(const ShardBuffers& runs) const {
         filled = 0;
       }
       if (from.is_cpu()) {
-        cpu::copy_past_cache(to, from);
+        kernels::cpu::copy_past_cache(to, from);
       } else {
         to.copy_(from, /*non_blocking=*/&run != &*last_on_gpu);
       }
@@ -73,4 +73,4 @@ const ShardBuffers& Snapshot::take(const ShardBuffers& runs) const {
   return slabs_;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -3,13 +3,13 @@
 
 #include "parallel/train_state.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Flat tensors that, end to end, are the data of one rank's shard: each field of each piece that it owns.
 using ShardBuffers = std::vector<at::Tensor>;
 
 /// The data of this rank's shard, as views of the state itself.
-ShardBuffers owned_runs(const TrainState& state, const Layout& layout, int rank);
+ShardBuffers owned_runs(const parallel::TrainState& state, const parallel::Layout& layout, int rank);
 
 /// Host memory for a copy of a rank's runs, which is written while training changes the state.
 class Snapshot {
@@ -27,4 +27,4 @@ class Snapshot {
   ShardBuffers slabs_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -10,7 +10,7 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Run, id, adopted, branches)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredEntry, name, step, is_ready, state, run, save, time, settings,
@@ -88,7 +88,8 @@ void add_entries(StoredRun& stored, const SiteListing& site) {
 
 }  // namespace
 
-Rewind Rewind::to(int64_t step, const std::string& run, const std::string& settings, Communicator& group) {
+Rewind Rewind::to(int64_t step, const std::string& run, const std::string& settings,
+                  parallel::Communicator& group) {
   return {broadcast_text(group, 0, fmt::format("{}{}-{}-{}", rewind_prefix, step, random_id(), settings)),
           run};
 }
@@ -195,4 +196,4 @@ const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string
                                 runs.empty() ? "no checkpoint" : "only:", describe_runs(runs)));
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -3,7 +3,7 @@
 
 #include "checkpoints/storage/storage.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// A run, or one of its branches if there are several.
 struct StoredRun {
@@ -26,7 +26,8 @@ struct Rewind {
   std::string run;
 
   /// `settings` is the `settings_digest` of the job that rolls back. Collective.
-  static Rewind to(int64_t step, const std::string& run, const std::string& settings, Communicator& group);
+  static Rewind to(int64_t step, const std::string& run, const std::string& settings,
+                   parallel::Communicator& group);
   int64_t last_kept_step() const;
   /// Empty if the mark does not say.
   std::string settings() const;
@@ -61,4 +62,4 @@ std::string describe_runs(const std::vector<StoredRun>& runs);
 const StoredRun& named_run(const std::vector<StoredRun>& runs, const std::string& name,
                            const std::string& folder);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 namespace fs = std::filesystem;
 
@@ -48,4 +48,4 @@ void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Fo
   });
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 #include "checkpoints/storage/folder.h"
 #include "checkpoints/storage/inspection.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Copies an intact checkpoint into the folder `target` of rank 0, where it needs no other node. Collective.
 void collect(const CheckpointInfo& found, const Storage& storage, const std::filesystem::path& target);
@@ -13,4 +13,4 @@ void collect(const CheckpointInfo& found, const Storage& storage, const std::fil
 void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Folder* folder,
                    const std::filesystem::path& draft);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -7,7 +7,7 @@
 #include "support/privacy.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 constexpr std::string_view step_prefix = "step-";
@@ -119,4 +119,4 @@ std::vector<StoredEntry> EntryReader::read_all() {
   return entries;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -7,7 +7,7 @@
 #include "checkpoints/format/manifest.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// "step-00000200"
 std::string step_name(int64_t step);
@@ -79,4 +79,4 @@ class EntryReader {
   std::map<std::string, std::pair<FileStamp, StoredEntry>> known_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -2,7 +2,7 @@
 
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 namespace fs = std::filesystem;
 
@@ -73,4 +73,4 @@ void Folder::discard(const std::string& name) {
   remove_tree(trash);
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

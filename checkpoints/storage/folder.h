@@ -3,7 +3,7 @@
 
 #include "checkpoints/storage/lease.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// The changes that a site's leader makes to its folder. Each is durable on return, and a crash at any point
 /// leaves every `step-N` folder complete. Nothing here communicates. All paths are relative to the folder.
@@ -46,4 +46,4 @@ class Folder {
   Lease lease_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

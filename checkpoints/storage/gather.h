@@ -5,11 +5,11 @@
 
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Every rank's value, in rank order. They travel in a binary form, as they may hold paths, which need not be
 /// UTF-8.
-inline std::vector<nlohmann::json> gather_values(Communicator& group, const nlohmann::json& mine) {
+inline std::vector<nlohmann::json> gather_values(parallel::Communicator& group, const nlohmann::json& mine) {
   std::string bytes;
   nlohmann::json::to_msgpack(mine, bytes);
   std::vector<nlohmann::json> all;
@@ -19,4 +19,4 @@ inline std::vector<nlohmann::json> gather_values(Communicator& group, const nloh
   return all;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

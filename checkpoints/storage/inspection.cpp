@@ -9,7 +9,7 @@
 #include "kernels/cpu/threads.h"
 #include "support/privacy.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -68,15 +68,16 @@ void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& c
     }
   }
   std::vector<json> faults(mine.size());
-  cpu::on_threads(reads ? cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
-    for (size_t index = share.index; index < mine.size(); index += share.parts) {
-      try {
-        (reads ? check_content : check_size)(folder, found.manifest.shards[mine[index]]);
-      } catch (const Error& error) {
-        faults[index] = fault_of(error);
-      }
-    }
-  });
+  kernels::cpu::on_threads(
+      reads ? kernels::cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
+        for (size_t index = share.index; index < mine.size(); index += share.parts) {
+          try {
+            (reads ? check_content : check_size)(folder, found.manifest.shards[mine[index]]);
+          } catch (const Error& error) {
+            faults[index] = fault_of(error);
+          }
+        }
+      });
 
   const std::vector<json> results = gather_values(storage.group(), {{"shards", mine}, {"faults", faults}});
   for (int rank = 0; rank < std::ssize(results); ++rank) {
@@ -233,4 +234,4 @@ std::vector<std::string> describe_problems(const CheckpointInfo& found, const St
   return lines;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -8,7 +8,7 @@
 #include "checkpoints/storage/retention.h"
 #include "checkpoints/storage/validation.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// One save, as it was found. It is identical on every rank.
 struct CheckpointInfo {
@@ -60,4 +60,4 @@ void inherit_privacy(const CheckpointInfo& found, const Storage& storage,
 /// One line for each damaged or missing file, up to a few lines.
 std::vector<std::string> describe_problems(const CheckpointInfo& found, const Storage& storage);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

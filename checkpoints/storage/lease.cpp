@@ -13,7 +13,7 @@
 #include "support/stopwatch.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -253,4 +253,4 @@ void Lease::renew() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

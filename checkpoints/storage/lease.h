@@ -8,7 +8,7 @@
 #include "support/files.h"
 #include "support/ticker.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// The exclusive right to write in one folder of checkpoints. It needs only atomic renames from the file
 /// system, and compares no clocks.
@@ -62,4 +62,4 @@ class Lease {
   std::unique_ptr<Ticker> renewer_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

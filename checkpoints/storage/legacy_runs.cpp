@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 void keep_newer(const StoredEntry*& newest, const StoredEntry& entry) {
@@ -87,4 +87,4 @@ std::map<std::string, std::string> assign_legacy_runs(std::vector<SiteListing>& 
   return owners;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -6,7 +6,7 @@
 
 #include "checkpoints/storage/entries.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Sets the entry's `derived_run` and `lineage`. Its `settings` and `output_dir` must be set.
 void derive_legacy_ids(StoredEntry& entry, const Manifest& manifest);
@@ -15,4 +15,4 @@ void derive_legacy_ids(StoredEntry& entry, const Manifest& manifest);
 /// run ids, by save id.
 std::map<std::string, std::string> assign_legacy_runs(std::vector<SiteListing>& listings);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

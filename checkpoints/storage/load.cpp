@@ -13,7 +13,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 using at::Tensor;
@@ -24,14 +24,14 @@ struct LoadChunk {
   const Manifest::StoredPiece* stored = nullptr;
   int field = 0;
   int bucket = 0;
-  Piece held;
-  Rectangle area;
+  parallel::Piece held;
+  parallel::Rectangle area;
 };
 
-std::vector<Rectangle> in_chunks(const Rectangle& area) {
+std::vector<parallel::Rectangle> in_chunks(const parallel::Rectangle& area) {
   constexpr int64_t most = chunk_bytes / sizeof(float);
   const int64_t rows = std::max<int64_t>(1, most / area.columns.size());
-  std::vector<Rectangle> chunks;
+  std::vector<parallel::Rectangle> chunks;
   for (int64_t row = area.rows.begin; row < area.rows.end; row += rows) {
     for (int64_t column = area.columns.begin; column < area.columns.end; column += most) {
       chunks.push_back(intersect(area, {{row, row + rows}, {column, column + most}}));
@@ -44,7 +44,8 @@ Range shifted(Range range, int64_t origin) { return {range.begin - origin, range
 
 class Loader {
  public:
-  Loader(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found, const Storage& storage)
+  Loader(std::span<parallel::Shards> slots, const parallel::Layout& layout, const CheckpointInfo& found,
+         const Storage& storage)
       : slots_(slots), layout_(layout), found_(found), storage_(storage), group_(storage.group()) {}
 
   // In round k each rank serves the rank k places after it.
@@ -74,7 +75,7 @@ class Loader {
   // In order of shard.
   std::vector<LoadChunk> chunks_between(int server, int client) const {
     std::vector<LoadChunk> list;
-    std::multimap<std::string_view, std::pair<int, Piece>> wanted;
+    std::multimap<std::string_view, std::pair<int, parallel::Piece>> wanted;
     for (int shard = 0; shard < std::ssize(found_.holders); ++shard) {
       if (server_of(shard, client) != server) {
         continue;
@@ -85,9 +86,9 @@ class Loader {
       for (const Manifest::StoredPiece& stored : found_.manifest.shards[shard].pieces) {
         for (auto [entry, end] = wanted.equal_range(stored.parameter); entry != end; ++entry) {
           const auto& [bucket, held] = entry->second;
-          const Rectangle common = intersect(stored.area, held.area);
+          const parallel::Rectangle common = intersect(stored.area, held.area);
           for (int field = 0; field < std::ssize(slots_) && common.size() > 0; ++field) {
-            for (const Rectangle& area : in_chunks(common)) {
+            for (const parallel::Rectangle& area : in_chunks(common)) {
               list.push_back({.shard = shard,
                               .stored = &stored,
                               .field = field,
@@ -102,10 +103,10 @@ class Loader {
     return list;
   }
 
-  std::multimap<std::string_view, std::pair<int, Piece>> held_by(int rank) const {
-    std::multimap<std::string_view, std::pair<int, Piece>> pieces;
+  std::multimap<std::string_view, std::pair<int, parallel::Piece>> held_by(int rank) const {
+    std::multimap<std::string_view, std::pair<int, parallel::Piece>> pieces;
     for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-      for (const Piece& piece : layout_.bucket(rank, bucket).held_pieces) {
+      for (const parallel::Piece& piece : layout_.bucket(rank, bucket).held_pieces) {
         pieces.emplace(layout_.spec().parameters[piece.parameter].name, std::pair(bucket, piece));
       }
     }
@@ -121,8 +122,8 @@ class Loader {
         const SafetensorsReader& file = open(of_one_shard.front().shard);
         const bool on_host = std::ranges::all_of(
             of_one_shard, [&](const LoadChunk& chunk) { return slots_[chunk.field][chunk.bucket].is_cpu(); });
-        cpu::on_threads(
-            on_host ? cpu::threads_for(std::ssize(of_one_shard), chunk_bytes) : 1, [&](Share share) {
+        kernels::cpu::on_threads(
+            on_host ? kernels::cpu::threads_for(std::ssize(of_one_shard), chunk_bytes) : 1, [&](Share share) {
               for (size_t index = share.index; index < of_one_shard.size(); index += share.parts) {
                 read(file, of_one_shard[index], destination_of(of_one_shard[index]));
               }
@@ -137,8 +138,8 @@ class Loader {
   void exchange_chunks(int client, const std::vector<LoadChunk>& outgoing, int server,
                        const std::vector<LoadChunk>& incoming) {
     for (size_t index = 0; index < std::max(outgoing.size(), incoming.size()); ++index) {
-      std::vector<Message> sends;
-      std::vector<Message> receives;
+      std::vector<parallel::Message> sends;
+      std::vector<parallel::Message> receives;
       if (index < outgoing.size()) {
         sends = {{client, buffer_for(outgoing[index])}};
         error_.attempt([&] { read(open(outgoing[index].shard), outgoing[index], sends[0].data); });
@@ -169,11 +170,11 @@ class Loader {
   }
 
   void read(const SafetensorsReader& file, const LoadChunk& chunk, const Tensor& out) const {
-    const Rectangle& whole = chunk.stored->area;
+    const parallel::Rectangle& whole = chunk.stored->area;
     const TensorEntry& matrix = file.entry(chunk.stored->tensor_name(found_.manifest.fields.at(chunk.field)),
                                            {whole.rows.size(), whole.columns.size()});
-    const bool is_direct = out.is_cpu() && out.scalar_type() == scalar_type(matrix.type);
-    const Tensor staging = is_direct ? out : at::empty(out.sizes(), scalar_type(matrix.type));
+    const bool is_direct = out.is_cpu() && out.scalar_type() == kernels::scalar_type(matrix.type);
+    const Tensor staging = is_direct ? out : at::empty(out.sizes(), kernels::scalar_type(matrix.type));
     file.read(matrix,
               {shifted(chunk.area.rows, whole.rows.begin), shifted(chunk.area.columns, whole.columns.begin)},
               static_cast<std::byte*>(staging.data_ptr()), staging.stride(0));
@@ -183,12 +184,12 @@ class Loader {
   }
 
   Tensor destination_of(const LoadChunk& chunk) const {
-    return view_of(slots_[chunk.field][chunk.bucket], chunk.held, chunk.area);
+    return parallel::view_of(slots_[chunk.field][chunk.bucket], chunk.held, chunk.area);
   }
 
   Tensor buffer_for(const LoadChunk& chunk) const {
     return at::empty({chunk.area.rows.size(), chunk.area.columns.size()},
-                     scalar_type(master_of(layout_.spec().precision)));
+                     kernels::scalar_type(master_of(layout_.spec().precision)));
   }
 
   // No two stored pieces overlap, so a count shows that none is missing.
@@ -203,11 +204,11 @@ class Loader {
     throw bad_input("{} does not hold all of this model", found_.folder_in(storage_).string());
   }
 
-  std::span<Shards> slots_;
-  const Layout& layout_;
+  std::span<parallel::Shards> slots_;
+  const parallel::Layout& layout_;
   const CheckpointInfo& found_;
   const Storage& storage_;
-  Communicator& group_;
+  parallel::Communicator& group_;
   int open_shard_ = -1;
   std::unique_ptr<SafetensorsReader> file_;
   int64_t elements_ = 0;
@@ -216,13 +217,13 @@ class Loader {
 
 }  // namespace
 
-void load_slots(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found,
-                const Storage& storage) {
+void load_slots(std::span<parallel::Shards> slots, const parallel::Layout& layout,
+                const CheckpointInfo& found, const Storage& storage) {
   Loader(slots, layout, found, storage).run();
 }
 
 FileSet load_files(const CheckpointInfo& found, const Storage& storage) {
-  Communicator& group = storage.group();
+  parallel::Communicator& group = storage.group();
   const int reader = storage.rank_for(found.holders.front().front(), 0);
   const std::string& shard = found.manifest.shards.front().file;
   std::string text;
@@ -235,4 +236,4 @@ FileSet load_files(const CheckpointInfo& found, const Storage& storage) {
   return files_in_metadata(metadata, fmt::format("{} of {}", shard, found.name));
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -6,15 +6,15 @@
 #include "checkpoints/storage/inspection.h"
 #include "parallel/train_state.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Fills `slots`, which are laid out for this rank, from the first slots of an intact checkpoint, and
 /// reshards them from whatever plan wrote it. Shards that a rank's own site lacks are sent by a rank that has
 /// them, and nothing is written to disk. Collective. An error on any rank is thrown on all.
-void load_slots(std::span<Shards> slots, const Layout& layout, const CheckpointInfo& found,
-                const Storage& storage);
+void load_slots(std::span<parallel::Shards> slots, const parallel::Layout& layout,
+                const CheckpointInfo& found, const Storage& storage);
 
 /// The files that an intact checkpoint embeds. It may have none. Collective.
 FileSet load_files(const CheckpointInfo& found, const Storage& storage);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -8,7 +8,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 // What one rank does in one round.
@@ -46,7 +46,7 @@ std::span<std::byte> chunk_bytes_of(const at::Tensor& chunk) {
 class ShardReplicator {
  public:
   ShardReplicator(const std::vector<Manifest::Shard>& shards, const ReplicationFolders& folders,
-                  Communicator& group)
+                  parallel::Communicator& group)
       : shards_(shards), folders_(folders), group_(group) {}
 
   void take(const TransferRound& transfers_of_round) {
@@ -64,8 +64,8 @@ class ShardReplicator {
     }
 
     for (int64_t start = 0; start < std::max(to_send, to_receive); start += chunk_bytes) {
-      std::vector<Message> sends;
-      std::vector<Message> receives;
+      std::vector<parallel::Message> sends;
+      std::vector<parallel::Message> receives;
       if (start < to_send) {
         sends = {{outgoing->to, send_buffer_.slice(0, 0, to_send - start)}};
         const std::span<std::byte> bytes = chunk_bytes_of(sends[0].data);
@@ -109,7 +109,7 @@ class ShardReplicator {
     try {
       together(group_, [&] { reading_.rethrow(); });
       together(group_, [&] { checking_.rethrow(); });
-    } catch (const RankError& error) {
+    } catch (const parallel::RankError& error) {
       throw AgreedError(error.status(), error.what());
     }
     together(group_, [&] { writing_.rethrow(); });
@@ -118,7 +118,7 @@ class ShardReplicator {
  private:
   const std::vector<Manifest::Shard>& shards_;
   const ReplicationFolders& folders_;
-  Communicator& group_;
+  parallel::Communicator& group_;
   at::Tensor send_buffer_ = at::empty({chunk_bytes}, at::kByte);
   at::Tensor receive_buffer_ = at::empty({chunk_bytes}, at::kByte);
   FirstError reading_;
@@ -182,7 +182,7 @@ std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas
 }
 
 void transfer_shards(const std::vector<ShardTransfer>& transfers, const std::vector<Manifest::Shard>& shards,
-                     const ReplicationFolders& folders, Communicator& group) {
+                     const ReplicationFolders& folders, parallel::Communicator& group) {
   if (transfers.empty()) {
     return;
   }
@@ -193,4 +193,4 @@ void transfer_shards(const std::vector<ShardTransfer>& transfers, const std::vec
   replicator.agree();
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

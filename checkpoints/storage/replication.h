@@ -4,7 +4,7 @@
 #include "checkpoints/format/shards.h"
 #include "checkpoints/storage/inspection.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// One shard to copy from one rank to another, or to the same rank.
 struct ShardTransfer {
@@ -33,6 +33,6 @@ struct ReplicationFolders {
 /// same deliveries on each rank. An error on any rank is thrown on all, and as a `RankError` only if the
 /// receivers could not write.
 void transfer_shards(const std::vector<ShardTransfer>& transfers, const std::vector<Manifest::Shard>& shards,
-                     const ReplicationFolders& folders, Communicator& group);
+                     const ReplicationFolders& folders, parallel::Communicator& group);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 
 #include "checkpoints/storage/store.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 std::vector<int64_t> steps_to_prune(std::vector<int64_t> steps, int64_t newest,
                                     const RetentionPolicy& policy) {
@@ -46,4 +46,4 @@ void Store::prune(int64_t newest, const RetentionPolicy& policy) {
   });
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

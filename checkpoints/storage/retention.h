@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// A checkpoint whose folder has a file of this name is never pruned.
 inline constexpr const char* keep_mark = "keep";
@@ -27,4 +27,4 @@ struct RetentionPolicy {
 std::vector<int64_t> steps_to_prune(std::vector<int64_t> steps, int64_t newest,
                                     const RetentionPolicy& policy);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -12,7 +12,7 @@ namespace fs = std::filesystem;
 // Older checkpoints mostly repeat the same problems.
 constexpr int max_described = 3;
 
-bool exists_anywhere(const fs::path& path, Communicator& group) {
+bool exists_anywhere(const fs::path& path, parallel::Communicator& group) {
   std::error_code ignored;
   return on_any_rank(group, fs::exists(path, ignored));
 }
@@ -27,7 +27,7 @@ fs::path normalized_path(const fs::path& path) {
                                                               : normalized_path(normal.parent_path());
 }
 
-std::optional<std::string> checkpoint_named(const fs::path& path, Communicator& group) {
+std::optional<std::string> checkpoint_named(const fs::path& path, parallel::Communicator& group) {
   if (!exists_anywhere(path, group)) {
     throw AgreedError(ExitStatus::bad_input, fmt::format("there is no folder {}", path.string()));
   }
@@ -41,7 +41,7 @@ std::optional<std::string> checkpoint_named(const fs::path& path, Communicator& 
 }  // namespace
 
 Location::Location(const fs::path& path, const std::optional<std::string>& run,
-                   const std::vector<std::string>& nodes, Communicator& group)
+                   const std::vector<std::string>& nodes, parallel::Communicator& group)
     : name(checkpoint_named(normalized_path(path), group)),
       storage(Storage::on_nodes(name ? normalized_path(path).parent_path() : path, nodes, group)) {
   if (name && !step_named(split_off_run(*name).first)) {
@@ -187,4 +187,4 @@ CheckpointInfo require_intact(const Location& location) {
   throw AgreedError(ExitStatus::bad_input, message);
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,14 +4,14 @@
 #include "checkpoints/storage/catalog.h"
 #include "checkpoints/storage/inspection.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// What a user's path refers to: a folder of checkpoints, or one checkpoint in its folder. Each node is a
 /// site, which is right for shared storage too, as long as nothing is written.
 struct Location {
   /// Collective. It is bad input if no node has the folder, or if `run` has no checkpoint there.
   Location(const std::filesystem::path& path, const std::optional<std::string>& run,
-           const std::vector<std::string>& nodes, Communicator& group);
+           const std::vector<std::string>& nodes, parallel::Communicator& group);
 
   /// That one checkpoint, or all of them, oldest first. Collective.
   std::vector<std::string> names() const;
@@ -48,4 +48,4 @@ Search newest_intact(const std::vector<const Storage*>& storages, const std::opt
 /// The same for a location with one run, where it is bad input if the newest is not intact.
 CheckpointInfo require_intact(const Location& location);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -10,11 +10,11 @@
 #include "support/first_error.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 template <class Item>
-std::vector<Item> gather_union(const std::vector<Item>& mine, Communicator& group) {
+std::vector<Item> gather_union(const std::vector<Item>& mine, parallel::Communicator& group) {
   std::set<Item> all;
   for (const nlohmann::json& theirs : gather_values(group, mine)) {
     all.merge(theirs.get<std::set<Item>>());
@@ -24,12 +24,12 @@ std::vector<Item> gather_union(const std::vector<Item>& mine, Communicator& grou
 
 }  // namespace
 
-Storage Storage::shared(std::filesystem::path path, Communicator& group) {
+Storage Storage::shared(std::filesystem::path path, parallel::Communicator& group) {
   return on_nodes(std::move(path), std::vector<std::string>(group.size()), group);
 }
 
 Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          Communicator& group) {
+                          parallel::Communicator& group) {
   Storage storage;
   storage.path_ = std::move(path);
   storage.group_ = &group;
@@ -48,7 +48,7 @@ Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::str
 }
 
 Storage Storage::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          Communicator& group) {
+                          parallel::Communicator& group) {
   if (std::ranges::count(nodes, nodes.front()) == group.size()) {
     return shared(std::move(path), group);
   }
@@ -125,7 +125,7 @@ void Storage::read_on_leaders(const std::function<void()>& read) const {
         read();
       }
     });
-  } catch (const RankError& error) {
+  } catch (const parallel::RankError& error) {
     if (error.status() != ExitStatus::failed || std::ssize(error.causes()) == site_count()) {
       throw;
     }
@@ -153,7 +153,7 @@ std::vector<int64_t> Storage::steps() const {
 
 // Of the ranks that share a folder, only one can make an entry of a given name in it. It leaves its rank
 // there.
-std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, Communicator& group) {
+std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, parallel::Communicator& group) {
   const std::filesystem::path probe = path / (".probe-" + broadcast_text(group, 0, random_id()));
   bool is_creator = false;
   FirstError().attempt([&] {
@@ -178,4 +178,4 @@ std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, Co
   return sharers;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -9,7 +9,7 @@
 #include "checkpoints/storage/entries.h"
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// Where a group of ranks has checkpoints. A *site* is a folder, with the ranks that see it. Shared storage
 /// is one site, and node-local storage has one for each node. The first rank of a site leads it.
@@ -18,14 +18,14 @@ namespace braid {
 class Storage {
  public:
   /// `path` is this rank's name for its folder. The group must outlive the storage.
-  static Storage shared(std::filesystem::path path, Communicator& group);
+  static Storage shared(std::filesystem::path path, parallel::Communicator& group);
   /// `nodes` is by rank.
   static Storage on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          Communicator& group);
+                          parallel::Communicator& group);
 
   /// Nodes that prove to see the same folder are one site. Collective.
   static Storage detected(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          Communicator& group);
+                          parallel::Communicator& group);
 
   /// The same folders, with only that run's checkpoints. One whose manifest cannot be read counts as the
   /// run's only where that is likely. Collective.
@@ -35,7 +35,7 @@ class Storage {
 
   const std::filesystem::path& path() const { return path_; }
   const std::optional<Run>& run() const { return run_; }
-  Communicator& group() const { return *group_; }
+  parallel::Communicator& group() const { return *group_; }
 
   int site_count() const { return static_cast<int>(names_.size()); }
   int site_of(int rank) const { return sites_[rank]; }
@@ -67,7 +67,7 @@ class Storage {
   bool owns(const StoredEntry& entry) const;
 
   std::filesystem::path path_;
-  Communicator* group_ = nullptr;
+  parallel::Communicator* group_ = nullptr;
   std::vector<int> sites_;  // By rank.
   std::vector<std::vector<int>> ranks_;
   std::vector<std::string> names_;
@@ -78,6 +78,6 @@ class Storage {
 
 /// For each rank, the first rank that sees the same folder at its own `path`, which is created if necessary.
 /// A rank that cannot write there counts as alone. Collective.
-std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, Communicator& group);
+std::vector<int> first_rank_sharing_folder(const std::filesystem::path& path, parallel::Communicator& group);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

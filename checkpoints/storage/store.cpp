@@ -10,7 +10,7 @@
 #include "support/machine.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -36,7 +36,7 @@ bool wait_until_visible(const fs::path& root, const fs::path& entry) {
 
 // Gives every rank the size and checksum of each shard.
 std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::vector<int>& writers,
-                                           int64_t step, Communicator& group) {
+                                           int64_t step, parallel::Communicator& group) {
   for (const std::string& tensor : gather_text(group, mine.non_finite)) {
     if (tensor.empty()) {
       continue;
@@ -75,7 +75,7 @@ Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
   });
   try {
     together(group_, [&] { disk_error.rethrow(); });
-  } catch (const RankError& error) {
+  } catch (const parallel::RankError& error) {
     if (!exclude(error)) {
       throw;
     }
@@ -107,7 +107,7 @@ std::set<int> Store::excluded_sites() const {
 }
 
 // A job that has been taken over must stop, and not go on in the folders that it still holds.
-bool Store::exclude(const RankError& error) {
+bool Store::exclude(const parallel::RankError& error) {
   std::map<int, std::string> excluded = excluded_;
   for (const auto& [rank, cause] : error.causes()) {
     excluded.try_emplace(storage_.site_of(rank), cause);
@@ -145,7 +145,7 @@ void Store::avoiding_failed_sites(const std::function<void()>& work) {
   while (true) {
     try {
       return work();
-    } catch (const RankError& error) {
+    } catch (const parallel::RankError& error) {
       const size_t before = excluded_.size();
       if (!exclude(error) || excluded_.size() == before) {
         throw;
@@ -177,7 +177,7 @@ void Store::wherever_possible(const std::function<void(Folder&)>& work) {
         work(*folder_);
       }
     });
-  } catch (const RankError& error) {
+  } catch (const parallel::RankError& error) {
     if (!exclude(error)) {
       throw;
     }
@@ -223,11 +223,11 @@ void Store::check_ranks_share(const fs::path& draft) try {
             ? R"(It must be shared by all ranks; without such a folder, set checkpoint.storage = "node-local")"
             : "The ranks of a node must share one; if they are on different nodes, set BRAID_NODE");
   });
-} catch (const RankError& error) {
+} catch (const parallel::RankError& error) {
   throw AgreedError(error.status(), error.what());  // No disk is at fault.
 }
 
-int64_t Store::save(Manifest manifest, const Layout& layout, const ShardBuffers& runs,
+int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const ShardBuffers& runs,
                     bool keeps_permanently) {
   manifest.id = broadcast_text(group_, 0, random_id());
   manifest.run = storage_.run().value_or(Run());
@@ -423,4 +423,4 @@ int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) 
   return static_cast<int>(largest_of(group_, {static_cast<double>(count)})[0]);
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

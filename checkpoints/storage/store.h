@@ -7,7 +7,7 @@
 #include "checkpoints/storage/inspection.h"
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 /// The start of the name of a folder that has been set aside.
 inline constexpr std::string_view aside_prefix = "set-aside-";
@@ -45,7 +45,8 @@ class Store {
 
   /// Returns once all the replicas are durable, with the size of one. The manifest's id, shapes and shards
   /// are filled in here. Excluded sites that have room are tried again.
-  int64_t save(Manifest manifest, const Layout& layout, const ShardBuffers& runs, bool keeps_permanently);
+  int64_t save(Manifest manifest, const parallel::Layout& layout, const ShardBuffers& runs,
+               bool keeps_permanently);
 
   /// Copies a complete checkpoint from another storage of the same group. This one must have a single site.
   void copy_from(const Storage& source, const CheckpointInfo& found);
@@ -72,7 +73,7 @@ class Store {
  private:
   bool is_excluded() const { return excluded_.contains(storage_.own_site()); }
   std::set<int> excluded_sites() const;
-  bool exclude(const RankError& error);
+  bool exclude(const parallel::RankError& error);
   void readmit_sites_with_room(const ShardBuffers& runs);
   void avoiding_failed_sites(const std::function<void()>& work);
 
@@ -87,11 +88,11 @@ class Store {
   void commit(const std::filesystem::path& draft, int64_t step);
 
   Storage storage_;
-  Communicator& group_;
+  parallel::Communicator& group_;
   int replicas_;
   std::unique_ptr<Folder> folder_;  // On leaders that have their lease.
   std::map<int, std::string> excluded_;
   std::vector<std::string> rewind_marks_;
 };
 
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -5,7 +5,7 @@
 #include "support/encoding.h"
 #include "support/first_error.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 std::string to_json(const ValidationLoss& validation) {
   return nlohmann::json{{"loss", validation.loss}, {"data", validation.data}}.dump() + "\n";
@@ -44,4 +44,4 @@ std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage) {
   return losses;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

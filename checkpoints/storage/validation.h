@@ -3,7 +3,7 @@
 
 #include "checkpoints/storage/storage.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 inline constexpr const char* validation_name = "validation.json";
 
@@ -20,4 +20,4 @@ std::optional<ValidationLoss> read_validation(const std::filesystem::path& folde
 /// The validation losses of all checkpoints, by step. Collective.
 std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage);
 
-}  // namespace braid
+}  // namespace braid::checkpoints

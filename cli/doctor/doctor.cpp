@@ -21,7 +21,7 @@
 #include "support/units.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 using Level = Diagnosis::Level;
@@ -31,7 +31,7 @@ Diagnosis check_processor() {
   const std::string instructions = at::get_cpu_capability();
   Diagnosis found{"processor", fmt::format("{}, {} for this rank, with {}; fastest in {}", processor_name(),
                                            counted(std::ssize(allowed_cores()), "core"), instructions,
-                                           name_of(cpu_device().fastest_precision()))};
+                                           name_of(kernels::cpu_device().fastest_precision()))};
   if (instructions.starts_with("AVX")) {
     return found;
   }
@@ -53,7 +53,7 @@ std::string driver_version() {
   return "";
 }
 
-Diagnosis check_gpus(const VisibleGpus& gpus) {
+Diagnosis check_gpus(const kernels::VisibleGpus& gpus) {
   if (!gpus.uuids.empty()) {
     return {"GPUs", counted(std::ssize(gpus.uuids), "GPU")};
   }
@@ -89,7 +89,7 @@ std::string describe_interface(const std::string& name, const std::string& addre
 Diagnoses check_interfaces() {
   std::vector<std::string> names;
   std::vector<std::string> descriptions;
-  for (const auto& [address, name, is_up] : own_interfaces()) {
+  for (const auto& [address, name, is_up] : launch::own_interfaces()) {
     if (!is_up || std::ranges::count(names, name) > 0) {
       continue;
     }
@@ -133,7 +133,7 @@ Diagnoses check_interfaces() {
 }
 
 Diagnoses examine_node(HealthRequirements demands) {
-  const VisibleGpus gpus = visible_gpus();
+  const kernels::VisibleGpus gpus = kernels::visible_gpus();
   demands.uses_gpus = !gpus.uuids.empty();
   // Without a launcher, the checks assume a job that uses all the GPUs.
   demands.local_ranks = std::max(demands.local_ranks, static_cast<int>(gpus.uuids.size()));
@@ -158,9 +158,9 @@ Diagnoses examine_node(HealthRequirements demands) {
 }
 
 // Collective.
-Diagnosis check_collective(Communicator& world) {
+Diagnosis check_collective(parallel::Communicator& world) {
   try {
-    const Placement placement = place_ranks(DeviceChoice::automatic, world);
+    const runtime::Placement placement = runtime::place_ranks(config::DeviceChoice::automatic, world);
     const int64_t wrong = CollectiveBenchmark({.bytes = 4 * mebibyte}, *placement.device, *placement.world)
                               .wrong(/*in_place=*/true);
     const std::string sum = fmt::format("a sum over {} on {}", counted(world.size(), "rank"),
@@ -205,7 +205,7 @@ std::string section(const std::string& title, const Diagnoses& diagnoses) {
 
 }  // namespace
 
-void doctor(const std::filesystem::path& folder, Communicator& world) {
+void doctor(const std::filesystem::path& folder, parallel::Communicator& world) {
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const auto ranks_on = [&](const std::string& node) {
     return static_cast<int>(std::ranges::count(nodes, node));
@@ -213,7 +213,7 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   const bool is_node_leader = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
   const std::vector<std::string> reports = gather_text(
       world, is_node_leader
-                 ? encode(examine_node(
+                 ? launch::encode(examine_node(
                        {.folders = {folder}, .ranks = world.size(), .local_ranks = ranks_on(node_name())}))
                  : "");
 
@@ -228,7 +228,7 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   };
   std::map<std::string, std::string> nodes_by_versions;
   for (int rank = 0; rank < world.size(); ++rank) {
-    const std::optional<Diagnoses> diagnoses = decode<Diagnoses>(reports[rank]);
+    const std::optional<Diagnoses> diagnoses = launch::decode<Diagnoses>(reports[rank]);
     if (!diagnoses) {
       continue;
     }
@@ -256,4 +256,4 @@ void doctor(const std::filesystem::path& folder, Communicator& world) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -5,9 +5,9 @@
 
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// Collective. Rank 0 prints each node's findings. It then throws if any is worse than a warning.
-void doctor(const std::filesystem::path& folder, Communicator& world);
+void doctor(const std::filesystem::path& folder, parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -10,7 +10,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 
 struct NetbenchArguments {
   NetbenchOptions options;
@@ -46,7 +46,7 @@ struct NetbenchArguments {
         ->capture_default_str();
     const auto set_device = [this](const std::string& name) {
       if (name != "auto") {
-        options.device = name == "cpu" ? DeviceChoice::cpu : DeviceChoice::cuda;
+        options.device = name == "cpu" ? config::DeviceChoice::cpu : config::DeviceChoice::cuda;
       }
     };
     command.add_option_function<std::string>("--device", set_device, "Where the tensors are (default: auto)")
@@ -108,4 +108,4 @@ struct NetbenchArguments {
   }
 };
 
-}  // namespace braid
+}  // namespace braid::cli

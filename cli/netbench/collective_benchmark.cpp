@@ -8,7 +8,7 @@
 #include "parallel/comm/agreement.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 using at::Tensor;
@@ -37,7 +37,8 @@ bool is_sharded(BenchmarkKind kind) {
 
 }  // namespace
 
-CollectiveBenchmark::CollectiveBenchmark(const Config& config, const Device& device, Communicator& group)
+CollectiveBenchmark::CollectiveBenchmark(const Config& config, const kernels::Device& device,
+                                         parallel::Communicator& group)
     : config_(config), device_(device), group_(group) {
   const int64_t parts = is_sharded(config.kind) ? group.size() : 1;
   const int64_t elements = config.bytes / static_cast<int64_t>(c10::elementSize(config.type)) / parts * parts;
@@ -60,7 +61,7 @@ double CollectiveBenchmark::bus_factor() const {
 
 double CollectiveBenchmark::seconds(bool in_place, int rounds) {
   barrier(group_);
-  const std::unique_ptr<Timer> timer = device_.start_timer();
+  const std::unique_ptr<kernels::Timer> timer = device_.start_timer();
   for (int round = 0; round < rounds; ++round) {
     run(in_place);
   }
@@ -156,10 +157,10 @@ void CollectiveBenchmark::broadcast() {
   const int ranks = group_.size();
   const int position = (rank - config_.root + ranks) % ranks;
   const std::vector<Tensor> pieces = data_.split(std::max(256 * kibibyte, data_.numel() / 64));
-  std::vector<Work> transfers;
+  std::vector<parallel::Work> transfers;
   for (size_t piece = 0; piece <= pieces.size(); ++piece) {
-    std::vector<Message> sends;
-    std::vector<Message> receives;
+    std::vector<parallel::Message> sends;
+    std::vector<parallel::Message> receives;
     if (piece > 0 && position + 1 < ranks) {
       sends.push_back({(rank + 1) % ranks, pieces[piece - 1]});
     }
@@ -170,9 +171,9 @@ void CollectiveBenchmark::broadcast() {
       transfers.push_back(group_.exchange(sends, receives));
     }
   }
-  for (const Work& transfer : transfers) {
+  for (const parallel::Work& transfer : transfers) {
     transfer.wait();
   }
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -7,7 +7,7 @@
 #include "parallel/comm/communicator.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::cli {
 
 enum class BenchmarkKind { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
 inline constexpr std::array benchmark_names = {
@@ -26,7 +26,7 @@ class CollectiveBenchmark {
     int root = 0;
   };
 
-  CollectiveBenchmark(const Config& config, const Device& device, Communicator& group);
+  CollectiveBenchmark(const Config& config, const kernels::Device& device, parallel::Communicator& group);
 
   int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
   /// The number of elements; for all-gather and reduce-scatter, those of one rank's shard.
@@ -48,10 +48,10 @@ class CollectiveBenchmark {
   void broadcast();
 
   Config config_;
-  const Device& device_;
-  Communicator& group_;
+  const kernels::Device& device_;
+  parallel::Communicator& group_;
   at::Tensor data_;
   at::Tensor input_;
 };
 
-}  // namespace braid
+}  // namespace braid::cli

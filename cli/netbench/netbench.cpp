@@ -12,7 +12,7 @@
 #include "support/text.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 constexpr const char* row_format = "{:>12} {:>13} {:>9} {:>7} {:>7}";
@@ -27,7 +27,7 @@ std::string format_rate(double value) {
   return fmt::format("{:.{}f}", value, value < 0.1 ? 5 : value < 1 ? 3 : 2);
 }
 
-void check_options(const NetbenchOptions& options, const Placement& placement) {
+void check_options(const NetbenchOptions& options, const runtime::Placement& placement) {
   const int ranks = placement.world->size();
   const std::vector<std::string> machines = gather_text(*placement.world, machine_id());
   together(*placement.world, [&] {
@@ -44,7 +44,7 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
     if (options.by_pairs && ranks < 2) {
       throw bad_input("--pairs needs two ranks; start it with a launcher");
     }
-    const Device& device = *placement.device;
+    const kernels::Device& device = *placement.device;
     const int64_t sharers = device.is_gpu() ? placement.sharers : std::ranges::count(machines, machine_id());
     // Five arrays: the input, the output, the expected result and two temporaries.
     const int64_t most = device.memory_bytes() / sharers / 5;
@@ -55,7 +55,7 @@ void check_options(const NetbenchOptions& options, const Placement& placement) {
   });
 }
 
-std::string heading(const NetbenchOptions& options, const Placement& placement) {
+std::string heading(const NetbenchOptions& options, const runtime::Placement& placement) {
   const bool multiplies = options.step_factor > 1;
   std::string text = fmt::format(
       "# braid {} netbench {}\n"
@@ -65,7 +65,7 @@ std::string heading(const NetbenchOptions& options, const Placement& placement) 
       options.by_pairs ? options.max_bytes : options.min_bytes, options.max_bytes,
       multiplies ? options.step_factor : options.step_bytes, multiplies ? "factor" : "bytes",
       options.warmup_rounds, options.rounds, options.checks);
-  const Device& device = *placement.device;
+  const kernels::Device& device = *placement.device;
   const std::string mine =
       fmt::format("#  Rank {:2} Group  0 Pid {:6} on {:>10} device {:2} {}\n", placement.world->rank(),
                   ::getpid(), node_name(), std::max<int>(0, device.id().index()), device.name());
@@ -84,8 +84,8 @@ std::string column_titles() {
 }
 
 // Returns the number of wrong values.
-int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Config config, const Placement& placement,
-              const std::function<void(const std::string&)>& say) {
+int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Config config,
+              const runtime::Placement& placement, const std::function<void(const std::string&)>& say) {
   const bool sums = config.kind == BenchmarkKind::all_reduce || config.kind == BenchmarkKind::reduce_scatter;
   int64_t all_wrong = 0;
   double bandwidths = 0;
@@ -122,14 +122,14 @@ int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Config config
 
 }  // namespace
 
-void netbench(const NetbenchOptions& options, Communicator& host) {
+void netbench(const NetbenchOptions& options, parallel::Communicator& host) {
   together(host, [&] {
-    if (options.device != DeviceChoice::cuda || !visible_gpus().uuids.empty()) {
+    if (options.device != config::DeviceChoice::cuda || !kernels::visible_gpus().uuids.empty()) {
       return;
     }
-    throw bad_input("--device is cuda, but there is no GPU to use: {}", visible_gpus().why_none);
+    throw bad_input("--device is cuda, but there is no GPU to use: {}", kernels::visible_gpus().why_none);
   });
-  Placement placement = place_ranks(options.device, host);
+  runtime::Placement placement = runtime::place_ranks(options.device, host);
   // A subgroup is connected from the start, which a broadcast's exchanges among only some ranks need.
   if (!options.by_pairs) {
     placement.world = first_ranks(*placement.world, host.size());
@@ -173,4 +173,4 @@ void netbench(const NetbenchOptions& options, Communicator& host) {
                   counted(wrong, "value"), options.by_pairs ? "" : "; --pairs may find the place"));
 }
 
-}  // namespace braid
+}  // namespace braid::cli

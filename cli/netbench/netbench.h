@@ -5,7 +5,7 @@
 #include "runtime/engine/placement.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 
 struct NetbenchOptions {
   BenchmarkKind kind = BenchmarkKind::all_reduce;
@@ -18,7 +18,7 @@ struct NetbenchOptions {
   int checks = 1;
   int root = 0;
   std::string type = "float";
-  DeviceChoice device = DeviceChoice::automatic;
+  config::DeviceChoice device = config::DeviceChoice::automatic;
   bool by_pairs = false;
 };
 
@@ -27,6 +27,6 @@ inline constexpr std::array netbench_types = {std::pair{"float", at::kFloat},
                                               std::pair{"bfloat16", at::kBFloat16}};
 
 /// Collective. Rank 0 prints. Once all is printed, it throws if any value was wrong.
-void netbench(const NetbenchOptions& options, Communicator& host);
+void netbench(const NetbenchOptions& options, parallel::Communicator& host);
 
-}  // namespace braid
+}  // namespace braid::cli

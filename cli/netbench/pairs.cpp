@@ -7,14 +7,14 @@
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 using PairRoute = PairResults::PairRoute;
 
 // Both ranks of the pair call this.
-PairRoute time_route(CollectiveBenchmark::Config config, PairResults::Rounds rounds, const Device& device,
-                     Communicator& pair) {
+PairRoute time_route(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
+                     const kernels::Device& device, parallel::Communicator& pair) {
   PairRoute route;
   CollectiveBenchmark large(config, device, pair);
   for (int check = 0; check < rounds.checked; ++check) {
@@ -67,8 +67,8 @@ std::string findings(const PairResults& results) {
 }  // namespace
 
 PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
-                            const Placement& placement) {
-  Communicator& world = *placement.world;
+                            const runtime::Placement& placement) {
+  parallel::Communicator& world = *placement.world;
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();
   PairResults results;
@@ -128,4 +128,4 @@ std::string to_string(const PairResults& results) {
   return text + findings(results);
 }
 
-}  // namespace braid
+}  // namespace braid::cli

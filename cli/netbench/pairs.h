@@ -4,7 +4,7 @@
 #include "cli/netbench/collective_benchmark.h"
 #include "runtime/engine/placement.h"
 
-namespace braid {
+namespace braid::cli {
 
 struct PairResults {
   /// One direction of a link.
@@ -28,10 +28,10 @@ struct PairResults {
 
 /// Collective. Disjoint pairs are timed concurrently, so N endpoints take N rounds.
 PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
-                            const Placement& placement);
+                            const runtime::Placement& placement);
 
 /// The table of results, followed by the slow links (below half the best rate) and the nodes whose links are
 /// all slow.
 std::string to_string(const PairResults& results);
 
-}  // namespace braid
+}  // namespace braid::cli

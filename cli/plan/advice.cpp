@@ -13,20 +13,20 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 // What is planned for.
 struct PlanningTarget {
-  Profile profile;
+  planner::Profile profile;
   Precision precision = Precision::bf16;
   Hardware hardware = Hardware::gpu;
   std::vector<std::string> notes;
 };
 
-PlanningTarget planning_target(Cluster cluster, const Job& job, const Goal& goal) {
+PlanningTarget planning_target(planner::Cluster cluster, const config::Job& job, const planner::Goal& goal) {
   PlanningTarget target{.precision = job.train.precision.value_or(Precision::bf16)};
-  for (const NodeGroup& group : cluster) {
+  for (const planner::NodeGroup& group : cluster) {
     const std::string& name = group.device.name;
     if ((goal.least_cost || goal.budget) && !group.price_per_hour) {
       throw bad_input(
@@ -34,9 +34,9 @@ PlanningTarget planning_target(Cluster cluster, const Job& job, const Goal& goal
           name);
     }
     if (group.usable_devices() < group.devices) {
-      target.notes.push_back(
-          fmt::format("host_memory is enough for only {} of each node's {} {}s, at {} for each rank",
-                      group.usable_devices(), group.devices, name, format_bytes(host_bytes_per_rank)));
+      target.notes.push_back(fmt::format(
+          "host_memory is enough for only {} of each node's {} {}s, at {} for each rank",
+          group.usable_devices(), group.devices, name, format_bytes(planner::host_bytes_per_rank)));
     }
     if (job.parallel.memory_limit > group.device.memory_bytes) {
       target.notes.push_back(
@@ -56,27 +56,27 @@ PlanningTarget planning_target(Cluster cluster, const Job& job, const Goal& goal
           fmt::format(R"(the {} lacks bf16, so these plans are for train.precision = "fp16")", name));
     }
   }
-  std::erase_if(cluster, [](const NodeGroup& group) { return group.usable_devices() == 0; });
+  std::erase_if(cluster, [](const planner::NodeGroup& group) { return group.usable_devices() == 0; });
   if (cluster.empty()) {
     throw Error(ExitStatus::no_plan_fits, "no plan fits: " + target.notes.front() + "; add host memory");
   }
-  target.profile = profile_of(cluster, target.precision);
+  target.profile = planner::profile_of(cluster, target.precision);
   return target;
 }
 
-PlanningTarget planning_target(const std::filesystem::path& cluster_file, const Job& job,
+PlanningTarget planning_target(const std::filesystem::path& cluster_file, const config::Job& job,
                                const AdviceOptions& options) {
   std::vector<MeasuredNetwork> measured(options.netbench.size());
   std::ranges::transform(options.netbench, measured.begin(), read_netbench);
-  Cluster cluster =
-      read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
+  planner::Cluster cluster =
+      config::read_cluster(cluster_file, std::ranges::any_of(measured, &MeasuredNetwork::crosses_nodes));
   std::vector<std::string> notes;
   for (const auto& [crosses_nodes, rate, warnings] : measured) {
     if (std::ranges::count(measured, crosses_nodes, &MeasuredNetwork::crosses_nodes) > 1) {
       throw bad_input("--netbench names two tables measured {}; give one",
                       crosses_nodes ? "between nodes" : "within a node");
     }
-    for (NodeGroup& group : cluster) {
+    for (planner::NodeGroup& group : cluster) {
       if (crosses_nodes) {
         group.network = rate;
         group.constants.network_efficiency = 1;
@@ -94,7 +94,7 @@ PlanningTarget planning_target(const std::filesystem::path& cluster_file, const 
   return target;
 }
 
-PlanningTarget planning_target(const Job& job, const AdviceOptions& options) {
+PlanningTarget planning_target(const config::Job& job, const AdviceOptions& options) {
   PlanningTarget target;
   if (options.cluster) {
     target = planning_target(*options.cluster, job, options);
@@ -104,7 +104,7 @@ PlanningTarget planning_target(const Job& job, const AdviceOptions& options) {
   }
 
   const std::string source = options.profile->string();
-  const StoredProfile stored = parse_profile(read_bytes(*options.profile), source);
+  const planner::StoredProfile stored = planner::parse_profile(read_bytes(*options.profile), source);
   if (!options.cluster) {
     if (options.goal.least_cost || options.goal.budget) {
       throw bad_input("a profile has no prices; give --cluster too");
@@ -113,19 +113,20 @@ PlanningTarget planning_target(const Job& job, const AdviceOptions& options) {
               .precision = job.train.precision.value_or(Precision::fp32),
               .hardware = stored.profile.is_of_gpus() ? Hardware::gpu : Hardware::cpu};
     for (const Precision precision : all_precisions) {
-      if (!job.train.precision && profile_subject(job.model, precision) == stored.subject) {
+      if (!job.train.precision && runtime::profile_subject(job.model, precision) == stored.subject) {
         target.precision = precision;
       }
     }
   }
-  if (const std::string subject = profile_subject(job.model, target.precision); subject != stored.subject) {
+  if (const std::string subject = runtime::profile_subject(job.model, target.precision);
+      subject != stored.subject) {
     throw bad_input("{} is of {}, but the job is {}; profile this job, or leave --profile out", source,
                     stored.subject, subject);
   }
   if (!options.cluster) {
     return target;
   }
-  const int adopted = adopt_device_times(target.profile, stored.profile);
+  const int adopted = runtime::adopt_device_times(target.profile, stored.profile);
   if (adopted == 0) {
     throw bad_input(
         "{} was measured on {}, which the cluster does not have; leave out --profile or --cluster", source,
@@ -137,7 +138,7 @@ PlanningTarget planning_target(const Job& job, const AdviceOptions& options) {
   return target;
 }
 
-std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& profile) {
+std::string heading_of(const config::Job& job, const ModelSpec& spec, const planner::Profile& profile) {
   std::map<std::string, int> counts;
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     ++counts[profile.device_of(rank).name];
@@ -154,7 +155,7 @@ std::string heading_of(const Job& job, const ModelSpec& spec, const Profile& pro
       fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
 }
 
-void require_goal_met(const Goal& goal, const Candidate& nearest) {
+void require_goal_met(const planner::Goal& goal, const planner::Candidate& nearest) {
   const double overrun = goal.overrun(nearest.seconds(), nearest.price_per_hour);
   if (overrun <= 1) {
     return;
@@ -176,9 +177,9 @@ void require_goal_met(const Goal& goal, const Candidate& nearest) {
 
 }  // namespace
 
-void advise(const JobFile& file, const AdviceOptions& options) {
-  Job job = file.provisional();
-  Goal goal = options.goal;
+void advise(const config::JobFile& file, const AdviceOptions& options) {
+  config::Job job = file.provisional();
+  planner::Goal goal = options.goal;
   if ((goal.budget || goal.deadline_seconds) && !job.train.steps) {
     throw bad_input(
         "--budget and --deadline are for the whole job, whose length is not known; set train.steps");
@@ -186,16 +187,18 @@ void advise(const JobFile& file, const AdviceOptions& options) {
   goal.steps = job.train.steps.value_or(1);
   PlanningTarget target = planning_target(job, options);
   const int ranks = target.profile.rank_count();
-  const ResolvedJob resolved = file.resolve({.ranks = ranks, .first_ranks = ranks, .may_change = true});
+  const config::ResolvedJob resolved =
+      file.resolve({.ranks = ranks, .first_ranks = ranks, .may_change = true});
   job = resolved.job;
   for (const auto* remarks : {&resolved.warnings, &resolved.notes}) {
     target.notes.insert(target.notes.end(), remarks->begin(), remarks->end());
   }
   const Stopwatch searching;
   const auto spec = spec_for(job.model, target.precision, target.hardware);
-  const Workload workload(*spec, job.train.batch, moment_count(job.optimizer));
-  const Planner planner(workload, target.profile, job.parallel,
-                        options.cluster ? Planner::Mode::advise : Planner::Mode::run, goal);
+  const planner::Workload workload(*spec, job.train.batch, runtime::moment_count(job.optimizer));
+  const planner::Planner planner(
+      workload, target.profile, job.parallel,
+      options.cluster ? planner::Planner::Mode::advise : planner::Planner::Mode::run, goal);
 
   Advice advice{.heading = heading_of(job, *spec, target.profile),
                 .notes = target.notes,
@@ -205,22 +208,24 @@ void advise(const JobFile& file, const AdviceOptions& options) {
                 .tokens = job.train.batch * job.model.sequence,
                 .samples = job.train.batch,
                 .devices = target.profile.rank_count()};
-  const Candidate best = advice.plans.front();
+  const planner::Candidate best = advice.plans.front();
   require_goal_met(goal, best);
-  std::erase_if(advice.plans, [&](const Candidate& other) {
+  std::erase_if(advice.plans, [&](const planner::Candidate& other) {
     return goal.overrun(other.seconds(), other.price_per_hour) > 1;
   });
-  for (const Candidate& other : advice.plans) {
-    advice.switch_bytes.push_back(switch_memory(workload, planner.profile(), best.plan, other.plan).total());
+  for (const planner::Candidate& other : advice.plans) {
+    advice.switch_bytes.push_back(
+        planner::switch_memory(workload, planner.profile(), best.plan, other.plan).total());
   }
   if (planner.has_choice()) {
-    advice.alternatives = usual_alternatives(planner, best);
+    advice.alternatives = planner::usual_alternatives(planner, best);
   }
   advice.search_seconds = searching.seconds();
   if (options.trace) {
-    write_text(*options.trace, trace_text(step_timelines(workload, planner.profile(), best.plan)));
+    write_text(*options.trace,
+               planner::trace_text(planner::step_timelines(workload, planner.profile(), best.plan)));
   }
   print(options.as_json ? advice_json(advice) : advice_text(advice));
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -4,7 +4,7 @@
 #include "config/job_file.h"
 #include "planner/alternatives.h"
 
-namespace braid {
+namespace braid::cli {
 
 struct AdviceOptions {
   std::optional<std::filesystem::path> cluster;
@@ -12,7 +12,7 @@ struct AdviceOptions {
       profile;  ///< From a run. Without a cluster, its machines are planned for.
   std::optional<std::filesystem::path> trace;   ///< Where to write the best plan's predicted step.
   std::vector<std::filesystem::path> netbench;  ///< Its outputs, whose rates replace the cluster's.
-  Goal goal;
+  planner::Goal goal;
   int count = 5;
   bool as_json = false;
 };
@@ -21,10 +21,10 @@ struct AdviceOptions {
 struct Advice {
   std::string heading;
   std::vector<std::string> notes;
-  std::vector<Candidate> plans;
+  std::vector<planner::Candidate> plans;
   std::vector<int64_t> switch_bytes;  ///< For each plan, the peak of a switch to it from the best.
-  std::vector<Alternative> alternatives;
-  Goal goal;
+  std::vector<planner::Alternative> alternatives;
+  planner::Goal goal;
   bool has_steps = false;
   int64_t tokens = 0;  ///< In a step. Zero for a model that has none.
   int64_t samples = 0;
@@ -33,9 +33,9 @@ struct Advice {
 };
 
 /// Prints advice. Throws if nothing fits in memory, in the budget or before the deadline.
-void advise(const JobFile& file, const AdviceOptions& options);
+void advise(const config::JobFile& file, const AdviceOptions& options);
 
 std::string advice_text(const Advice& advice);
 std::string advice_json(const Advice& advice);
 
-}  // namespace braid
+}  // namespace braid::cli

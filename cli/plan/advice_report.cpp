@@ -8,11 +8,11 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 // Of tokens, or else of samples.
-double rate_of(const Advice& advice, const Candidate& candidate) {
+double rate_of(const Advice& advice, const planner::Candidate& candidate) {
   return static_cast<double>(advice.tokens > 0 ? advice.tokens : advice.samples) / candidate.seconds();
 }
 
@@ -27,7 +27,7 @@ std::string ranking(const Advice& advice) {
   std::string text = row("", "step", advice.tokens > 0 ? "tokens/s" : "samples/s", "memory", "devices", "job",
                          advice.has_steps ? "cost" : "cost/step", "plan");
   int place = 0;
-  for (const Candidate& each : advice.plans) {
+  for (const planner::Candidate& each : advice.plans) {
     text += row(++place, format_seconds(each.seconds()), format_count(std::llround(rate_of(advice, each))),
                 format_bytes(each.memory.total()), each.plan.ranks(),
                 format_clock(advice.goal.seconds_of(each.seconds())),
@@ -38,22 +38,24 @@ std::string ranking(const Advice& advice) {
   return text;
 }
 
-std::string where_time_goes(const TimeUse& time) {
+std::string where_time_goes(const planner::TimeUse& time) {
   std::vector<std::string> parts;
   for (size_t part = 0; part < time.parts.size(); ++part) {
     const double percent = 100 * time.parts[part] / time.total();
-    const bool is_wait = part == TimeUse::tensor || part == TimeUse::data || part == TimeUse::pipeline;
+    const bool is_wait = part == planner::TimeUse::tensor || part == planner::TimeUse::data ||
+                         part == planner::TimeUse::pipeline;
     if (percent >= 0.05) {
-      parts.push_back(fmt::format("{}{} {:.1f}%", TimeUse::names[part], is_wait ? " waits" : "", percent));
+      parts.push_back(
+          fmt::format("{}{} {:.1f}%", planner::TimeUse::names[part], is_wait ? " waits" : "", percent));
     }
   }
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
 // Numbers, strings and lists of numbers are written alike in JSON and in TOML.
-std::string parallel_table(const Plan& plan) {
+std::string parallel_table(const parallel::Plan& plan) {
   std::string text = "[parallel]\n";
-  const Json keys = to_json(plan);
+  const planner::Json keys = planner::to_json(plan);
   for (const auto& [key, value] : keys.items()) {
     text += fmt::format("{} = {}\n", key,
                         value.is_array() ? fmt::to_string(value.get<std::vector<int64_t>>()) : value.dump());
@@ -64,7 +66,7 @@ std::string parallel_table(const Plan& plan) {
 }  // namespace
 
 std::string advice_text(const Advice& advice) {
-  const Candidate& best = advice.plans.front();
+  const planner::Candidate& best = advice.plans.front();
   std::string text = fmt::format("Plans for {}\n", advice.heading);
   for (const std::string& note : advice.notes) {
     text += fmt::format("Note: {}.\n", note);
@@ -80,7 +82,7 @@ std::string advice_text(const Advice& advice) {
   if (!advice.alternatives.empty()) {
     text += "\nThe usual alternatives, each at its best with 1F1B and no further options:\n";
   }
-  for (const Alternative& other : advice.alternatives) {
+  for (const planner::Alternative& other : advice.alternatives) {
     text += fmt::format("  {} {}.\n", other.name, other.verdict);
   }
   return text + fmt::format("\nTo run it on {}, put this in the job file:\n\n{}",
@@ -88,13 +90,13 @@ std::string advice_text(const Advice& advice) {
 }
 
 std::string advice_json(const Advice& advice) {
-  Json json{{"plans", Json::array()},
-            {"alternatives", Json::array()},
-            {"notes", advice.notes},
-            {"search_seconds", advice.search_seconds}};
+  planner::Json json{{"plans", planner::Json::array()},
+                     {"alternatives", planner::Json::array()},
+                     {"notes", advice.notes},
+                     {"search_seconds", advice.search_seconds}};
   for (size_t index = 0; index < advice.plans.size(); ++index) {
-    const Candidate& candidate = advice.plans[index];
-    Json& entry = json["plans"].emplace_back(to_json(candidate));
+    const planner::Candidate& candidate = advice.plans[index];
+    planner::Json& entry = json["plans"].emplace_back(planner::to_json(candidate));
     entry["switch_bytes"] = advice.switch_bytes[index];
     entry[advice.tokens > 0 ? "tokens_per_second" : "samples_per_second"] = rate_of(advice, candidate);
     if (candidate.price_per_hour > 0) {
@@ -108,12 +110,12 @@ std::string advice_json(const Advice& advice) {
       entry["job_cost"] = advice.goal.cost_of(candidate.seconds(), candidate.price_per_hour);
     }
   }
-  for (const Alternative& other : advice.alternatives) {
-    Json& entry = json["alternatives"].emplace_back(
-        Json{{"name", other.name}, {"verdict", other.verdict}, {"fits", other.candidate.fits()}});
-    entry.update(to_json(other.candidate));
+  for (const planner::Alternative& other : advice.alternatives) {
+    planner::Json& entry = json["alternatives"].emplace_back(
+        planner::Json{{"name", other.name}, {"verdict", other.verdict}, {"fits", other.candidate.fits()}});
+    entry.update(planner::to_json(other.candidate));
   }
   return json.dump() + "\n";
 }
 
-}  // namespace braid
+}  // namespace braid::cli

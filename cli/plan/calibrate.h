@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <optional>
 
-namespace braid {
+namespace braid::cli {
 
 struct CalibrateOptions {
   std::filesystem::path runs;  ///< A CSV file. docs/calibration.md explains its columns.
@@ -18,4 +18,4 @@ struct CalibrateOptions {
 /// how far off the runs were before and after.
 void calibrate(const CalibrateOptions& options);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -10,7 +10,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 
 MeasuredNetwork read_netbench(const std::filesystem::path& file) {
   std::set<std::string> nodes;
@@ -63,4 +63,4 @@ MeasuredNetwork read_netbench(const std::filesystem::path& file) {
   return measured;
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::cli {
 
 struct MeasuredNetwork {
   bool crosses_nodes = false;
@@ -16,4 +16,4 @@ struct MeasuredNetwork {
 /// Reads what `braid netbench` or one of nccl-tests' programs has printed.
 MeasuredNetwork read_netbench(const std::filesystem::path& file);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -5,10 +5,11 @@
 
 #include "planner/calibration/calibration.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// Reads a CSV file of runs on devices that the cluster has. It prints a note for each that Braid could not
 /// have run, and leaves that one out. There is always at least one.
-std::vector<MeasuredRun> read_runs(const std::filesystem::path& file, const Cluster& cluster);
+std::vector<planner::MeasuredRun> read_runs(const std::filesystem::path& file,
+                                            const planner::Cluster& cluster);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -4,12 +4,13 @@
 #include "models/families.h"
 #include "parallel/nn/model.h"
 
-namespace braid {
+namespace braid::cli {
 
-std::shared_ptr<const ModelSpec> spec_for(const ModelConfig& config, Precision precision, Hardware hardware) {
-  static const GpuFootprint with_flash_attention(true);
-  static const GpuFootprint without(false);
-  const std::shared_ptr<Model> model = build_model(config, precision);
+std::shared_ptr<const ModelSpec> spec_for(const models::ModelConfig& config, Precision precision,
+                                          Hardware hardware) {
+  static const kernels::GpuFootprint with_flash_attention(true);
+  static const kernels::GpuFootprint without(false);
+  const std::shared_ptr<Model> model = models::build_model(config, precision);
   // In fp64, GPUs run the same plain kernels as CPUs.
   if (hardware != Hardware::cpu && precision != Precision::fp64) {
     model->describe_with(hardware == Hardware::gpu ? with_flash_attention : without);
@@ -17,4 +18,4 @@ std::shared_ptr<const ModelSpec> spec_for(const ModelConfig& config, Precision p
   return {model, &model->spec()};
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -6,12 +6,13 @@
 #include "models/config.h"
 #include "parallel/plan/spec.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// The kind of device whose kernels give a model its costs. An older GPU has no flash attention.
 enum class Hardware { cpu, older_gpu, gpu };
 
 /// The spec of a model that will never run. It allocates no weights.
-std::shared_ptr<const ModelSpec> spec_for(const ModelConfig& config, Precision precision, Hardware hardware);
+std::shared_ptr<const ModelSpec> spec_for(const models::ModelConfig& config, Precision precision,
+                                          Hardware hardware);
 
-}  // namespace braid
+}  // namespace braid::cli

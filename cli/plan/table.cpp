@@ -10,7 +10,7 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 struct CsvRecord {
@@ -138,4 +138,4 @@ std::vector<Row> read_csv(const std::filesystem::path& file, const std::vector<s
   return rows;
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// One line of a CSV file, by the names in its header. A value that is missing or malformed is bad input.
 struct Row {
@@ -30,4 +30,4 @@ struct Row {
 /// may be quoted, and may then span lines. The columns' names are put in lower case.
 std::vector<Row> read_csv(const std::filesystem::path& file, const std::vector<std::string>& columns);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -9,7 +9,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 constexpr double width = 960;
@@ -109,8 +109,8 @@ std::string draw_line(const Chart::Line& line, const Axis& across, const Axis& u
                      band, means);
 }
 
-std::string style_of(const Span& span) {
-  if (span.stream == Stream::transfers) {
+std::string style_of(const planner::Span& span) {
+  if (span.stream == planner::Stream::transfers) {
     return "transfer";
   }
   for (const char* kind : {"forward", "backward", "wait"}) {
@@ -176,7 +176,7 @@ std::string draw(const Chart& chart) {
   return framed(chart.title, bottom + 32, content);
 }
 
-std::string draw(const std::string& title, const std::vector<Timeline>& timelines, double seconds) {
+std::string draw(const std::string& title, const std::vector<planner::Timeline>& timelines, double seconds) {
   constexpr double row = 34;
   const Axis across{left_edge, right_edge, 0, std::max(seconds, 1e-9)};
   std::string content;
@@ -185,12 +185,12 @@ std::string draw(const std::string& title, const std::vector<Timeline>& timeline
     content += svg_label(left_edge - 8, y + 14, "end",
                          fmt::format("rank {}{}", ranks.front(),
                                      ranks.size() > 1 ? fmt::format(" +{}", ranks.size() - 1) : ""));
-    for (const Span& span : spans) {
+    for (const planner::Span& span : spans) {
       const double length = across(span.seconds) - left_edge;
       if (length < 0.05) {
         continue;
       }
-      const bool is_transfer = span.stream == Stream::transfers;
+      const bool is_transfer = span.stream == planner::Stream::transfers;
       content += fmt::format(
           R"(<rect class="{}" x="{:.2f}" y="{}" width="{:.2f}" height="{}"><title>{}: {}</title></rect>)",
           style_of(span), across(span.start), is_transfer ? y + 21 : y, length, is_transfer ? 6 : 20,
@@ -204,4 +204,4 @@ std::string draw(const std::string& title, const std::vector<Timeline>& timeline
   return framed(title, y + 20, content);
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -6,7 +6,7 @@
 
 #include "planner/cost/timeline.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// `text` as it must stand in HTML to be shown as it is.
 std::string escaped(std::string_view text);
@@ -35,6 +35,6 @@ struct Chart {
 std::string draw(const Chart& chart);
 
 /// A row for each timeline, on an axis that ends at `seconds`.
-std::string draw(const std::string& title, const std::vector<Timeline>& timelines, double seconds);
+std::string draw(const std::string& title, const std::vector<planner::Timeline>& timelines, double seconds);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -10,7 +10,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 std::string plain(const auto& value) {
@@ -19,14 +19,16 @@ std::string plain(const auto& value) {
 
 // With the keys of [parallel], less those that say nothing here.
 std::string describe_plan(std::string_view line) {
-  const Json plan = Json::parse(line).value("plan", Json());  // This type keeps the order of the keys.
+  const planner::Json plan =
+      planner::Json::parse(line).value("plan", planner::Json());  // This type keeps the order of the keys.
   if (!plan.is_object()) {
     return "";
   }
   std::vector<std::string> parts;
   for (const auto& [key, value] : plan.items()) {
     const bool is_for_stages = key == "schedule" || key == "stage_blocks";
-    if ((is_for_stages && plan.value("pipeline", Json()) == 1) || (key == "recompute" && value == 0)) {
+    if ((is_for_stages && plan.value("pipeline", planner::Json()) == 1) ||
+        (key == "recompute" && value == 0)) {
       continue;
     }
     parts.push_back(value == true ? key : key + " " + plain(value));
@@ -34,7 +36,7 @@ std::string describe_plan(std::string_view line) {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
-std::string describe_generation(const LoggedEvent& event) {
+std::string describe_generation(const runtime::LoggedEvent& event) {
   std::vector<std::string> nodes;
   const JsonValue listed = event.fields["nodes"];
   for (const nlohmann::json& node : listed.raw()) {
@@ -47,7 +49,7 @@ std::string describe_generation(const LoggedEvent& event) {
 class HistoryReader {
  public:
   void take(std::string_view line) {
-    const LoggedEvent event(line);
+    const runtime::LoggedEvent event(line);
     const std::string& kind = event.kind;
     const int64_t step = event.step;
     if (kind == "step") {
@@ -95,11 +97,11 @@ class HistoryReader {
 
 RunHistory read_history(const std::filesystem::path& output_dir) {
   HistoryReader reader;
-  const std::vector<std::string> lines = split_at(read_metrics(output_dir), "\n");
+  const std::vector<std::string> lines = split_at(runtime::read_metrics(output_dir), "\n");
   // A folder may have served other runs too, even at the same time as this one.
-  RunFilter last_run{.takes_untagged = true};
+  runtime::RunFilter last_run{.takes_untagged = true};
   for (const std::string& line : std::views::reverse(lines)) {
-    const LoggedEvent event(line);
+    const runtime::LoggedEvent event(line);
     if (event.kind != "step") {
       continue;
     }
@@ -114,4 +116,4 @@ RunHistory read_history(const std::filesystem::path& output_dir) {
   return std::move(reader.history());
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::cli {
 
 /// The course that a folder's latest run has taken to its last step. What was lost in a failure and done
 /// again appears once.
@@ -38,4 +38,4 @@ struct RunHistory {
 
 RunHistory read_history(const std::filesystem::path& output_dir);
 
-}  // namespace braid
+}  // namespace braid::cli

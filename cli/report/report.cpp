@@ -13,7 +13,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 using Step = RunHistory::Step;
@@ -186,7 +186,7 @@ std::string memberships(const RunHistory& history) {
                       : "<h2>Changes of nodes, and restarts</h2>\n" + table({"After step", "Cause"}, rows);
 }
 
-std::string timelines(const std::optional<TracedStep>& traced) {
+std::string timelines(const std::optional<runtime::TracedStep>& traced) {
   if (!traced) {
     return "<h2>A step by rank</h2>\n" +
            paragraph(
@@ -195,8 +195,8 @@ std::string timelines(const std::optional<TracedStep>& traced) {
   }
   double seconds = 0;
   for (const auto* side : {&traced->measured, &traced->predicted}) {
-    for (const Timeline& timeline : *side) {
-      for (const Span& span : timeline.spans) {
+    for (const planner::Timeline& timeline : *side) {
+      for (const planner::Span& span : timeline.spans) {
         seconds = std::max(seconds, span.start + span.seconds);
       }
     }
@@ -228,7 +228,7 @@ void write_report(const std::filesystem::path& output_dir) {
     print_error(fmt::format("Warning: the report leaves out {} of the metrics\n",
                             counted(history.damaged_lines, "damaged line")));
   }
-  std::optional<TracedStep> traced = read_traced_step(output_dir);
+  std::optional<runtime::TracedStep> traced = runtime::read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) {
     traced.reset();  // The job has since gone back.
   }
@@ -240,4 +240,4 @@ void write_report(const std::filesystem::path& output_dir) {
   print(fmt::format("The report is in {}\n", file.string()));
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -6,11 +6,10 @@
 #include <optional>
 #include <string>
 
+#include "parallel/comm/communicator.h"
 #include "support/precision.h"
 
-namespace braid {
-
-class Communicator;
+namespace braid::cli {
 
 /// Which trained model a command is for.
 struct ModelChoice {
@@ -28,7 +27,7 @@ struct ExportOptions {
 };
 
 /// Writes a Hugging Face folder, a tensor at a time. It appears atomically, and replaces nothing.
-void export_model(const ModelChoice& choice, const ExportOptions& options, Communicator& world);
+void export_model(const ModelChoice& choice, const ExportOptions& options, parallel::Communicator& world);
 
 struct SampleOptions {
   std::string prompt;
@@ -40,6 +39,6 @@ struct SampleOptions {
 };
 
 /// Prints the model's output for a prompt: a continuation, an answer, or predictions for the masks.
-void sample(const ModelChoice& choice, const SampleOptions& options, Communicator& world);
+void sample(const ModelChoice& choice, const SampleOptions& options, parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::cli

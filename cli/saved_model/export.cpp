@@ -14,7 +14,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 namespace fs = std::filesystem;
@@ -51,15 +51,16 @@ class StagingFolder {
   fs::path path_;
 };
 
-int64_t bytes_of(const HuggingFaceTensor& tensor, const ModelSpec& spec, Precision precision) {
+int64_t bytes_of(const models::HuggingFaceTensor& tensor, const ModelSpec& spec, Precision precision) {
   return element_count(tensor.shape(spec)) * element_bytes(precision);
 }
 
-std::vector<std::vector<HuggingFaceTensor>> split_into_shards(const SavedModel& saved,
-                                                              const ExportOptions& options) {
-  std::vector<std::vector<HuggingFaceTensor>> shards;
+std::vector<std::vector<models::HuggingFaceTensor>> split_into_shards(const SavedModel& saved,
+                                                                      const ExportOptions& options) {
+  std::vector<std::vector<models::HuggingFaceTensor>> shards;
   int64_t room = 0;
-  for (const HuggingFaceTensor& tensor : hugging_face_tensors(saved.config(), saved.model().spec())) {
+  for (const models::HuggingFaceTensor& tensor :
+       models::hugging_face_tensors(saved.config(), saved.model().spec())) {
     const int64_t bytes = bytes_of(tensor, saved.model().spec(), options.precision);
     if (bytes > room) {
       shards.emplace_back();
@@ -72,15 +73,16 @@ std::vector<std::vector<HuggingFaceTensor>> split_into_shards(const SavedModel& 
 }
 
 // transformers prefers this file's end tokens to those in config.json.
-void write_generation_config(const SavedModel& saved, const std::shared_ptr<const Tokenizer>& tokenizer,
+void write_generation_config(const SavedModel& saved, const std::shared_ptr<const data::Tokenizer>& tokenizer,
                              const std::vector<int64_t>& config_ends, const fs::path& folder) {
   const std::optional<std::string> source = saved.files().generation_config();
   if (!source) {
     return;
   }
-  const std::vector<int64_t> own = end_tokens_in(*source);
+  const std::vector<int64_t> own = models::end_tokens_in(*source);
   const std::vector<int64_t> ends = saved.stop_tokens(own.empty() ? config_ends : own, tokenizer);
-  write_text(folder / "generation_config.json", ends == own ? *source : with_end_tokens(*source, ends));
+  write_text(folder / "generation_config.json",
+             ends == own ? *source : models::with_end_tokens(*source, ends));
 }
 
 void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, const fs::path& folder) {
@@ -88,7 +90,7 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
                                                    {Precision::fp32, "float32"},
                                                    {Precision::bf16, "bfloat16"},
                                                    {Precision::fp16, "float16"}};
-  ExportDetails details{.dtype = dtypes.at(precision), .source = saved.files().config()};
+  models::ExportDetails details{.dtype = dtypes.at(precision), .source = saved.files().config()};
   const auto tokenizer = saved.tokenizer();
   if (tokenizer) {
     FileSet files = tokenizer->files();
@@ -100,24 +102,24 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
     }
     details.begin_token = tokenizer->specials().begin;
   }
-  const std::vector<int64_t> source_ends = end_tokens_in(details.source.value_or("{}"));
+  const std::vector<int64_t> source_ends = models::end_tokens_in(details.source.value_or("{}"));
   // An encoder generates nothing, so its config is left without an end token.
-  const bool generates = family_named(saved.config().family).task != Task::masked_tokens;
+  const bool generates = models::family_named(saved.config().family).task != Task::masked_tokens;
   details.end_tokens = generates || !details.source ? saved.stop_tokens(source_ends, tokenizer) : source_ends;
-  if (has_hugging_face_form(saved.config())) {
-    write_text(folder / "config.json", hugging_face_config(saved.config(), details));
+  if (models::has_hugging_face_form(saved.config())) {
+    write_text(folder / "config.json", models::hugging_face_config(saved.config(), details));
   }
   write_generation_config(saved, tokenizer, details.end_tokens, folder);
 }
 
-void write_tensor(File& file, const HuggingFaceTensor& tensor, const std::vector<at::Tensor>& parts,
+void write_tensor(File& file, const models::HuggingFaceTensor& tensor, const std::vector<at::Tensor>& parts,
                   Precision precision) {
   const at::Tensor stacked = parts.size() == 1 ? parts[0] : at::cat(parts);
   if (tensor.export_divisor != 1) {
     stacked.div_(tensor.export_divisor);
   }
   const at::Tensor values =
-      (tensor.is_transposed ? stacked.t() : stacked).to(scalar_type(precision)).contiguous();
+      (tensor.is_transposed ? stacked.t() : stacked).to(kernels::scalar_type(precision)).contiguous();
   if (precision == Precision::fp16 && !values.isfinite().all().item<bool>()) {
     throw bad_input("{} has values that are too large for fp16; export in bf16 or fp32", tensor.name);
   }
@@ -125,19 +127,19 @@ void write_tensor(File& file, const HuggingFaceTensor& tensor, const std::vector
 }
 
 // `path` matters only on rank 0.
-void write_shard(const SavedModel& saved, const std::vector<HuggingFaceTensor>& tensors, Precision precision,
-                 const fs::path& path, Communicator& world) {
+void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceTensor>& tensors,
+                 Precision precision, const fs::path& path, parallel::Communicator& world) {
   std::unique_ptr<File> file;
   on_first_rank(world, [&] {
-    std::vector<std::pair<std::string, TensorEntry>> entries;
+    std::vector<std::pair<std::string, checkpoints::TensorEntry>> entries;
     entries.reserve(tensors.size());
-    for (const HuggingFaceTensor& tensor : tensors) {
+    for (const models::HuggingFaceTensor& tensor : tensors) {
       entries.push_back({tensor.name, {precision, tensor.shape(saved.model().spec())}});
     }
     file = std::make_unique<File>(path, File::Mode::create);
-    file->write(safetensors_header(entries, {{"format", "pt"}}));
+    file->write(checkpoints::safetensors_header(entries, {{"format", "pt"}}));
   });
-  for (const HuggingFaceTensor& tensor : tensors) {
+  for (const models::HuggingFaceTensor& tensor : tensors) {
     const std::vector<at::Tensor> parts = saved.read(tensor.parameters);
     on_first_rank(world, [&] { write_tensor(*file, tensor, parts, precision); });
   }
@@ -146,7 +148,7 @@ void write_shard(const SavedModel& saved, const std::vector<HuggingFaceTensor>& 
 
 }  // namespace
 
-void export_model(const ModelChoice& choice, const ExportOptions& options, Communicator& world) {
+void export_model(const ModelChoice& choice, const ExportOptions& options, parallel::Communicator& world) {
   const SavedModel saved(choice, world);
   saved.protect(options.folder);
   std::unique_ptr<StagingFolder> staging;
@@ -160,11 +162,11 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
   int64_t bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const std::string name = shards.size() == 1
-                                 ? single_weights_file
+                                 ? models::single_weights_file
                                  : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
     write_shard(saved, shards[shard], options.precision, staging ? staging->path() / name : fs::path(),
                 world);
-    for (const HuggingFaceTensor& tensor : shards[shard]) {
+    for (const models::HuggingFaceTensor& tensor : shards[shard]) {
       files[tensor.name] = name;
       bytes += bytes_of(tensor, saved.model().spec(), options.precision);
     }
@@ -172,13 +174,13 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
   on_first_rank(world, [&] {
     const nlohmann::json index{{"metadata", {{"total_size", bytes}}}, {"weight_map", files}};
     if (shards.size() > 1) {
-      write_text(staging->path() / weights_index_file, index.dump(2) + "\n");
+      write_text(staging->path() / models::weights_index_file, index.dump(2) + "\n");
     }
     staging->finish();
     print(fmt::format("Exported step {} to {}{}: {} in {}\n", saved.step(), options.folder.string(),
                       world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
                       name_of(options.precision)));
-    if (has_hugging_face_form(saved.config())) {
+    if (models::has_hugging_face_form(saved.config())) {
       return;
     }
     print(fmt::format(
@@ -187,4 +189,4 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, Commu
   });
 }
 
-}  // namespace braid
+}  // namespace braid::cli

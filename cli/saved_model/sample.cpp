@@ -15,13 +15,13 @@
 #include "support/terminal.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 using at::Tensor;
-using Tokens = std::vector<Token>;
+using Tokens = std::vector<data::Token>;
 
-Tensor as_row(std::span<const Token> tokens) {
+Tensor as_row(std::span<const data::Token> tokens) {
   return at::tensor(at::IntArrayRef(std::vector<int64_t>(tokens.begin(), tokens.end()))).unsqueeze(0);
 }
 
@@ -31,16 +31,16 @@ class Sampler {
  public:
   Sampler(const SavedModel& saved, std::vector<Tensor> weights, const SampleOptions& options)
       : model_(saved.model()),
-        config_(completed(saved.config())),
+        config_(models::completed(saved.config())),
         options_(options),
         tokenizer_(saved.tokenizer()),
         parameters_(model_.spec(), {}) {
     if (!tokenizer_) {
       throw bad_input("the job had no tokenizer to read and write text with; name one with --tokenizer");
     }
-    std::vector<int64_t> configured = end_tokens_in(saved.files().generation_config().value_or("{}"));
+    std::vector<int64_t> configured = models::end_tokens_in(saved.files().generation_config().value_or("{}"));
     if (configured.empty()) {
-      configured = end_tokens_in(saved.files().config().value_or("{}"));
+      configured = models::end_tokens_in(saved.files().config().value_or("{}"));
     }
     stop_tokens_ = saved.stop_tokens(configured, tokenizer_);
     if (specials().end && !saved.setting("data.end_token")) {
@@ -50,8 +50,9 @@ class Sampler {
     mask_ = mask ? parse_integer(*mask) : std::optional<int64_t>(specials().mask);
     const ModelSpec& spec = model_.spec();
     for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-      parameters_.buffers(bucket).weights = weights.back().new_empty({bucket_elements(spec, bucket, {})});
-      for (const Piece& piece : bucket_pieces(spec, bucket, {})) {
+      parameters_.buffers(bucket).weights =
+          weights.back().new_empty({parallel::bucket_elements(spec, bucket, {})});
+      for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, {})) {
         parameters_.weight({piece.parameter}).copy_(std::exchange(weights[piece.parameter], {}));
       }
     }
@@ -62,19 +63,19 @@ class Sampler {
     if (!source) {
       throw bad_input("--chat needs a chat template, but neither the job nor its tokenizer had one");
     }
-    text::require_utf8(options.prompt, "the prompt");
-    const ChatTemplate chat_template(*source, "the chat template", tokenizer_, saved.date());
+    data::text::require_utf8(options.prompt, "the prompt");
+    const data::ChatTemplate chat_template(*source, "the chat template", tokenizer_, saved.date());
     options_.prompt = chat_template.render({{{"user", options.prompt}}}, /*add_generation_prompt=*/true);
   }
 
   void continue_text() const {
     Tokens tokens = encode(options_.is_chat ? Tokens() : specials().prefix, options_.prompt, {});
     if (tokens.empty()) {
-      tokens = {
-          specials().begin.value_or(static_cast<Token>(stop_tokens_.empty() ? 0 : stop_tokens_.front()))};
+      tokens = {specials().begin.value_or(
+          static_cast<data::Token>(stop_tokens_.empty() ? 0 : stop_tokens_.front()))};
     }
     const int64_t max_context = config_.positions > 0 ? config_.positions : config_.sequence;
-    generate(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const Token> so_far) {
+    generate(tokens, options_.is_chat ? tokens.size() : 0, [&](std::span<const data::Token> so_far) {
       return logits({{"tokens", as_row(so_far.last(std::min<size_t>(so_far.size(), max_context)))}},
                     /*only_last=*/true);
     });
@@ -85,7 +86,7 @@ class Sampler {
     if (source.empty()) {
       throw bad_input("this model answers a source text; give one with --prompt");
     }
-    generate({0}, 1, [&](std::span<const Token> so_far) {
+    generate({0}, 1, [&](std::span<const data::Token> so_far) {
       return logits({{"tokens", as_row(source)},
                      {"length", at::tensor({std::ssize(source)})},
                      {"target_tokens", as_row(so_far)}},
@@ -96,7 +97,7 @@ class Sampler {
   void fill_masks() const {
     // [MASK] serves for any model, as some mask tokens cannot be typed.
     constexpr std::string_view blank = "[MASK]";
-    const auto mask = static_cast<Token>(mask_.value_or(-1));
+    const auto mask = static_cast<data::Token>(mask_.value_or(-1));
     Tokens tokens = specials().prefix;
     std::string_view rest = options_.prompt;
     for (size_t at = rest.find(blank); at != std::string::npos && mask_; at = rest.find(blank)) {
@@ -116,19 +117,19 @@ class Sampler {
                               /*only_last=*/false);
     for (int64_t position = 0; position < std::ssize(tokens); ++position) {
       if (tokens[position] == mask_) {
-        tokens[position] = static_cast<Token>(all[position].argmax().item<int64_t>());
+        tokens[position] = static_cast<data::Token>(all[position].argmax().item<int64_t>());
       }
     }
-    print_generated(text::repair_utf8(tokenizer_->decode(tokens, false)) + "\n");
+    print_generated(data::text::repair_utf8(tokenizer_->decode(tokens, false)) + "\n");
   }
 
  private:
-  const SpecialTokens& specials() const { return tokenizer_->specials(); }
+  const data::SpecialTokens& specials() const { return tokenizer_->specials(); }
 
   Tokens encode(Tokens tokens, std::string_view text, const Tokens& suffix) const {
     std::ranges::copy(tokenizer_->encode(text), std::back_inserter(tokens));
     tokens.insert(tokens.end(), suffix.begin(), suffix.end());
-    if (std::ranges::all_of(tokens, [&](Token token) { return token < config_.vocab; })) {
+    if (std::ranges::all_of(tokens, [&](data::Token token) { return token < config_.vocab; })) {
       return tokens;
     }
     throw bad_input("the prompt has tokens outside the model's vocabulary of {}; check the tokenizer",
@@ -146,7 +147,7 @@ class Sampler {
       BlockGraph::run(model_.block(block), values, context);
     }
     Tensor targets = fields.contains("target_tokens") ? fields.at("target_tokens") : fields.at("tokens");
-    if (only_last && family_named(config_.family).is_transformer()) {
+    if (only_last && models::family_named(config_.family).is_transformer()) {
       values["hidden"] = values["hidden"].slice(1, -1);
       targets = targets.slice(1, -1);
     }
@@ -159,7 +160,7 @@ class Sampler {
     return result[0].slice(1, 0, tokenizer_->size());
   }
 
-  Token sample_token(const Tensor& scores, RandomKey key) const {
+  data::Token sample_token(const Tensor& scores, RandomKey key) const {
     const int64_t count = options_.temperature == 0 ? 1
                           : options_.top_k > 0      ? std::min(options_.top_k, scores.numel())
                                                     : scores.numel();
@@ -168,15 +169,16 @@ class Sampler {
         best.sub(best[0]).div(std::max(options_.temperature, 1e-9)).softmax(0).cumsum(0);
     const auto position =
         cumulative.le(std::ldexp(static_cast<double>(key.bits() >> 11U), -53)).sum().item<int64_t>();
-    return static_cast<Token>(tokens[std::min(position, count - 1)].item<int64_t>());
+    return static_cast<data::Token>(tokens[std::min(position, count - 1)].item<int64_t>());
   }
 
   // Prints the text from token `first` on as it grows. A character may take several tokens.
   void generate(Tokens tokens, size_t first,
-                const std::function<Tensor(std::span<const Token>)>& next_logits) const {
+                const std::function<Tensor(std::span<const data::Token>)>& next_logits) const {
     size_t printed = 0;
     const auto show = [&](bool is_last) {
-      const std::string text = text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first), false));
+      const std::string text =
+          data::text::repair_utf8(tokenizer_->decode(std::span(tokens).subspan(first), false));
       if (text.size() <= printed || (!is_last && text.ends_with("\uFFFD"))) {
         return;
       }
@@ -184,7 +186,7 @@ class Sampler {
     };
     for (int64_t count = 0; count < options_.tokens; ++count) {
       show(/*is_last=*/false);
-      const Token token =
+      const data::Token token =
           sample_token(next_logits(tokens)[-1], RandomKey(options_.seed).with("sample").with(count));
       if (std::ranges::count(stop_tokens_, token) > 0) {
         break;
@@ -196,9 +198,9 @@ class Sampler {
   }
 
   const Model& model_;
-  ModelConfig config_;
+  models::ModelConfig config_;
   SampleOptions options_;
-  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::shared_ptr<const data::Tokenizer> tokenizer_;
   std::vector<int64_t> stop_tokens_;
   std::optional<int64_t> mask_;
   Parameters parameters_;
@@ -206,9 +208,9 @@ class Sampler {
 
 }  // namespace
 
-void sample(const ModelChoice& choice, const SampleOptions& options, Communicator& world) {
+void sample(const ModelChoice& choice, const SampleOptions& options, parallel::Communicator& world) {
   const SavedModel saved(choice, world);
-  const Task task = family_named(saved.config().family).task;
+  const Task task = models::family_named(saved.config().family).task;
   if (!is_text(task) || (options.is_chat && task != Task::next_token)) {
     throw AgreedError(ExitStatus::bad_input,
                       fmt::format("{} holds a {} model, which cannot {}", choice.checkpoints.string(),
@@ -229,4 +231,4 @@ void sample(const ModelChoice& choice, const SampleOptions& options, Communicato
   });
 }
 
-}  // namespace braid
+}  // namespace braid::cli

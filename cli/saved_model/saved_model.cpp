@@ -13,7 +13,7 @@
 #include "support/terminal.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 // A job's output folder stands for the checkpoints in it.
@@ -24,30 +24,31 @@ std::filesystem::path checkpoints_in(const std::filesystem::path& path) {
 
 }  // namespace
 
-SavedModel::SavedModel(const ModelChoice& choice, Communicator& world)
+SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
     : choice_(choice),
       location_(checkpoints_in(choice.checkpoints), choice.run, gather_text(world, node_name()), world) {
   location_.require_one_run();
   if (choice.step) {
     const std::vector<std::string> kept = location_.names();
-    if (std::ranges::count(kept, step_name(*choice.step)) == 0) {
+    if (std::ranges::count(kept, checkpoints::step_name(*choice.step)) == 0) {
       throw AgreedError(
           ExitStatus::bad_input,
           fmt::format("--step is {}, but {} holds {}", *choice.step, choice.checkpoints.string(),
                       kept.empty() ? "no checkpoint" : fmt::format("only {}", fmt::join(kept, ", "))));
     }
-    location_.name = step_name(*choice.step);
+    location_.name = checkpoints::step_name(*choice.step);
   }
-  found_ = require_intact(location_);
-  files_ = ModelFiles(load_files(found_, location_.storage));
+  found_ = checkpoints::require_intact(location_);
+  files_ = models::ModelFiles(checkpoints::load_files(found_, location_.storage));
   together(world, [&] {
     // Carrying files is optional in format 1.
     if (const auto origin = setting("model.from"); origin && files_.all().empty()) {
-      files_ = ModelFiles::configs_in(*origin);
+      files_ = models::ModelFiles::configs_in(*origin);
     }
-    const std::filesystem::path path = found_.folder_in(location_.storage) / manifest_name;
-    config_ = model_from_settings(found_.manifest.job, path);
-    model_ = build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
+    const std::filesystem::path path = found_.folder_in(location_.storage) / checkpoints::manifest_name;
+    config_ = config::model_from_settings(found_.manifest.job, path);
+    model_ =
+        models::build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
     std::map<std::string, Shape> shapes;
     for (const ParameterSpec& parameter : model_->spec().parameters) {
       shapes[parameter.name] = parameter.shape;
@@ -63,41 +64,44 @@ std::optional<std::string> SavedModel::setting(const std::string& key) const {
   return found != found_.manifest.job.end() ? std::optional(found->second) : std::nullopt;
 }
 
-bool SavedModel::has_format(const std::function<bool(DataFormat)>& test) const {
+bool SavedModel::has_format(const std::function<bool(data::DataFormat)>& test) const {
   return std::ranges::any_of(found_.manifest.job, [&](const auto& entry) {
-    const auto* const name = std::ranges::find(data_format_names, entry.second);
+    const auto* const name = std::ranges::find(data::data_format_names, entry.second);
     return entry.first.starts_with("data.") && entry.first.ends_with(".format") &&
-           name != data_format_names.end() && test(static_cast<DataFormat>(name - data_format_names.begin()));
+           name != data::data_format_names.end() &&
+           test(static_cast<data::DataFormat>(name - data::data_format_names.begin()));
   });
 }
 
-std::shared_ptr<const Tokenizer> SavedModel::own_tokenizer() const {
+std::shared_ptr<const data::Tokenizer> SavedModel::own_tokenizer() const {
   if (auto stored = files_.tokenizer(choice_.checkpoints)) {
     return stored;
   }
   const auto path = setting("data.tokenizer");
   if (!path) {
-    return has_format([](DataFormat format) { return format == DataFormat::text || has_records(format); })
-               ? byte_tokenizer()
+    return has_format([](data::DataFormat format) {
+      return format == data::DataFormat::text || data::has_records(format);
+    })
+               ? data::byte_tokenizer()
                : nullptr;
   }
   if (is_absent(*path)) {
     throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);
   }
-  auto tokenizer = open_tokenizer(*path);
+  auto tokenizer = data::open_tokenizer(*path);
   if (setting("data.tokenizer_checksum").value_or(tokenizer->fingerprint()) != tokenizer->fingerprint()) {
     throw bad_input("the job's tokenizer, {}, has changed since; name the right one with --tokenizer", *path);
   }
   return tokenizer;
 }
 
-std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
+std::shared_ptr<const data::Tokenizer> SavedModel::tokenizer() const {
   if (!choice_.tokenizer) {
     return own_tokenizer();
   }
   const std::string path = *choice_.tokenizer;
-  auto named = open_tokenizer(path);
-  std::shared_ptr<const Tokenizer> own;
+  auto named = data::open_tokenizer(path);
+  std::shared_ptr<const data::Tokenizer> own;
   FirstError().attempt([&] { own = own_tokenizer(); });
   if (own == nullptr) {
     if (setting("data.tokenizer_checksum").value_or(named->fingerprint()) == named->fingerprint()) {
@@ -109,7 +113,7 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
   }
   // As files, since bytes are exported under other spellings.
   if (const auto difference =
-          difference_between(*open_tokenizer(own->files(), choice_.checkpoints), *named)) {
+          data::difference_between(*data::open_tokenizer(own->files(), choice_.checkpoints), *named)) {
     throw bad_input(
         "--tokenizer is {}, which is not the one that the model was trained with: {}; leave it out", path,
         *difference);
@@ -117,12 +121,12 @@ std::shared_ptr<const Tokenizer> SavedModel::tokenizer() const {
   return named;
 }
 
-std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer) const {
+std::optional<std::string> SavedModel::chat_template(const data::Tokenizer& tokenizer) const {
   const std::map<int64_t, std::string> trained = files_.chat_templates();
   if (const std::optional<std::string>& choice = choice_.chat_template) {
     const std::optional<int64_t> number = parse_integer(*choice);
     if (!number) {
-      return choice == "chatml" ? std::string(jinja_source(*choice)) : read_text_file(*choice);
+      return choice == "chatml" ? std::string(data::jinja_source(*choice)) : read_text_file(*choice);
     }
     if (trained.contains(*number)) {
       return trained.at(*number);
@@ -132,7 +136,7 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
   }
   if (trained.empty()) {
     const std::optional<std::string> named = setting("data.chat_template");
-    return named && named != "tokenizer" ? std::optional<std::string>(jinja_source(*named))
+    return named && named != "tokenizer" ? std::optional<std::string>(data::jinja_source(*named))
                                          : tokenizer.chat_template();
   }
   const auto& [first, source] = *trained.begin();
@@ -149,7 +153,7 @@ std::optional<std::string> SavedModel::chat_template(const Tokenizer& tokenizer)
 }
 
 std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> configured,
-                                             const std::shared_ptr<const Tokenizer>& tokenizer) const {
+                                             const std::shared_ptr<const data::Tokenizer>& tokenizer) const {
   const auto lacks = [&](int64_t token) { return std::ranges::count(configured, token) == 0; };
   if (const auto own = parse_integer(setting("data.end_token").value_or("")); own && lacks(*own)) {
     configured = {*own};
@@ -157,13 +161,13 @@ std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> configured,
   if (configured.empty() && tokenizer != nullptr && tokenizer->specials().end) {
     configured = {tokenizer->specials().end.value_or(0)};
   }
-  std::set<Token> trained = files_.stop_tokens().value_or(std::set<Token>());
+  std::set<data::Token> trained = files_.stop_tokens().value_or(std::set<data::Token>());
   // Without a record of them, any chats are taken to have had plain answers.
-  if (!files_.stop_tokens() && tokenizer != nullptr && has_format(has_records)) {
+  if (!files_.stop_tokens() && tokenizer != nullptr && has_format(data::has_records)) {
     FirstError().attempt([&] {
       const auto source = chat_template(*tokenizer);
       if (source) {
-        trained = ChatTemplate(*source, "", tokenizer, date()).usual_stop_tokens();
+        trained = data::ChatTemplate(*source, "", tokenizer, date()).usual_stop_tokens();
       }
     });
   }
@@ -174,7 +178,7 @@ std::vector<int64_t> SavedModel::stop_tokens(std::vector<int64_t> configured,
 std::string SavedModel::date() const {
   const auto pinned = found_.manifest.data_files.find(pinned_date);
   return pinned != found_.manifest.data_files.end() && !pinned->second.empty() ? pinned->second.front()
-                                                                               : todays_date();
+                                                                               : data::todays_date();
 }
 
 // They are loaded as a model of their own, under a plan that leaves all other ranks idle.
@@ -186,10 +190,10 @@ std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) con
     part.buckets.push_back({"", {bucket, bucket + 1}});
     part.blocks[0].buckets.push_back(bucket);
   }
-  const Layout layout(part, {.stage_blocks = {1}});
+  const parallel::Layout layout(part, {.stage_blocks = {1}});
   const int rank = location_.storage.group().rank();
-  TrainState state = unwritten_state(layout, rank, 0);
-  load_slots(state.slots, layout, found_, location_.storage);
+  parallel::TrainState state = parallel::unwritten_state(layout, rank, 0);
+  checkpoints::load_slots(state.slots, layout, found_, location_.storage);
   std::vector<at::Tensor> tensors;
   for (const ParameterSpec& parameter : rank == 0 ? part.parameters : std::vector<ParameterSpec>()) {
     tensors.push_back(
@@ -198,4 +202,4 @@ std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) con
   return tensors;
 }
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -7,15 +7,15 @@
 #include "models/hugging_face/model_files.h"
 #include "parallel/nn/model.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// A checkpoint's model, without its job file.
 class SavedModel {
  public:
   /// Collective. It sees the folders of all the nodes that it was launched on.
-  SavedModel(const ModelChoice& choice, Communicator& world);
+  SavedModel(const ModelChoice& choice, parallel::Communicator& world);
 
-  const ModelConfig& config() const { return config_; }
+  const models::ModelConfig& config() const { return config_; }
   /// In fp32, or in fp64 if it was trained in fp64.
   const Model& model() const { return *model_; }
   int64_t step() const { return found_.manifest.progress.step; }
@@ -24,19 +24,19 @@ class SavedModel {
 
   /// Makes what this process writes there no more readable than the checkpoint. Collective.
   void protect(const std::filesystem::path& destination) const {
-    inherit_privacy(found_, location_.storage, destination);
+    checkpoints::inherit_privacy(found_, location_.storage, destination);
   }
 
   /// With the configs of the model that the job started from.
-  const ModelFiles& files() const { return files_; }
+  const models::ModelFiles& files() const { return files_; }
   /// Null if the job had no text. It is bad input if the checkpoint has none and the job's has gone or
   /// changed, or if the one that is chosen is not the model's.
-  std::shared_ptr<const Tokenizer> tokenizer() const;
+  std::shared_ptr<const data::Tokenizer> tokenizer() const;
   /// The template's source. It is bad input if the job had several, and none is chosen.
-  std::optional<std::string> chat_template(const Tokenizer& tokenizer) const;
+  std::optional<std::string> chat_template(const data::Tokenizer& tokenizer) const;
   /// The `configured` end tokens, followed by any others that the model was trained to stop with.
   std::vector<int64_t> stop_tokens(std::vector<int64_t> configured,
-                                   const std::shared_ptr<const Tokenizer>& tokenizer) const;
+                                   const std::shared_ptr<const data::Tokenizer>& tokenizer) const;
   /// The date that chat templates were given in training.
   std::string date() const;
 
@@ -44,15 +44,15 @@ class SavedModel {
   std::vector<at::Tensor> read(const std::vector<int>& parameters) const;
 
  private:
-  bool has_format(const std::function<bool(DataFormat)>& test) const;
-  std::shared_ptr<const Tokenizer> own_tokenizer() const;
+  bool has_format(const std::function<bool(data::DataFormat)>& test) const;
+  std::shared_ptr<const data::Tokenizer> own_tokenizer() const;
 
   ModelChoice choice_;
-  Location location_;
-  CheckpointInfo found_;
-  ModelFiles files_;
-  ModelConfig config_;
+  checkpoints::Location location_;
+  checkpoints::CheckpointInfo found_;
+  models::ModelFiles files_;
+  models::ModelConfig config_;
   std::unique_ptr<Model> model_;
 };
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
@@ -37,7 +37,8 @@ double number_difference(double expected, double actual) {
 
 double norm_of(const at::Tensor& x) { return x.to(at::kDouble).norm().item<double>(); }
 
-double tensor_difference(const ModelSpec& spec, const Shards& expected, const Shards& actual) {
+double tensor_difference(const ModelSpec& spec, const parallel::Shards& expected,
+                         const parallel::Shards& actual) {
   if (std::ssize(expected) != spec.bucket_count() || actual.size() != expected.size()) {
     return infinity;
   }
@@ -47,9 +48,9 @@ double tensor_difference(const ModelSpec& spec, const Shards& expected, const Sh
   }
   double largest = 0;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    for (const Piece& piece : bucket_pieces(spec, bucket, {})) {
-      const at::Tensor wanted = view_of(expected[bucket], piece, piece.area);
-      const double difference = norm_of(view_of(actual[bucket], piece, piece.area).sub(wanted));
+    for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, {})) {
+      const at::Tensor wanted = parallel::view_of(expected[bucket], piece, piece.area);
+      const double difference = norm_of(parallel::view_of(actual[bucket], piece, piece.area).sub(wanted));
       largest = std::max(largest, relative(difference, std::max(norm_of(wanted), whole / 1000)));
     }
   }
@@ -67,7 +68,9 @@ std::string to_string(const Differences& differences) {
 }
 
 Differences compare(const ModelSpec& spec, const Record& expected, const Record& actual) {
-  const auto tensors = [&](const Shards& a, const Shards& b) { return tensor_difference(spec, a, b); };
+  const auto tensors = [&](const parallel::Shards& a, const parallel::Shards& b) {
+    return tensor_difference(spec, a, b);
+  };
   return {.loss = largest_difference(expected.losses, actual.losses, number_difference),
           .validation_loss =
               largest_difference(expected.validation_losses, actual.validation_losses, number_difference),
@@ -76,4 +79,4 @@ Differences compare(const ModelSpec& spec, const Record& expected, const Record&
           .weights = tensors(expected.weights, actual.weights)};
 }
 
-}  // namespace braid
+}  // namespace braid::cli

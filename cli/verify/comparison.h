@@ -2,7 +2,7 @@
 
 #include "cli/verify/trial.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// The largest relative difference of each kind between two records.
 struct Differences {
@@ -21,4 +21,4 @@ std::string to_string(const Differences& differences);
 /// counts as infinitely different.
 Differences compare(const ModelSpec& spec, const Record& expected, const Record& actual);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -6,41 +6,42 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/trainer.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
-std::vector<Shards> gather_whole(std::vector<Shards> fields, const Layout& layout, Communicator& group) {
-  const Layout whole(layout.spec(), Plan{.stage_blocks = {layout.spec().block_count()}});
-  for (Shards& field : fields) {
+std::vector<parallel::Shards> gather_whole(std::vector<parallel::Shards> fields,
+                                           const parallel::Layout& layout, parallel::Communicator& group) {
+  const parallel::Layout whole(layout.spec(), parallel::Plan{.stage_blocks = {layout.spec().block_count()}});
+  for (parallel::Shards& field : fields) {
     for (at::Tensor& shard : field) {
       shard = shard.defined() ? shard.to(at::kCPU, shard.scalar_type(), false, /*copy=*/true) : shard;
     }
   }
-  reshard(fields, layout, whole, group);
+  parallel::reshard(fields, layout, whole, group);
   return fields;
 }
 
-TrainState whole_state(const Engine& engine, Communicator& group) {
+parallel::TrainState whole_state(const runtime::Engine& engine, parallel::Communicator& group) {
   return {engine.state().progress, gather_whole(engine.state().slots, engine.layout(), group)};
 }
 
-bool same_bits(const TrainState& a, const TrainState& b) {
+bool same_bits(const parallel::TrainState& a, const parallel::TrainState& b) {
   const auto same_shard = [](const at::Tensor& x, const at::Tensor& y) {
     return x.defined() && y.defined() && x.nbytes() == y.nbytes() &&
            std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0;
   };
   return a.progress == b.progress &&
-         std::ranges::equal(a.slots, b.slots, [&](const Shards& x, const Shards& y) {
+         std::ranges::equal(a.slots, b.slots, [&](const parallel::Shards& x, const parallel::Shards& y) {
            return std::ranges::equal(x, y, same_shard);
          });
 }
 
 // Uneven recompute and shares, the other placement, the ranks in any order, and offloading.
-void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key) {
+void add_options(parallel::Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key) {
   std::vector<int> counts(plan.pipeline);
   for (int stage = 0; stage < plan.pipeline; ++stage) {
     counts[stage] = static_cast<int>(
-        key.with(stage).below(layers_among(plan.blocks_of(stage), spec.block_count()).size() + 1));
+        key.with(stage).below(parallel::layers_among(plan.blocks_of(stage), spec.block_count()).size() + 1));
   }
   plan.recompute_by_stage(counts);
   plan.replica_batches.assign(plan.data, 0);
@@ -48,17 +49,18 @@ void add_options(Plan& plan, const ModelSpec& spec, int64_t batch, RandomKey key
     ++plan.replica_batches[key.with("shares").with(sample).below(plan.data)];
   }
   plan.align_to_sample_groups();
-  plan.placement = static_cast<RankPlacement>(key.with("packing").below(2));
+  plan.placement = static_cast<parallel::RankPlacement>(key.with("packing").below(2));
   std::vector<int> ranks = plan.working_ranks();
   std::ranges::sort(ranks, {}, [&](int rank) { return key.with("order").with(rank).bits(); });
-  plan.rank_order = runs_of(ranks);
+  plan.rank_order = parallel::runs_of(ranks);
   plan.offload = key.with("offload").below(2) == 0;
 }
 
 // Each is drawn by itself, so that they meet in every combination.
-void add_savings(Plan& plan, RandomKey key) {
-  plan.schedule = static_cast<Schedule>(key.with("schedule").below(std::ssize(schedule_names)));
-  if (plan.schedule == Schedule::interleaved) {
+void add_savings(parallel::Plan& plan, RandomKey key) {
+  plan.schedule =
+      static_cast<parallel::Schedule>(key.with("schedule").below(std::ssize(parallel::schedule_names)));
+  if (plan.schedule == parallel::Schedule::interleaved) {
     plan.virtual_stages = 2 + static_cast<int>(key.with("rounds").below(2));
   }
   plan.sequence_parallel = key.with("sequence").below(2) == 0;
@@ -72,8 +74,8 @@ void add_savings(Plan& plan, RandomKey key) {
 // Follows one trial through its starts, carrying the record and the last state from each to the next.
 class Recorder {
  public:
-  void follow(const Job& job, int ranks, int64_t last_step, Communicator& world) {
-    on_first_ranks(world, ranks, [&](Communicator& group) { train_until(job, last_step, group); });
+  void follow(const config::Job& job, int ranks, int64_t last_step, parallel::Communicator& world) {
+    on_first_ranks(world, ranks, [&](parallel::Communicator& group) { train_until(job, last_step, group); });
   }
 
   Record finish() && {
@@ -84,19 +86,19 @@ class Recorder {
   }
 
  private:
-  void train_until(const Job& job, int64_t last_step, Communicator& group) {
-    Reporter silent;
-    Trainer trainer(job, group, silent);
+  void train_until(const config::Job& job, int64_t last_step, parallel::Communicator& group) {
+    runtime::Reporter silent;
+    runtime::Trainer trainer(job, group, silent);
     if (trainer.step() > 0) {
       check_handover(trainer.engine(), group);
     }
     while (trainer.step() < last_step) {
-      if (std::ranges::count(job.switches, trainer.step(), &Switch::after_step) > 0) {
+      if (std::ranges::count(job.switches, trainer.step(), &config::Switch::after_step) > 0) {
         state_ = whole_state(trainer.engine(), group);
         trainer.replan();
         check_handover(trainer.engine(), group);
       }
-      const Trainer::Outcome outcome = trainer.advance();
+      const runtime::Trainer::Outcome outcome = trainer.advance();
       record_.losses.push_back(outcome.step.loss);
       record_.grad_norms.push_back(outcome.step.grad_norm);
       if (const auto& validation = outcome.validation) {
@@ -111,7 +113,7 @@ class Recorder {
     state_ = whole_state(trainer.engine(), group);
   }
 
-  void check_handover(const Engine& engine, Communicator& group) {
+  void check_handover(const runtime::Engine& engine, parallel::Communicator& group) {
     ++record_.handovers;
     if (same_bits(state_, whole_state(engine, group))) {
       ++record_.exact_handovers;
@@ -119,7 +121,7 @@ class Recorder {
   }
 
   Record record_;
-  TrainState state_;
+  parallel::TrainState state_;
 };
 
 }  // namespace
@@ -133,9 +135,9 @@ std::string to_string(const Trial& trial) {
   return text;
 }
 
-Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key) {
-  const std::vector<Plan> degrees = possible_degrees(spec, {}, ranks);
-  Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
+parallel::Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key) {
+  const std::vector<parallel::Plan> degrees = planner::possible_degrees(spec, {}, ranks);
+  parallel::Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
   plan.zero = static_cast<int>(key.with("zero").below(4));
   plan.micro_batch = plan.sample_group + key.with("micro-batch").below(ceil_div(batch, plan.data));
   plan.recompute = static_cast<double>(key.with("recompute").below(3)) / 2;
@@ -161,7 +163,8 @@ Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t bat
           {random_plan(spec, other_ranks, batch, key.with(3)), steps, true}};
 }
 
-Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scratch, Communicator& world) {
+Record run_trial(config::Job job, const Trial& trial, const std::filesystem::path& scratch,
+                 parallel::Communicator& world) {
   job.train.steps = trial.back().last_step;
   job.train.epochs.reset();
   job.checkpoint.reset();
@@ -169,12 +172,13 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
   const bool resumes = std::ranges::any_of(trial, &Leg::resumes);
   Recorder recorder;
   for (auto leg = trial.begin(); leg != trial.end();) {
-    job.parallel = PlanConstraints::exactly(leg->plan);
+    job.parallel = parallel::PlanConstraints::exactly(leg->plan);
     job.switches.clear();
     const int ranks = leg->plan.working_ranks().back() + 1;
     int64_t last_step = leg->last_step;
     for (++leg; leg != trial.end() && !leg->resumes; ++leg) {
-      job.switches.push_back({std::exchange(last_step, leg->last_step), PlanConstraints::exactly(leg->plan)});
+      job.switches.push_back(
+          {std::exchange(last_step, leg->last_step), parallel::PlanConstraints::exactly(leg->plan)});
     }
     if (resumes) {
       job.checkpoint = {.dir = scratch, .every = last_step};
@@ -187,7 +191,7 @@ Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scrat
   return std::move(recorder).finish();
 }
 
-Record run_on_one_rank(Job job, int64_t steps, Communicator& world) {
+Record run_on_one_rank(config::Job job, int64_t steps, parallel::Communicator& world) {
   job.train.steps = steps;
   job.train.epochs.reset();
   job.checkpoint.reset();
@@ -198,4 +202,4 @@ Record run_on_one_rank(Job job, int64_t steps, Communicator& world) {
   return std::move(recorder).finish();
 }
 
-}  // namespace braid
+}  // namespace braid::cli

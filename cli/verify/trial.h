@@ -5,11 +5,11 @@
 #include "parallel/train_state.h"
 #include "support/random.h"
 
-namespace braid {
+namespace braid::cli {
 
 /// A stretch of steps under one plan.
 struct Leg {
-  Plan plan;
+  parallel::Plan plan;
   int64_t last_step = 0;
   bool resumes = false;  ///< It starts from a checkpoint, not by a switch, and may have other ranks.
 };
@@ -19,7 +19,7 @@ using Trial = std::vector<Leg>;
 std::string to_string(const Trial& trial);
 
 /// Any plan that is possible on that many ranks, with uneven cuts and all.
-Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key);
+parallel::Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key);
 
 /// Starts on `ranks` ranks, switches plan, and then resumes on another number of ranks, up to `most_ranks`.
 /// There must be at least three steps.
@@ -30,18 +30,19 @@ Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t bat
 struct Record {
   std::vector<double> losses;
   std::vector<double> grad_norms;
-  std::vector<double> validation_losses;  ///< A classifier's are each followed by its accuracy.
-  std::vector<Shards> gradients;          ///< By step.
-  Shards weights;                         ///< At the end.
-  int handovers = 0;                      ///< Switches and resumes.
-  int exact_handovers = 0;                ///< Those that left the state the same, bit for bit.
+  std::vector<double> validation_losses;    ///< A classifier's are each followed by its accuracy.
+  std::vector<parallel::Shards> gradients;  ///< By step.
+  parallel::Shards weights;                 ///< At the end.
+  int handovers = 0;                        ///< Switches and resumes.
+  int exact_handovers = 0;                  ///< Those that left the state the same, bit for bit.
 };
 
 /// Collective over `world`, of which each leg uses the first ranks. Only rank 0's record is filled in. A
 /// trial that resumes keeps its checkpoints in `scratch`, which all ranks must share, and then deletes it.
-Record run_trial(Job job, const Trial& trial, const std::filesystem::path& scratch, Communicator& world);
+Record run_trial(config::Job job, const Trial& trial, const std::filesystem::path& scratch,
+                 parallel::Communicator& world);
 
 /// The run that trials are compared with: rank 0 alone, on the fastest plan that fits.
-Record run_on_one_rank(Job job, int64_t steps, Communicator& world);
+Record run_on_one_rank(config::Job job, int64_t steps, parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::cli

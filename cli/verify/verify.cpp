@@ -13,21 +13,21 @@
 #include "support/terminal.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::cli {
 namespace {
 
 class Verification {
  public:
-  Verification(Job job, const VerifyOptions& options, Communicator& world)
+  Verification(config::Job job, const VerifyOptions& options, parallel::Communicator& world)
       : job_(std::move(job)), options_(options), world_(world) {
     // So few samples that the steps cross an epoch's end, and a validation that ends in a short batch.
-    for (SourceConfig& source : job_.data.sources) {
+    for (data::SourceConfig& source : job_.data.sources) {
       source.samples = std::min(source.samples.value_or(INT64_MAX),
                                 job_.train.batch * options.steps / 2 / std::ssize(job_.data.sources) + 1);
     }
     job_.train.eval_samples = std::min(job_.train.eval_samples.value_or(INT64_MAX), job_.train.batch + 1);
     job_.train.eval_every = 2;
-    together(world, [&] { model_ = build_model(job_.model, Precision::fp64); });
+    together(world, [&] { model_ = models::build_model(job_.model, Precision::fp64); });
     scratch_ = job_.output_dir /
                ask_first_rank(world, [] { return fmt::format("verify-{:08x}", std::random_device()()); });
   }
@@ -89,10 +89,12 @@ class Verification {
   Record run(const Trial& trial) {
     say(to_string(trial));
     for (const Leg& leg : trial) {
-      const Layout layout(model_->spec(), leg.plan);
+      const parallel::Layout layout(model_->spec(), leg.plan);
       if (world_.rank() == 0) {
-        verify_program(layout, compile(layout, leg.plan.micro_batch_count(job_.train.batch), Purpose::train),
-                       job_.train.batch);
+        parallel::verify_program(
+            layout,
+            parallel::compile(layout, leg.plan.micro_batch_count(job_.train.batch), parallel::Purpose::train),
+            job_.train.batch);
       }
     }
     return run_trial(job_, trial, scratch_, world_);
@@ -109,9 +111,9 @@ class Verification {
     }
   }
 
-  Job job_;
+  config::Job job_;
   VerifyOptions options_;
-  Communicator& world_;
+  parallel::Communicator& world_;
   std::unique_ptr<Model> model_;
   std::filesystem::path scratch_;
   int failures_ = 0;
@@ -119,8 +121,9 @@ class Verification {
 
 }  // namespace
 
-void verify(Job job, const VerifyOptions& options, Communicator& world) {
-  const Precision fastest = claim_resources(place_ranks(job.train.device, world)).fastest_precision;
+void verify(config::Job job, const VerifyOptions& options, parallel::Communicator& world) {
+  const Precision fastest =
+      runtime::claim_resources(runtime::place_ranks(job.train.device, world)).fastest_precision;
   const bool in_fp16 = fastest == Precision::fp16 || job.train.precision == Precision::fp16;
   const Precision narrow = in_fp16 ? Precision::fp16 : Precision::bf16;
   Verification verification(std::move(job), options, world);
@@ -130,4 +133,4 @@ void verify(Job job, const VerifyOptions& options, Communicator& world) {
   verification.conclude();
 }
 
-}  // namespace braid
+}  // namespace braid::cli

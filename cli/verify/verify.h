@@ -3,7 +3,7 @@
 #include "config/schema/job.h"
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::cli {
 
 struct VerifyOptions {
   int trials = 3;
@@ -13,6 +13,6 @@ struct VerifyOptions {
 
 /// Checks that a job's result does not depend on the plan, by running its first steps under random plans
 /// on `world` and on one rank. Collective. Rank 0 prints each result, and any difference is an error.
-void verify(Job job, const VerifyOptions& options, Communicator& world);
+void verify(config::Job job, const VerifyOptions& options, parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::cli

@@ -9,7 +9,7 @@
 #include "models/families.h"
 #include "support/text.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 constexpr const char* total_key = "train_batch_size";
@@ -35,18 +35,19 @@ int64_t replicas_on(int ranks, ConfigTranslator& translator) {
 
 bool has_batch_norm(const ConfigTranslator& translator) {
   std::string name = translator.job_word("model.family");
-  for (const auto& [preset, model] : presets()) {
+  for (const auto& [preset, model] : models::presets()) {
     if (name.empty() && preset == translator.job_word("model.preset")) {
       name = model.family;
     }
   }
-  return std::ranges::count(family_names(), name) > 0 && family_named(name).find_key("norm_group") != nullptr;
+  return std::ranges::count(models::family_names(), name) > 0 &&
+         models::family_named(name).find_key("norm_group") != nullptr;
 }
 
 // A micro-batch that shrinks as ranks join must not split BatchNorm's groups.
 void put_derived_micro_batch(ConfigTranslator& translator, int64_t size, const char* cause) {
   const int64_t group = translator.job_count("model.norm_group")
-                            .value_or(has_batch_norm(translator) ? ModelConfig().norm_group : 1);
+                            .value_or(has_batch_norm(translator) ? models::ModelConfig().norm_group : 1);
   translator.put("parallel.micro_batch", std::max(size, group), cause);
 }
 
@@ -239,4 +240,4 @@ void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_in
   }
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

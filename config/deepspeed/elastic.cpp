@@ -5,7 +5,7 @@
 #include <numeric>
 #include <set>
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 // Each has more divisors than any smaller number. DeepSpeed goes no further.
@@ -60,4 +60,4 @@ ElasticBatch elastic_batch(const Elasticity& rules) {
   return batch;
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

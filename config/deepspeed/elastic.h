@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 
 struct Elasticity {
   std::vector<int64_t> micro_batches;  ///< None may be larger than a node's part of `max_batch`.
@@ -25,4 +25,4 @@ struct ElasticBatch {
 /// suits the most numbers of devices.
 ElasticBatch elastic_batch(const Elasticity& rules);
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

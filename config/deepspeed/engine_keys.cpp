@@ -1,7 +1,7 @@
 // How a step is run: precision, parallelism, checkpoints and printing.
 #include "config/deepspeed/sections.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 using namespace std::string_literals;
@@ -127,12 +127,12 @@ void translate_parallelism(ConfigTranslator& translator) {
   }
   for (const char* key :
        {"tensor_parallel.tp.tp_size", "tensor_parallel.tp_size", "tensor_parallel.autotp_size"}) {
-    if (const auto size = translator.integer(key, 0, rank_limit);
+    if (const auto size = translator.integer(key, 0, parallel::rank_limit);
         size > 0 && translator.flag("tensor_parallel.enabled") != false) {
       translator.put("parallel.tensor", size, key);
     }
   }
-  translator.put("parallel.pipeline", translator.integer("pipeline.stages", 1, rank_limit),
+  translator.put("parallel.pipeline", translator.integer("pipeline.stages", 1, parallel::rank_limit),
                  "pipeline.stages");
   translate_offload(translator);
   translate_recompute(translator);
@@ -154,4 +154,4 @@ void translate_printing(ConfigTranslator& translator) {
   translator.put("output.breakdown", translator.flag("wall_clock_breakdown"), "wall_clock_breakdown");
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -8,7 +8,7 @@
 
 #include "support/text.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 constexpr int max_nesting = 64;
@@ -271,4 +271,4 @@ Settings parse_hjson(const std::string& text, const std::string& source) {
   return Parser(text, source).parse();
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

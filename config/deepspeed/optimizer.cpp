@@ -1,7 +1,7 @@
 // DeepSpeed's "optimizer" section.
 #include "config/deepspeed/sections.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 using namespace std::string_literals;
@@ -116,4 +116,4 @@ void translate_optimizer(ConfigTranslator& translator) {
   }
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

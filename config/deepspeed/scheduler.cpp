@@ -5,7 +5,7 @@
 #include "config/deepspeed/sections.h"
 #include "config/schema/keys.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 using namespace std::string_literals;
@@ -234,4 +234,4 @@ void translate_scheduler(ConfigTranslator& translator) {
   }
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -4,7 +4,7 @@
 #include "config/deepspeed/translator.h"
 #include "config/schema/job.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 
 void warn_of_unknown_keys(ConfigTranslator& translator);
 /// Throws for a feature that Braid lacks, and that would change the result.
@@ -21,4 +21,4 @@ void translate_printing(ConfigTranslator& translator);
 /// Adds a note for the known keys that none of the functions above has read.
 void report_untranslated_keys(ConfigTranslator& translator);
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -5,7 +5,7 @@
 #include "config/schema/keys.h"
 #include "config/toml/toml.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 // `remover` names the source that removed the keys that `after` lacks.
@@ -72,4 +72,4 @@ Translation translate(const JobSources& sources, const StartupInfo& startup_info
   return translation;
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -4,7 +4,7 @@
 
 #include "config/schema/job.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 
 /// In rising precedence.
 struct JobSources {
@@ -23,4 +23,4 @@ struct Translation {
 
 Translation translate(const JobSources& sources, const StartupInfo& startup_info);
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -6,7 +6,7 @@
 #include "config/toml/toml.h"
 #include "support/text.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 const Setting* find(const Settings& settings, const std::string& key) {
@@ -167,4 +167,4 @@ std::string ConfigTranslator::job_word(const std::string& job_key) const {
   return word_of(in_job(job_key)).value_or("");
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -5,7 +5,7 @@
 
 #include "config/toml/settings.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 
 /// A DeepSpeed config as it is translated: which of its keys have been read, and the job's settings so
 /// far. Keys are dotted on both sides.
@@ -74,4 +74,4 @@ class ConfigTranslator {
   std::set<std::string> read_;
 };
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -5,7 +5,7 @@
 #include "config/schema/keys.h"
 #include "support/text.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 // DeepSpeed's keys, by section. A known key that is never read is a performance hint. The contents of a key
@@ -211,4 +211,4 @@ void report_untranslated_keys(ConfigTranslator& translator) {
   }
 }
 
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -9,7 +9,7 @@
 #include "support/files.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 namespace fs = std::filesystem;
@@ -17,18 +17,20 @@ namespace fs = std::filesystem;
 constexpr const char* formats_with_records =
     R"(format = "jsonl", "json", "csv", "tsv", "parquet" or "arrow")";
 
-bool has_images(DataFormat format) { return format == DataFormat::cifar10 || format == DataFormat::cifar100; }
+bool has_images(data::DataFormat format) {
+  return format == data::DataFormat::cifar10 || format == data::DataFormat::cifar100;
+}
 
 template <class Value>
-auto in_corpus(Value CorpusConfig::* member) {
+auto in_corpus(Value data::CorpusConfig::* member) {
   return [member](auto& source) -> auto& { return source.corpus.*member; };
 }
 
-auto in_fields(std::optional<std::string> FieldNames::* member) {
+auto in_fields(std::optional<std::string> data::FieldNames::* member) {
   return [member](auto& source) -> auto& { return source.corpus.fields.*member; };
 }
 
-std::optional<std::string> paths_text(const Paths& paths) {
+std::optional<std::string> paths_text(const data::Paths& paths) {
   if (paths.empty()) {
     return std::nullopt;
   }
@@ -67,30 +69,30 @@ struct ChatTemplateValue : PlainValue {
 };
 
 // A custom format overrides a built-in one of the same name.
-void read_format(const Section& section, const ModelConfig& model, SourceConfig& source) {
-  std::vector<std::string> names(data_format_names.begin(), data_format_names.end());
-  for (const CustomData& format : custom_formats()) {
+void read_format(const Section& section, const models::ModelConfig& model, data::SourceConfig& source) {
+  std::vector<std::string> names(data::data_format_names.begin(), data::data_format_names.end());
+  for (const CustomData& format : data::custom_formats()) {
     names.push_back(format.name);
   }
   const std::optional<std::string> name = section.choice("format", names);
-  if (const auto custom = std::ranges::find(custom_formats(), name, &CustomData::name);
-      custom != custom_formats().end()) {
-    source.corpus.format = DataFormat::custom;
+  if (const auto custom = std::ranges::find(data::custom_formats(), name, &CustomData::name);
+      custom != data::custom_formats().end()) {
+    source.corpus.format = data::DataFormat::custom;
     source.custom_format = custom->name;
     source.options = read_options(section, custom->options);
     return;
   }
-  const bool can_be_detected = section.has("train") && is_text(family_named(model.family).task);
-  const DataFormat format = source.corpus.format =
-      !name && can_be_detected
-          ? detect_format(section.paths("train"), section.has("dtype"))
-          : section.required("format", section.choice_of<DataFormat>("format", data_format_names));
-  const Task task = family_named(model.family).task;
+  const bool can_be_detected = section.has("train") && is_text(models::family_named(model.family).task);
+  const data::DataFormat format = source.corpus.format =
+      !name && can_be_detected ? data::detect_format(section.paths("train"), section.has("dtype"))
+                               : section.required("format", section.choice_of<data::DataFormat>(
+                                                                "format", data::data_format_names));
+  const Task task = models::family_named(model.family).task;
   if (task == Task::custom) {
     throw section.reject("format",
                          fmt::format("the {} model needs a format of its program's own", model.family));
   }
-  if (format != DataFormat::synthetic && has_images(format) == is_text(task)) {
+  if (format != data::DataFormat::synthetic && has_images(format) == is_text(task)) {
     throw section.reject(
         "format",
         fmt::format("the {} model needs {}", model.family,
@@ -98,23 +100,23 @@ void read_format(const Section& section, const ModelConfig& model, SourceConfig&
   }
 }
 
-std::string format_text(const SourceConfig& source) {
-  return source.corpus.format == DataFormat::custom ? source.custom_format
-                                                    : format_name(source.corpus.format);
+std::string format_text(const data::SourceConfig& source) {
+  return source.corpus.format == data::DataFormat::custom ? source.custom_format
+                                                          : data::format_name(source.corpus.format);
 }
 
-void read_training_files(const Section& section, const std::string& key, SourceConfig& source) {
-  if (source.corpus.format == DataFormat::synthetic) {
+void read_training_files(const Section& section, const std::string& key, data::SourceConfig& source) {
+  if (source.corpus.format == data::DataFormat::synthetic) {
     return;
   }
-  if (source.corpus.format != DataFormat::custom) {
+  if (source.corpus.format != data::DataFormat::custom) {
     section.require(key);
   }
   source.train = section.paths(key);
 }
 
-void read_validation(const Section& section, const std::string& key, SourceConfig& source) {
-  if (source.corpus.format != DataFormat::synthetic &&
+void read_validation(const Section& section, const std::string& key, data::SourceConfig& source) {
+  if (source.corpus.format != data::DataFormat::synthetic &&
       (section.has_string(key) || section.has_strings(key))) {
     source.validation = section.paths(key);
   } else {
@@ -122,55 +124,55 @@ void read_validation(const Section& section, const std::string& key, SourceConfi
   }
 }
 
-std::string validation_text(const SourceConfig& source) {
+std::string validation_text(const data::SourceConfig& source) {
   return paths_text(source.validation).value_or(fmt::to_string(source.validation_fraction));
 }
 
 }  // namespace
 
-JobKeys<DataConfig> data_keys(const ModelConfig& model) {
+JobKeys<data::DataConfig> data_keys(const models::ModelConfig& model) {
   const IntegerValue token_id(0, std::max<int64_t>(0, model.vocab - 1));
   return {
       {.name = "shuffle",
-       .value = {&DataConfig::shuffle, FlagValue()},
+       .value = {&data::DataConfig::shuffle, FlagValue()},
        .help = "Shuffle the samples in each epoch",
        .manifest = InManifest::always,
        .resume = ResumeRule::needs_allow_data},
       {.name = "tokenizer",
-       .value = {&DataConfig::tokenizer, TokenizerValue()},
+       .value = {&data::DataConfig::tokenizer, TokenizerValue()},
        .help = "A tokenizer file or folder",
        .default_note = "that of model.from, or bytes",
        .path = PathKind::path,
        .resume = ResumeRule::no_effect},
       {.name = "end_token",
-       .value = {&DataConfig::end_token, token_id},
+       .value = {&data::DataConfig::end_token, token_id},
        .help = "The id of the end-of-text (EOS) token",
        .default_note = "the tokenizer's",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "mask_token",
-       .value = {&DataConfig::mask_token, token_id},
+       .value = {&data::DataConfig::mask_token, token_id},
        .help = "The id of the mask token",
        .default_note = "the tokenizer's",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "mask_rate",
-       .value = {&DataConfig::mask_rate, NumberValue({1e-6, 0.9})},
+       .value = {&data::DataConfig::mask_rate, NumberValue({1e-6, 0.9})},
        .help = "The share of tokens masked for BERT, RoBERTa and T5",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "span_length",
-       .value = {&DataConfig::span_length, NumberValue({1, 1e6})},
+       .value = {&data::DataConfig::span_length, NumberValue({1, 1e6})},
        .help = "The mean length of T5's masked spans",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "augment",
-       .value = {&DataConfig::augment, FlagValue()},
+       .value = {&data::DataConfig::augment, FlagValue()},
        .help = "Randomly crop and flip training images",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "cache",
-       .value = {&DataConfig::cache, PathValue()},
+       .value = {&data::DataConfig::cache, PathValue()},
        .help = "The folder for tokenized text",
        .default_note = "~/.cache/braid/data",
        .path = PathKind::per_node,
@@ -180,21 +182,21 @@ JobKeys<DataConfig> data_keys(const ModelConfig& model) {
 }
 
 // A resume also compares the samples themselves, and needs `--allow-change data` if any key has changed them.
-JobKeys<SourceConfig> source_keys(const ModelConfig& model) {
+JobKeys<data::SourceConfig> source_keys(const models::ModelConfig& model) {
   return {
       {.name = "samples",
-       .value = {&SourceConfig::samples, IntegerValue(1)},
+       .value = {&data::SourceConfig::samples, IntegerValue(1)},
        .help = "Train on only the first N samples",
        .default_note = "all; 4096 if synthetic",
        .manifest = InManifest::always,
        .resume = ResumeRule::branches},
       {.name = "weight",
-       .value = {&SourceConfig::weight, NumberValue({1e-12, 1e18})},
+       .value = {&data::SourceConfig::weight, NumberValue({1e-12, 1e18})},
        .help = "A corpus's share of a mix",
        .manifest = InManifest::always,
        .resume = ResumeRule::branches},
       {.name = "format",
-       .value = {[&model](const Section& section, const std::string& /*key*/, SourceConfig& source) {
+       .value = {[&model](const Section& section, const std::string& /*key*/, data::SourceConfig& source) {
                    read_format(section, model, source);
                  },
                  format_text},
@@ -203,73 +205,74 @@ JobKeys<SourceConfig> source_keys(const ModelConfig& model) {
        .manifest = InManifest::always,
        .resume = ResumeRule::branches},
       {.name = "dtype",
-       .value = {in_corpus(&CorpusConfig::dtype), TokenTypeValue()},
+       .value = {in_corpus(&data::CorpusConfig::dtype), TokenTypeValue()},
        .help = "The integer type of a token file without llm.c's header",
        .default_note = "from the header",
        .manifest = InManifest::always,
        .resume = ResumeRule::branches},
       {.name = "text_field",
-       .value = {in_fields(&FieldNames::text), TextValue()},
+       .value = {in_fields(&data::FieldNames::text), TextValue()},
        .help = "The field that holds a document",
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "prompt_field",
-       .value = {in_fields(&FieldNames::prompt), TextValue()},
+       .value = {in_fields(&data::FieldNames::prompt), TextValue()},
        .help = "The field that holds a prompt",
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "completion_field",
-       .value = {in_fields(&FieldNames::completion), TextValue()},
+       .value = {in_fields(&data::FieldNames::completion), TextValue()},
        .help = "The field that holds a completion",
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "messages_field",
-       .value = {in_fields(&FieldNames::messages), TextValue()},
+       .value = {in_fields(&data::FieldNames::messages), TextValue()},
        .help = "The field that holds a chat's messages",
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "role_field",
-       .value = {in_fields(&FieldNames::role), TextValue()},
+       .value = {in_fields(&data::FieldNames::role), TextValue()},
        .help = "The field that holds a message's role",
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "content_field",
-       .value = {in_fields(&FieldNames::content), TextValue()},
+       .value = {in_fields(&data::FieldNames::content), TextValue()},
        .help = "The field that holds a message's content",
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "chat_template",
-       .value = {in_corpus(&CorpusConfig::chat_template), ChatTemplateValue()},
+       .value = {in_corpus(&data::CorpusConfig::chat_template), ChatTemplateValue()},
        .help = "The chat template",
        .default_note = "the tokenizer's",
        .path = PathKind::path,
        .manifest = InManifest::never,  // `record_data` records one for the whole job.
        .resume = ResumeRule::no_effect},
       {.name = "pack",
-       .value = {in_corpus(&CorpusConfig::pack), FlagValue()},
+       .value = {in_corpus(&data::CorpusConfig::pack), FlagValue()},
        .help = "Pack documents end to end into samples",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "overlong",
-       .value = {in_corpus(&CorpusConfig::overlong),
-                 ChoiceValue<Overlong>{{"cut", Overlong::cut}, {"drop", Overlong::drop}}},
+       .value = {in_corpus(&data::CorpusConfig::overlong),
+                 ChoiceValue<data::Overlong>{{"cut", data::Overlong::cut}, {"drop", data::Overlong::drop}}},
        .help = "Truncate a sample that is too long",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "labels",
-       .value = {in_corpus(&CorpusConfig::coarse_labels),
+       .value = {in_corpus(&data::CorpusConfig::coarse_labels),
                  ChoiceValue<bool>{{"fine", false}, {"coarse", true}}},
        .help = "CIFAR-100's label set",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
       {.name = "train",
-       .value = {read_training_files, [](const SourceConfig& source) { return paths_text(source.train); }},
+       .value = {read_training_files,
+                 [](const data::SourceConfig& source) { return paths_text(source.train); }},
        .help = "The training files",
        .default_note = "required",
        .path = PathKind::path,
@@ -284,12 +287,12 @@ JobKeys<SourceConfig> source_keys(const ModelConfig& model) {
 }
 
 std::vector<std::string> source_key_names() {
-  const ModelConfig any_model;
+  const models::ModelConfig any_model;
   std::vector<std::string> names;
-  for (const JobKey<SourceConfig>& key : source_keys(any_model)) {
+  for (const JobKey<data::SourceConfig>& key : source_keys(any_model)) {
     names.push_back(key.name);
   }
-  for (const CustomData& format : custom_formats()) {
+  for (const CustomData& format : data::custom_formats()) {
     for (const auto& [key, value] : format.options.values) {
       names.push_back(key);
     }
@@ -300,15 +303,15 @@ std::vector<std::string> source_key_names() {
 namespace {
 
 // `own` has only the keys in the corpus's own table. Those that it inherits from [data] need not apply to it.
-void refuse_keys_of_other_formats(const Section& own, const SourceConfig& source) {
-  const DataFormat format = source.corpus.format;
-  own.refuse_unless(format == DataFormat::tokens || format == DataFormat::synthetic ||
+void refuse_keys_of_other_formats(const Section& own, const data::SourceConfig& source) {
+  const data::DataFormat format = source.corpus.format;
+  own.refuse_unless(format == data::DataFormat::tokens || format == data::DataFormat::synthetic ||
                         source.options.values.contains("dtype"),
                     "dtype", R"(format = "tokens")");
-  if (format == DataFormat::synthetic) {
+  if (format == data::DataFormat::synthetic) {
     return;
   }
-  for (const CustomData& custom : custom_formats()) {
+  for (const CustomData& custom : data::custom_formats()) {
     for (const auto& [key, value] : custom.options.values) {
       own.refuse_unless(source.options.values.contains(key), key,
                         fmt::format("format = \"{}\"", custom.name));
@@ -316,9 +319,9 @@ void refuse_keys_of_other_formats(const Section& own, const SourceConfig& source
   }
   for (const char* key : {"text_field", "prompt_field", "completion_field", "messages_field", "role_field",
                           "content_field", "chat_template", "pack", "overlong"}) {
-    own.refuse_unless(has_records(format), key, formats_with_records);
+    own.refuse_unless(data::has_records(format), key, formats_with_records);
   }
-  own.refuse_unless(format == DataFormat::cifar100, "labels", R"(format = "cifar100")");
+  own.refuse_unless(format == data::DataFormat::cifar100, "labels", R"(format = "cifar100")");
 }
 
 void refuse_keys_of_other_tasks(const Section& section, Task task) {
@@ -330,19 +333,20 @@ void refuse_keys_of_other_tasks(const Section& section, Task task) {
   section.refuse_unless(is_text(task), "tokenizer", "text models");
 }
 
-SourceConfig read_source(const Section& section, const ModelConfig& model) {
-  SourceConfig source;
+data::SourceConfig read_source(const Section& section, const models::ModelConfig& model) {
+  data::SourceConfig source;
   read_keys(section, source_keys(model), source);
   return source;
 }
 
-std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& file, const ModelConfig& model) {
+std::vector<data::SourceConfig> read_mix(const Settings& settings, const fs::path& file,
+                                         const models::ModelConfig& model) {
   const Section shared(settings, "data", file);
   if (shared.has("train") || shared.has_string("validation") || shared.has_strings("validation")) {
     throw shared.reject(shared.has("train") ? "train" : "validation",
                         "the job has a mix; move it to one of the [[data.mix]] tables");
   }
-  std::vector<SourceConfig> sources;
+  std::vector<data::SourceConfig> sources;
   while (true) {
     const std::string name = fmt::format("data.mix.{}", sources.size() + 1);
     if (!settings.contains(name)) {
@@ -359,8 +363,9 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
     refuse_keys_of_other_formats({settings, name, file},
                                  sources.emplace_back(read_source({merged, name, file}, model)));
   }
-  if (std::ranges::any_of(sources, [](const SourceConfig& source) { return source.weight.has_value(); })) {
-    for (SourceConfig& source : sources) {
+  if (std::ranges::any_of(sources,
+                          [](const data::SourceConfig& source) { return source.weight.has_value(); })) {
+    for (data::SourceConfig& source : sources) {
       source.weight = source.weight.value_or(1);
     }
   }
@@ -372,7 +377,7 @@ std::vector<SourceConfig> read_mix(const Settings& settings, const fs::path& fil
 
 bool has_tokenizer(const fs::path& folder) {
   const auto has = [&](const char* name) { return !is_absent(folder / name); };
-  return std::ranges::any_of(tokenizer_file_names, has) || has("tokenizer_config.json");
+  return std::ranges::any_of(data::tokenizer_file_names, has) || has("tokenizer_config.json");
 }
 
 }  // namespace
@@ -391,15 +396,15 @@ std::optional<fs::path> named_tokenizer(const Section& data) {
   return path;
 }
 
-DataConfig read_data(const Settings& settings, const fs::path& file, const Job& job) {
+data::DataConfig read_data(const Settings& settings, const fs::path& file, const Job& job) {
   const Section section(settings, "data", file);
-  DataConfig data{.is_tokenizer_given = section.has("tokenizer"),
-                  .cache = user_cache("data").value_or(job.output_dir / "cache")};
+  data::DataConfig data{.is_tokenizer_given = section.has("tokenizer"),
+                        .cache = user_cache("data").value_or(job.output_dir / "cache")};
   if (!data.is_tokenizer_given && job.model_folder && has_tokenizer(*job.model_folder)) {
     data.tokenizer = job.model_folder;
   }
   read_keys(section, data_keys(job.model), data);
-  refuse_keys_of_other_tasks(section, family_named(job.model.family).task);
+  refuse_keys_of_other_tasks(section, models::family_named(job.model.family).task);
   section.refuse_unless(false, "weight", "a corpus of a [[data.mix]]");
   if (section.has("mix")) {
     data.sources = read_mix(settings, file, job.model);
@@ -414,7 +419,7 @@ void record_data(SettingTexts& texts, const Job& job) {
   record_keys(texts, "data", data_keys(job.model), job.data);
   const bool is_mix = job.data.sources.size() > 1;
   for (size_t index = 0; index < job.data.sources.size(); ++index) {
-    SourceConfig source = job.data.sources[index];
+    data::SourceConfig source = job.data.sources[index];
     if (!is_mix) {
       source.weight.reset();
     }
@@ -428,4 +433,4 @@ void record_data(SettingTexts& texts, const Job& job) {
   texts.insert(job.data_as_given.begin(), job.data_as_given.end());
 }
 
-}  // namespace braid
+}  // namespace braid::config

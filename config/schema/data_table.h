@@ -4,12 +4,12 @@
 #include "config/schema/job.h"
 #include "config/schema/job_key.h"
 
-namespace braid {
+namespace braid::config {
 
 /// The keys that only [data] itself may have.
-JobKeys<DataConfig> data_keys(const ModelConfig& model);
+JobKeys<data::DataConfig> data_keys(const models::ModelConfig& model);
 /// The keys of one corpus, in [data] or in a [[data.mix]]. `model` must outlive them.
-JobKeys<SourceConfig> source_keys(const ModelConfig& model);
+JobKeys<data::SourceConfig> source_keys(const models::ModelConfig& model);
 /// The names of those, and of the keys that a user's formats add.
 std::vector<std::string> source_key_names();
 
@@ -17,9 +17,9 @@ std::vector<std::string> source_key_names();
 std::optional<std::filesystem::path> named_tokenizer(const Section& data);
 
 /// Of `job`, it needs the model, the model's folder and the output folder.
-DataConfig read_data(const Settings& settings, const std::filesystem::path& file, const Job& job);
+data::DataConfig read_data(const Settings& settings, const std::filesystem::path& file, const Job& job);
 
 /// Adds what a manifest records of the job's data.
 void record_data(SettingTexts& texts, const Job& job);
 
-}  // namespace braid
+}  // namespace braid::config

@@ -12,7 +12,7 @@
 #include "support/files.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 TrainConfig read_train(const Section& section, JobUse use) {
@@ -41,17 +41,17 @@ OptimizerConfig read_optimizer(const Section& section, bool is_pretrained) {
   return optimizer;
 }
 
-std::optional<CheckpointConfig> read_checkpoint(const Section& section,
-                                                const std::filesystem::path& output_dir) {
+std::optional<checkpoints::CheckpointConfig> read_checkpoint(const Section& section,
+                                                             const std::filesystem::path& output_dir) {
   CheckpointTable table;
   table.dir = output_dir / "checkpoints";
   // If a folder that the user has chosen is not shared, a mount is probably missing.
   if (section.has("dir")) {
-    table.storage = CheckpointStorage::shared;
+    table.storage = checkpoints::CheckpointStorage::shared;
   }
   read_keys(section, checkpoint_keys(), table);
   section.refuse_unless(table.shared_dir.has_value(), "shared_every", "a job with checkpoint.shared_dir");
-  return table.enabled ? std::optional<CheckpointConfig>(table) : std::nullopt;
+  return table.enabled ? std::optional<checkpoints::CheckpointConfig>(table) : std::nullopt;
 }
 
 std::optional<std::filesystem::path> profile_cache() {
@@ -62,14 +62,14 @@ std::optional<std::filesystem::path> profile_cache() {
 }
 
 // A local folder of that name takes precedence.
-std::optional<HubModel> hub_model_of(const Section& section) {
+std::optional<models::HubModel> hub_model_of(const Section& section) {
   const auto folder = section.path("from");
   const std::string name = section.text("from").value_or("");
-  if (!folder || !is_absent(*folder) || !is_hub_name(name)) {
+  if (!folder || !is_absent(*folder) || !models::is_hub_name(name)) {
     return std::nullopt;
   }
   try {
-    return fetch_hub_model(name);
+    return models::fetch_hub_model(name);
   } catch (const Error& error) {
     if (error.status() != ExitStatus::bad_input) {
       throw;
@@ -93,8 +93,8 @@ PathKind path_kind(const std::string& key, const Job& job) {
   };
   const bool is_model_path =
       key.starts_with("model.") && (name == "from" || name == "weights" || declares_path(job.model.options));
-  const bool is_data_path = key.starts_with("data.") &&
-                            std::ranges::any_of(job.data.sources, declares_path, &SourceConfig::options);
+  const bool is_data_path = key.starts_with("data.") && std::ranges::any_of(job.data.sources, declares_path,
+                                                                            &data::SourceConfig::options);
   return is_model_path || is_data_path ? PathKind::path : PathKind::not_a_path;
 }
 
@@ -181,4 +181,4 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   return job;
 }
 
-}  // namespace braid
+}  // namespace braid::config

@@ -14,7 +14,7 @@
 #include "models/config.h"
 #include "models/hugging_face/hub/hub.h"
 
-namespace braid {
+namespace braid::config {
 
 /// What is known of a run only after the rendezvous.
 struct StartupInfo {
@@ -25,18 +25,18 @@ struct StartupInfo {
 };
 
 struct Job {
-  ModelConfig model;
+  models::ModelConfig model;
   std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder.
-  std::optional<HubModel> hub_model;                  ///< If that folder is a download.
+  std::optional<models::HubModel> hub_model;          ///< If that folder is a download.
   std::optional<std::filesystem::path> initial_weights;
-  DataConfig data;
+  data::DataConfig data;
   SettingTexts data_as_given;  ///< The keys of [data] that manifests record in the job's own spelling.
   TrainConfig train;
   OptimizerConfig optimizer;
   ScheduleConfig lr_schedule;
-  PlanConstraints parallel;
+  parallel::PlanConstraints parallel;
   std::vector<Switch> switches;  ///< In order of their steps.
-  std::optional<CheckpointConfig> checkpoint;
+  std::optional<checkpoints::CheckpointConfig> checkpoint;
   std::filesystem::path output_dir;
   std::optional<int64_t> trace_step;
   int64_t print_every = 0;  ///< In steps. Zero goes by the clock.
@@ -54,4 +54,4 @@ void apply_assignments(Settings& settings, const std::vector<std::string>& assig
 /// A `model.from` that is a name on the Hub has its config and tokenizer downloaded.
 Job job_from(const Settings& given, const std::filesystem::path& file, JobUse use = JobUse::train);
 
-}  // namespace braid
+}  // namespace braid::config

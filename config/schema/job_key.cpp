@@ -1,6 +1,6 @@
 #include "config/schema/job_key.h"
 
-namespace braid {
+namespace braid::config {
 
 std::optional<std::array<double, 2>> NumberPairValue::read(const Section& section,
                                                            const std::string& key) const {
@@ -21,4 +21,4 @@ std::optional<std::string> PathValue::text(const std::optional<std::filesystem::
   return std::filesystem::absolute(*path).lexically_normal().string();
 }
 
-}  // namespace braid
+}  // namespace braid::config

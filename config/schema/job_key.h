@@ -9,7 +9,7 @@
 
 #include "config/toml/settings.h"
 
-namespace braid {
+namespace braid::config {
 
 /// What happens if a key differs between a job and the checkpoint that it resumes.
 enum class ResumeRule {
@@ -230,4 +230,4 @@ void record_keys(SettingTexts& texts, const std::string& table, const JobKeys<Co
   }
 }
 
-}  // namespace braid
+}  // namespace braid::config

@@ -10,7 +10,7 @@
 #include "parallel/plan/plan_fields.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 std::string table_of(const std::string& key) { return key.substr(0, key.rfind('.')); }
@@ -66,7 +66,7 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
         {"data.mix", source_key_names()},
     };
     tables["data"].emplace_back("mix");
-    for (const PlanField& field : plan_fields()) {
+    for (const parallel::PlanField& field : parallel::plan_fields()) {
       tables["parallel"].emplace_back(field.name);
     }
     for (const auto& [key, entry] : job_schema()) {
@@ -115,4 +115,4 @@ void check_keys(const Settings& settings) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::config

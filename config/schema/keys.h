@@ -5,7 +5,7 @@
 
 #include "config/toml/settings.h"
 
-namespace braid {
+namespace braid::config {
 
 /// Every key that a job may have, by table.
 const std::map<std::string, std::vector<std::string>>& job_keys();
@@ -19,4 +19,4 @@ std::string nearest_key(const std::string& key, const std::set<std::string>& kno
 /// Throws bad input for the first unknown key or table, and suggests a known one.
 void check_keys(const Settings& settings);
 
-}  // namespace braid
+}  // namespace braid::config

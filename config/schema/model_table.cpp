@@ -10,43 +10,49 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 // Reads a key that the table has, by its declared type.
 struct ModelValueReader {
   template <class Value>
-  ModelValue present(const std::optional<Value>& value) const {
+  models::ModelValue present(const std::optional<Value>& value) const {
     return section.required(key, value);
   }
 
-  ModelValue operator()(const ModelKey::Integer& type) const {
+  models::ModelValue operator()(const models::ModelKey::Integer& type) const {
     return present(section.integer(key, type.min, type.max));
   }
-  ModelValue operator()(const ModelKey::Real& type) const {
+  models::ModelValue operator()(const models::ModelKey::Real& type) const {
     return present(section.number(key, {type.min, type.max}));
   }
-  ModelValue operator()(const ModelKey::Flag& /*type*/) const { return present(section.flag(key)); }
-  ModelValue operator()(const ModelKey::Choice& type) const {
+  models::ModelValue operator()(const models::ModelKey::Flag& /*type*/) const {
+    return present(section.flag(key));
+  }
+  models::ModelValue operator()(const models::ModelKey::Choice& type) const {
     return present(section.choice(key, type.names));
   }
-  ModelValue operator()(const ModelKey::IntegerList& /*type*/) const {
+  models::ModelValue operator()(const models::ModelKey::IntegerList& /*type*/) const {
     return present(section.integers<int64_t>(key, 1));
   }
-  ModelValue operator()(const ModelKey::Text& /*type*/) const { return present(section.text(key)); }
-  ModelValue operator()(const ModelKey::Path& /*type*/) const { return present(section.path(key)); }
+  models::ModelValue operator()(const models::ModelKey::Text& /*type*/) const {
+    return present(section.text(key));
+  }
+  models::ModelValue operator()(const models::ModelKey::Path& /*type*/) const {
+    return present(section.path(key));
+  }
 
   const Section& section;
   const std::string& key;
 };
 
 // It throws if the table lacks the key.
-void read_model_key(const Section& section, const ModelKey& key, ModelConfig& model) {
+void read_model_key(const Section& section, const models::ModelKey& key, models::ModelConfig& model) {
   key.field.set(model, std::visit(ModelValueReader{section, key.name}, key.type));
 }
 
 // A key's value as a manifest has it. It is empty if there is nothing to write.
-std::string model_value_text(const ModelKey& key, const ModelValue& value) {
+std::string model_value_text(const models::ModelKey& key, const models::ModelValue& value) {
   return std::visit(
       [&]<class Type>(const Type& given) -> std::string {
         if constexpr (std::is_same_v<Type, std::monostate>) {
@@ -54,7 +60,8 @@ std::string model_value_text(const ModelKey& key, const ModelValue& value) {
         } else if constexpr (std::is_same_v<Type, std::filesystem::path>) {
           return given.empty() ? "" : fmt::format("{:?}", std::filesystem::absolute(given).string());
         } else if constexpr (std::is_same_v<Type, std::string>) {
-          return std::holds_alternative<ModelKey::Choice>(key.type) ? given : fmt::format("{:?}", given);
+          return std::holds_alternative<models::ModelKey::Choice>(key.type) ? given
+                                                                            : fmt::format("{:?}", given);
         } else {
           return fmt::to_string(given);
         }
@@ -62,9 +69,9 @@ std::string model_value_text(const ModelKey& key, const ModelValue& value) {
       value);
 }
 
-ModelConfig read_preset(const Section& section, const std::string& name) {
+models::ModelConfig read_preset(const Section& section, const std::string& name) {
   std::vector<std::string> names;
-  for (const auto& [known, model] : presets()) {
+  for (const auto& [known, model] : models::presets()) {
     if (plain_name(known) == plain_name(name)) {
       return model;
     }
@@ -75,7 +82,7 @@ ModelConfig read_preset(const Section& section, const std::string& name) {
                                    nearest_name(name, names), fmt::join(names, ", ")));
 }
 
-ModelConfig read_pretrained_config(const Section& section, const std::filesystem::path& folder) {
+models::ModelConfig read_pretrained_config(const Section& section, const std::filesystem::path& folder) {
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored)) {
     throw section.reject(
@@ -89,7 +96,7 @@ ModelConfig read_pretrained_config(const Section& section, const std::filesystem
                             "checkpoints use model.weights",
                             folder.string()));
   }
-  ModelConfig model = read_hugging_face_config(folder);
+  models::ModelConfig model = models::read_hugging_face_config(folder);
   if (section.integer("heads", 1).value_or(model.heads) != model.heads) {
     throw section.reject("heads", fmt::format("the weights in {} were trained as {} heads; remove it",
                                               folder.string(), model.heads));
@@ -103,22 +110,22 @@ ModelConfig read_pretrained_config(const Section& section, const std::filesystem
 
 std::optional<std::string> read_family_name(const Section& section) {
   const std::string given = section.has_string("family") ? section.text("family").value_or("") : "";
-  for (const Family& family : all_families()) {
+  for (const models::Family& family : models::all_families()) {
     if (std::ranges::count(family.aliases, plain_name(given), plain_name) > 0) {
       return family.name;
     }
   }
-  return section.choice("family", family_names());
+  return section.choice("family", models::family_names());
 }
 
 // What the other keys override. It has only a family if the job names neither a preset nor a folder.
-ModelConfig read_base_model(const Section& section) {
+models::ModelConfig read_base_model(const Section& section) {
   const auto preset = section.text("preset");
   const auto folder = section.path("from");
   if (preset && folder) {
     throw section.reject("preset", "model.from is set too; give only one of them");
   }
-  ModelConfig model;
+  models::ModelConfig model;
   if (preset) {
     model = read_preset(section, *preset);
   } else if (folder) {
@@ -131,8 +138,8 @@ ModelConfig read_base_model(const Section& section) {
   }
   if (preset && family) {
     // A preset may lend its shape to another family, which gets only the keys that it takes.
-    for (const ModelKey& key : family_named(model.family).keys) {
-      if (family_named(*family).find_key(key.name) == nullptr) {
+    for (const models::ModelKey& key : models::family_named(model.family).keys) {
+      if (models::family_named(*family).find_key(key.name) == nullptr) {
         key.field.clear(model);
       }
     }
@@ -143,21 +150,21 @@ ModelConfig read_base_model(const Section& section) {
   return model;
 }
 
-void refuse_keys_of_other_families(const Section& section, const Family& family) {
+void refuse_keys_of_other_families(const Section& section, const models::Family& family) {
   for (const std::string& key : model_keys()) {
     if (!section.has(key) || family.find_key(key) != nullptr) {
       continue;
     }
-    std::vector<std::string> others = family_names();
-    std::erase_if(others,
-                  [&](const std::string& name) { return family_named(name).find_key(key) == nullptr; });
+    std::vector<std::string> others = models::family_names();
+    std::erase_if(
+        others, [&](const std::string& name) { return models::family_named(name).find_key(key) == nullptr; });
     section.refuse_unless(
         others.empty(), key,
         fmt::format("the {} famil{}", fmt::join(others, ", "), others.size() > 1 ? "ies" : "y"));
   }
 }
 
-void check_heads(const Section& section, const ModelConfig& model) {
+void check_heads(const Section& section, const models::ModelConfig& model) {
   if (model.head_size == 0 && model.hidden % model.heads != 0) {
     throw section.reject("heads", fmt::format("it must divide model.hidden, which is {}", model.hidden));
   }
@@ -166,7 +173,7 @@ void check_heads(const Section& section, const ModelConfig& model) {
   }
 }
 
-GivenModelKeys given_model_keys(const Section& section) {
+models::GivenModelKeys given_model_keys(const Section& section) {
   return {
       .has = [&](const std::string& key) { return section.has(key); },
       .reject = [&](const std::string& key, const std::string& rule) { return section.reject(key, rule); },
@@ -177,7 +184,7 @@ GivenModelKeys given_model_keys(const Section& section) {
 }
 
 // Braid's own data formats read their sizes from the common fields, so a user's model must fill those too.
-void copy_data_sizes(const Section& section, Task task, ModelConfig& model) {
+void copy_data_sizes(const Section& section, Task task, models::ModelConfig& model) {
   std::vector<std::string> names;
   if (is_text(task)) {
     names = {"vocab", "sequence"};
@@ -189,7 +196,7 @@ void copy_data_sizes(const Section& section, Task task, ModelConfig& model) {
     names = {"classes", "image_size"};
   }
   for (const std::string& name : names) {
-    const ModelKey key = common_key(name);
+    const models::ModelKey key = models::common_key(name);
     const int64_t size = model.options.integer(name);
     if (section.has(name) || size < 1) {
       read_model_key(section, key, model);
@@ -203,8 +210,8 @@ void copy_data_sizes(const Section& section, Task task, ModelConfig& model) {
 
 std::vector<std::string> model_keys() {
   std::vector<std::string> names{"preset", "from", "family", "weights"};
-  for (const Family& family : all_families()) {
-    for (const ModelKey& key : family.keys) {
+  for (const models::Family& family : models::all_families()) {
+    for (const models::ModelKey& key : family.keys) {
       if (std::ranges::count(names, key.name) == 0) {
         names.push_back(key.name);
       }
@@ -213,16 +220,17 @@ std::vector<std::string> model_keys() {
   return names;
 }
 
-ModelConfig read_model(const Section& section, const std::optional<std::filesystem::path>& tokenizer) {
-  ModelConfig model = read_base_model(section);
-  const Family& family = family_named(model.family);
+models::ModelConfig read_model(const Section& section,
+                               const std::optional<std::filesystem::path>& tokenizer) {
+  models::ModelConfig model = read_base_model(section);
+  const models::Family& family = models::family_named(model.family);
   refuse_keys_of_other_families(section, family);
 
   const int64_t pretrained_positions = section.has("from") ? model.positions : 0;
   if (tokenizer && family.is_transformer() && model.vocab == 0 && !section.has("vocab")) {
-    model.vocab = open_tokenizer(*tokenizer)->size();
+    model.vocab = data::open_tokenizer(*tokenizer)->size();
   }
-  for (const ModelKey& key : family.keys) {
+  for (const models::ModelKey& key : family.keys) {
     if (section.has(key.name) || (key.is_required && !key.field.is_set(model))) {
       read_model_key(section, key, model);
     }
@@ -240,22 +248,22 @@ ModelConfig read_model(const Section& section, const std::optional<std::filesyst
   }
   if (family.is_custom) {
     // A user's data format is given the model's options too, and expects their defaults.
-    model = completed(std::move(model));
+    model = models::completed(std::move(model));
     copy_data_sizes(section, family.task, model);
   }
   return model;
 }
 
-std::map<std::string, std::string> model_settings(const ModelConfig& model) {
+std::map<std::string, std::string> model_settings(const models::ModelConfig& model) {
   std::map<std::string, std::string> settings{{"model.family", model.family}};
-  const ModelConfig full = completed(model);
-  for (const ModelKey& key : family_named(model.family).keys) {
-    ModelConfig without = full;
+  const models::ModelConfig full = models::completed(model);
+  for (const models::ModelKey& key : models::family_named(model.family).keys) {
+    models::ModelConfig without = full;
     key.field.clear(without);
-    const ModelValue value = key.field.get(full);
+    const models::ModelValue value = key.field.get(full);
     const std::string text = model_value_text(key, value);
     const bool is_saved =
-        key.is_required || key.is_always_saved || key.field.get(completed(without)) != value;
+        key.is_required || key.is_always_saved || key.field.get(models::completed(without)) != value;
     if (is_saved && !text.empty()) {
       settings["model." + key.name] = text;
     }
@@ -263,10 +271,11 @@ std::map<std::string, std::string> model_settings(const ModelConfig& model) {
   return settings;
 }
 
-ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,
-                                const std::filesystem::path& path) {
+models::ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,
+                                        const std::filesystem::path& path) {
   const auto name = saved.find("model.family");
-  const Family& family = family_named(name != saved.end() ? name->second : std::string_view());
+  const models::Family& family =
+      models::family_named(name != saved.end() ? name->second : std::string_view());
   Settings settings;
   for (const auto& [key, text] : saved) {
     if (key == "model.family" || (key.starts_with("model.") && family.find_key(key.substr(6)) != nullptr)) {
@@ -286,9 +295,10 @@ bool fixed_model_keys_differ(const std::map<std::string, std::string>& saved,
     return saved.contains(key) != now.contains(key) || (now.contains(key) && saved.at(key) != now.at(key));
   };
   return differs("family") ||
-         std::ranges::any_of(family_named(now.at("model.family")).keys, [&](const ModelKey& key) {
-           return key.on_resume == OnResume::fixed && differs(key.name);
-         });
+         std::ranges::any_of(models::family_named(now.at("model.family")).keys,
+                             [&](const models::ModelKey& key) {
+                               return key.on_resume == models::OnResume::fixed && differs(key.name);
+                             });
 }
 
-}  // namespace braid
+}  // namespace braid::config

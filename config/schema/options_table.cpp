@@ -1,6 +1,6 @@
 #include "config/schema/options_table.h"
 
-namespace braid {
+namespace braid::config {
 
 Options read_options(const Section& section, Options declared) {
   for (auto& [key, value] : declared.values) {
@@ -46,4 +46,4 @@ std::map<std::string, std::string> option_settings(const Options& options, const
   return all;
 }
 
-}  // namespace braid
+}  // namespace braid::config

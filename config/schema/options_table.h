@@ -4,7 +4,7 @@
 #include "config/toml/settings.h"
 #include "support/options.h"
 
-namespace braid {
+namespace braid::config {
 
 /// The declared keys, with what the table gives in place of their defaults.
 Options read_options(const Section& section, Options declared);
@@ -12,4 +12,4 @@ Options read_options(const Section& section, Options declared);
 /// Each value as TOML, under `prefix` and its key.
 std::map<std::string, std::string> option_settings(const Options& options, const std::string& prefix);
 
-}  // namespace braid
+}  // namespace braid::config

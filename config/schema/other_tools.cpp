@@ -4,7 +4,7 @@
 
 #include "support/text.h"
 
-namespace braid {
+namespace braid::config {
 
 const std::vector<OtherToolsNames>& names_in_other_tools() {
   static const std::vector<OtherToolsNames> table = {
@@ -109,4 +109,4 @@ const OtherToolsNames* find_in_other_tools(std::string name) {
   return nullptr;
 }
 
-}  // namespace braid
+}  // namespace braid::config

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::config {
 
 struct OtherToolsNames {
   std::vector<std::string> hugging_face;  ///< TRL's too.
@@ -19,4 +19,4 @@ const std::vector<OtherToolsNames>& names_in_other_tools();
 /// The row that has `name`, or null. The name may be in any case, and spelt as a flag: "--clip-grad".
 const OtherToolsNames* find_in_other_tools(std::string name);
 
-}  // namespace braid
+}  // namespace braid::config

@@ -1,10 +1,10 @@
 #include "config/schema/parallel_table.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 std::vector<Range> read_ranks(const Section& section, const std::string& key) {
-  auto runs = parse_ranks(section.has_string(key) ? section.text(key).value_or("") : "");
+  auto runs = parallel::parse_ranks(section.has_string(key) ? section.text(key).value_or("") : "");
   if (!runs) {
     throw section.reject(key, R"(it must name ranks, each once, in quotes, such as "4-7,0-3")");
   }
@@ -12,11 +12,11 @@ std::vector<Range> read_ranks(const Section& section, const std::string& key) {
 }
 
 template <class Value>
-std::optional<Value> read_plan_field(const Section& section, const PlanField& field) {
+std::optional<Value> read_plan_field(const Section& section, const parallel::PlanField& field) {
   if constexpr (std::is_same_v<Value, bool>) {
     return section.flag(field.name);
   } else if constexpr (std::is_enum_v<Value>) {
-    return section.choice_of<Value>(field.name, value_names(Value()));
+    return section.choice_of<Value>(field.name, parallel::value_names(Value()));
   } else if constexpr (std::is_integral_v<Value>) {
     const std::optional<int64_t> value =
         field.is_byte_size ? section.bytes(field.name) : section.integer(field.name, field.least, field.most);
@@ -32,20 +32,21 @@ std::optional<Value> read_plan_field(const Section& section, const PlanField& fi
 
 }  // namespace
 
-PlanConstraints read_constraints(const Section& section) {
-  PlanConstraints constraints;
-  for_each_plan_field([&]<class Value>(const PlanField& field, const FieldMembers<Value>& members) {
-    if (section.has(field.name)) {
-      constraints.*members.constraint = read_plan_field<Value>(section, field);
-      constraints.subjects[field.name] = section.subject(field.name);
-    }
-  });
+parallel::PlanConstraints read_constraints(const Section& section) {
+  parallel::PlanConstraints constraints;
+  parallel::for_each_plan_field(
+      [&]<class Value>(const parallel::PlanField& field, const parallel::FieldMembers<Value>& members) {
+        if (section.has(field.name)) {
+          constraints.*members.constraint = read_plan_field<Value>(section, field);
+          constraints.subjects[field.name] = section.subject(field.name);
+        }
+      });
   if (constraints.virtual_stages) {
-    if (constraints.schedule.value_or(Schedule::interleaved) != Schedule::interleaved) {
+    if (constraints.schedule.value_or(parallel::Schedule::interleaved) != parallel::Schedule::interleaved) {
       throw section.reject("virtual_stages",
                            R"(only schedule = "interleaved" has them; remove one of the two)");
     }
-    constraints.schedule = Schedule::interleaved;
+    constraints.schedule = parallel::Schedule::interleaved;
   }
   if (constraints.zero_group == 1) {
     throw section.reject("zero_group", "one replica has nothing to shard; use zero = 0");
@@ -69,4 +70,4 @@ std::vector<Switch> read_switches(const Settings& settings, const std::filesyste
   }
 }
 
-}  // namespace braid
+}  // namespace braid::config

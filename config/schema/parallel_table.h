@@ -4,15 +4,15 @@
 #include "config/toml/settings.h"
 #include "planner/search/constraints.h"
 
-namespace braid {
+namespace braid::config {
 
 struct Switch {
   int64_t after_step = 0;
-  PlanConstraints constraints;
+  parallel::PlanConstraints constraints;
 };
 
 /// Reads the keys that `plan_fields` lists.
-PlanConstraints read_constraints(const Section& section);
+parallel::PlanConstraints read_constraints(const Section& section);
 std::vector<Switch> read_switches(const Settings& settings, const std::filesystem::path& file);
 
-}  // namespace braid
+}  // namespace braid::config

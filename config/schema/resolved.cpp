@@ -5,7 +5,7 @@
 #include "config/schema/schema.h"
 #include "config/toml/toml.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 template <class Config>
@@ -102,4 +102,4 @@ std::vector<std::string> changed_keys(const SettingTexts& saved, const SettingTe
   return changed;
 }
 
-}  // namespace braid
+}  // namespace braid::config

@@ -4,7 +4,7 @@
 #include "config/schema/job.h"
 #include "config/schema/job_key.h"
 
-namespace braid {
+namespace braid::config {
 
 /// The value of each key that the schema says to record, whether given or by default. The keys of [parallel]
 /// and [[switch]] are as the user gave them.
@@ -29,4 +29,4 @@ bool affects_training(std::string_view key);
 /// The keys with that rule that differ between two manifests' settings, or that only one of them has.
 std::vector<std::string> changed_keys(const SettingTexts& saved, const SettingTexts& now, ResumeRule rule);
 
-}  // namespace braid
+}  // namespace braid::config

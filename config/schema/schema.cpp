@@ -4,7 +4,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 struct StairsValue : PlainValue {
@@ -30,7 +30,8 @@ struct SecondsValue {
   }
 };
 
-void read_save_interval(const Section& section, const std::string& key, CheckpointConfig& checkpoint) {
+void read_save_interval(const Section& section, const std::string& key,
+                        checkpoints::CheckpointConfig& checkpoint) {
   if (!section.has(key)) {
     return;
   }
@@ -52,7 +53,7 @@ void read_save_interval(const Section& section, const std::string& key, Checkpoi
   }
 }
 
-std::string save_interval_text(const CheckpointConfig& checkpoint) {
+std::string save_interval_text(const checkpoints::CheckpointConfig& checkpoint) {
   if (checkpoint.is_automatic) {
     return "auto";
   }
@@ -257,7 +258,7 @@ const JobKeys<ScheduleConfig>& lr_schedule_keys() {
 const JobKeys<CheckpointTable>& checkpoint_keys() {
   static const JobKeys<CheckpointTable> keys = {
       {.name = "dir",
-       .value = {&CheckpointConfig::dir, PathValue()},
+       .value = {&checkpoints::CheckpointConfig::dir, PathValue()},
        .help = "The checkpoint folder",
        .default_note = "checkpoints in the output folder",
        .path = PathKind::per_node,
@@ -268,49 +269,50 @@ const JobKeys<CheckpointTable>& checkpoint_keys() {
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
       {.name = "keep",
-       .value = {&CheckpointConfig::keep, IntegerValue(1)},
+       .value = {&checkpoints::CheckpointConfig::keep, IntegerValue(1)},
        .help = "Keep the newest N checkpoints, and prune older ones",
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
       {.name = "keep_every",
-       .value = {&CheckpointConfig::keep_every, IntegerValue(0)},
+       .value = {&checkpoints::CheckpointConfig::keep_every, IntegerValue(0)},
        .help = "Also save every Nth step, and never prune it",
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
       {.name = "keep_best",
-       .value = {&CheckpointConfig::keep_best, FlagValue()},
+       .value = {&checkpoints::CheckpointConfig::keep_best, FlagValue()},
        .help = "Also save and keep the step with the lowest validation loss",
        .resume = ResumeRule::no_effect},
       {.name = "storage",
-       .value = {&CheckpointConfig::storage,
-                 ChoiceValue<CheckpointStorage>{{"auto", CheckpointStorage::automatic},
-                                                {"shared", CheckpointStorage::shared},
-                                                {"node-local", CheckpointStorage::node_local}}},
+       .value = {&checkpoints::CheckpointConfig::storage,
+                 ChoiceValue<checkpoints::CheckpointStorage>{
+                     {"auto", checkpoints::CheckpointStorage::automatic},
+                     {"shared", checkpoints::CheckpointStorage::shared},
+                     {"node-local", checkpoints::CheckpointStorage::node_local}}},
        .help = "Whether all nodes see the same folder",
        .default_note = "auto; shared with dir",
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
       {.name = "replicas",
-       .value = {&CheckpointConfig::replicas, IntegerValue(1)},
+       .value = {&checkpoints::CheckpointConfig::replicas, IntegerValue(1)},
        .help = "How many nodes keep each shard of node-local storage",
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
       {.name = "shared_dir",
-       .value = {&CheckpointConfig::shared_dir, PathValue()},
+       .value = {&checkpoints::CheckpointConfig::shared_dir, PathValue()},
        .help = "A second folder, which all ranks share",
        .path = PathKind::path,
        .resume = ResumeRule::no_effect},
       {.name = "shared_every",
-       .value = {&CheckpointConfig::shared_every, IntegerValue(1)},
+       .value = {&checkpoints::CheckpointConfig::shared_every, IntegerValue(1)},
        .help = "Every Nth save also goes to shared_dir",
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
       {.name = "grace",
-       .value = {&CheckpointConfig::grace_seconds, SecondsValue()},
+       .value = {&checkpoints::CheckpointConfig::grace_seconds, SecondsValue()},
        .help = "The preemption grace period",
        .resume = ResumeRule::no_effect},
       {.name = "background",
-       .value = {&CheckpointConfig::in_background, FlagValue()},
+       .value = {&checkpoints::CheckpointConfig::in_background, FlagValue()},
        .help = "Save asynchronously",
        .manifest = InManifest::always,
        .resume = ResumeRule::no_effect},
@@ -348,7 +350,7 @@ const JobKeys<Job>& output_keys() {
 
 const JobSchema& job_schema() {
   static const JobSchema schema = [] {
-    const ModelConfig any_model;
+    const models::ModelConfig any_model;
     JobSchema all;
     add_to_schema(all, "data", data_keys(any_model));
     add_to_schema(all, "data", source_keys(any_model));
@@ -371,4 +373,4 @@ const JobKeyInfo* find_job_key(std::string_view key) {
   return found != job_schema().end() ? &found->second : nullptr;
 }
 
-}  // namespace braid
+}  // namespace braid::config

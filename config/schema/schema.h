@@ -6,12 +6,15 @@
 #include "config/schema/job.h"
 #include "config/schema/job_key.h"
 
-namespace braid {
+namespace braid::config {
 
 /// The [checkpoint] table, with the defaults of a job file.
-struct CheckpointTable : CheckpointConfig {
-  CheckpointTable() : CheckpointConfig{.is_automatic = true, .storage = CheckpointStorage::automatic} {}
-  explicit CheckpointTable(const CheckpointConfig& config) : CheckpointConfig(config) {}
+struct CheckpointTable : checkpoints::CheckpointConfig {
+  CheckpointTable()
+      : checkpoints::CheckpointConfig{.is_automatic = true,
+                                      .storage = checkpoints::CheckpointStorage::automatic} {}
+  explicit CheckpointTable(const checkpoints::CheckpointConfig& config)
+      : checkpoints::CheckpointConfig(config) {}
 
   bool enabled = true;
 };
@@ -28,4 +31,4 @@ const JobSchema& job_schema();
 /// The entry of a dotted key, or null. "data.mix.2.pack" has that of "data.pack".
 const JobKeyInfo* find_job_key(std::string_view key);
 
-}  // namespace braid
+}  // namespace braid::config

@@ -6,10 +6,10 @@
 
 #include "support/range.h"
 
-namespace braid {
+namespace braid::config {
 
 // Earlier steps may have had another batch, so the epochs are counted from the cursor.
-int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& progress) {
+int64_t step_count(const TrainConfig& train, int64_t samples, const parallel::Progress& progress) {
   if (train.steps) {
     return *train.steps;
   }
@@ -19,4 +19,4 @@ int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& pr
   return std::max<int64_t>(1, progress.step + ceil_div(left, train.batch));
 }
 
-}  // namespace braid
+}  // namespace braid::config

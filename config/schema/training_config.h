@@ -8,7 +8,7 @@
 #include "parallel/progress.h"
 #include "support/precision.h"
 
-namespace braid {
+namespace braid::config {
 
 enum class DeviceChoice { automatic, cpu, cuda };
 
@@ -68,6 +68,6 @@ struct ScheduleConfig {
 };
 
 /// The length of a job whose data has `samples` samples, and that has come as far as `progress`.
-int64_t step_count(const TrainConfig& train, int64_t samples, const Progress& progress);
+int64_t step_count(const TrainConfig& train, int64_t samples, const parallel::Progress& progress);
 
-}  // namespace braid
+}  // namespace braid::config

@@ -9,7 +9,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 constexpr size_t max_quoted_bytes = 200;
@@ -258,4 +258,4 @@ std::optional<double> Section::rate(const std::string& key) const {
   return value;
 }
 
-}  // namespace braid
+}  // namespace braid::config

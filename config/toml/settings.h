@@ -12,7 +12,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::config {
 
 /// One value as the user gave it, before it is checked.
 struct Setting {
@@ -142,4 +142,4 @@ class Section {
   std::filesystem::path file_;
 };
 
-}  // namespace braid
+}  // namespace braid::config

@@ -12,7 +12,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 constexpr int max_toml_depth = 32;  // Of brackets, and of a key's dotted parts.
@@ -279,4 +279,4 @@ std::string apply_assignment(Settings& settings, const std::string& assignment) 
   return key;
 }
 
-}  // namespace braid
+}  // namespace braid::config

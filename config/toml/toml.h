@@ -3,7 +3,7 @@
 
 #include "config/toml/settings.h"
 
-namespace braid {
+namespace braid::config {
 
 Settings read_toml(const std::filesystem::path& file);
 Settings parse_toml(const std::string& text, const std::filesystem::path& file);
@@ -18,4 +18,4 @@ Setting parse_setting(const std::string& text, const std::string& origin);
 /// Applies one `--set KEY=VALUE`, and returns the key. A value that is not TOML is a string.
 std::string apply_assignment(Settings& settings, const std::string& assignment);
 
-}  // namespace braid
+}  // namespace braid::config

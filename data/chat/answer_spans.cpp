@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 constexpr size_t max_tag_bytes = 64;
@@ -324,4 +324,4 @@ size_t AnswerFinder::end_of(const MessageRun& run, std::string_view closing) con
   return last->extent.end + (end > 0 ? end : length);
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

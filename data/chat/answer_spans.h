@@ -9,7 +9,7 @@
 
 #include "data/chat/renderer.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// The tag at the start of `text`, such as <|im_end|>. Empty if there is none.
 std::string_view leading_tag(std::string_view text);
@@ -67,4 +67,4 @@ class AnswerFinder {
   size_t system_messages_ = 0;     // At the start.
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

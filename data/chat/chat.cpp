@@ -7,7 +7,7 @@
 #include "data/chat/loss_mask.h"
 #include "data/tokenizers/input_checks.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 constexpr size_t max_source_bytes = 1 << 20;
@@ -107,4 +107,4 @@ std::string todays_date() {
   return fmt::format("{:%F}", day);
 }
 
-}  // namespace braid
+}  // namespace braid::data

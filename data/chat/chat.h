@@ -6,7 +6,7 @@
 #include "data/chat/jinja/value.h"
 #include "data/tokenizers/tokenizer.h"
 
-namespace braid {
+namespace braid::data {
 
 struct ChatMessage {
   std::string role;
@@ -73,4 +73,4 @@ std::string_view jinja_source(std::string_view source);
 /// In the local time zone, such as "2025-12-31".
 std::string todays_date();
 
-}  // namespace braid
+}  // namespace braid::data

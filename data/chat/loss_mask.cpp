@@ -4,7 +4,7 @@
 
 #include "data/chat/token_locator.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 size_t count_prompt_tokens(const Tokenizer& tokenizer, std::string_view text, std::span<const Token> tokens,
                            size_t prompt_bytes) {
@@ -278,4 +278,4 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
   return result;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

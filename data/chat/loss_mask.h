@@ -5,7 +5,7 @@
 
 #include "data/chat/answer_spans.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// For a prompt and its completion that were tokenized as one `text`: how many of the `tokens` are masked
 /// out as the prompt's. A token that spans the boundary belongs to the completion.
@@ -44,4 +44,4 @@ class ChatMaskBuilder {
   std::vector<Token> inner_tokens_;  // They occur inside an answer, so generation must not stop at them.
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

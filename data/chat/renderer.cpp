@@ -6,7 +6,7 @@
 #include "data/tokenizers/settings.h"
 #include "support/text.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 using jinja::Members;
@@ -177,4 +177,4 @@ std::optional<jinja::Rendering> ChatRenderer::attempt(const ChatInput& input, ji
   }
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -4,7 +4,7 @@
 #include "data/chat/chat.h"
 #include "data/chat/jinja/interpreter.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// A chat as a template's variables. Each value that holds text has an origin, which is its index in `parts`.
 struct ChatInput {
@@ -60,4 +60,4 @@ class ChatRenderer {
   Needs needs_;
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 constexpr size_t margin_bytes = 64;
@@ -56,4 +56,4 @@ Extent TokenLocator::covering(Extent bytes) {
   return {begin, std::clamp(end.index + end.tokens_across, begin, tokens_.size())};
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -4,7 +4,7 @@
 #include "data/tokenizers/characters/utf8.h"
 #include "data/tokenizers/tokenizer.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// Finds the tokens that cover a span of a text. Looking up spans in order takes linear time in all.
 class TokenLocator {
@@ -39,4 +39,4 @@ class TokenLocator {
   Place last_;
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -10,7 +10,7 @@
 #include "data/corpus/progress.h"
 #include "support/privacy.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -136,4 +136,4 @@ Token end_token_of(const CorpusRequirements& recipe, std::string_view purpose) {
   throw bad_input("the tokenizer has no end token, but one is needed {}; set data.end_token", purpose);
 }
 
-}  // namespace braid
+}  // namespace braid::data

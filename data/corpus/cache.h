@@ -6,7 +6,7 @@
 
 #include "data/corpus/cache_file.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Takes an entry's batches in order, each with the number of input bytes that it was read from.
 using BatchSink = std::function<void(const TokenBatch& batch, int64_t input_bytes)>;
@@ -30,4 +30,4 @@ TokenBatch empty_batch(const CorpusRequirements& recipe);
 /// `purpose`.
 Token end_token_of(const CorpusRequirements& recipe, std::string_view purpose);
 
-}  // namespace braid
+}  // namespace braid::data

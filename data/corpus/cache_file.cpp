@@ -11,7 +11,7 @@
 #include "data/corpus/token_file.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -253,4 +253,4 @@ Error cache_error(const Error& error) {
                       error.what())};
 }
 
-}  // namespace braid
+}  // namespace braid::data

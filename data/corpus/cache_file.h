@@ -6,7 +6,7 @@
 #include "support/checksum.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Increase it whenever the same inputs would give a different file.
 inline constexpr int cache_file_version = 3;
@@ -59,4 +59,4 @@ std::optional<CacheEntry> open_cache_file(const std::filesystem::path& path, con
 /// `error`, with the advice to set data.cache.
 Error cache_error(const Error& error);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -14,7 +14,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // Checkpoints hold the result, so this size must stay as it is.
@@ -181,4 +181,4 @@ std::shared_ptr<const Images> guarded(std::shared_ptr<const Images> source, Mapp
   return std::make_shared<GuardedImages>(std::move(source), std::move(file));
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -4,7 +4,7 @@
 #include "data/corpus/corpus.h"
 #include "data/corpus/input_files.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A checksum of each file's full content. Those of large files are cached in `recipe.cache`, if it can be
 /// written.
@@ -22,4 +22,4 @@ struct MappedInput {
 std::shared_ptr<const TokenSource> guarded(std::shared_ptr<const TokenSource> source, MappedInput file);
 std::shared_ptr<const Images> guarded(std::shared_ptr<const Images> source, MappedInput file);
 
-}  // namespace braid
+}  // namespace braid::data

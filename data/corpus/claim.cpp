@@ -15,7 +15,7 @@
 #include "support/stopwatch.h"
 #include "support/terminal.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // Removes the files that dead processes left. Releasing a claim removes its file.
@@ -85,4 +85,4 @@ bool FileLock::is_still_named() const {
          held.st_dev == named.st_dev && held.st_ino == named.st_ino;
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <memory>
 
-namespace braid {
+namespace braid::data {
 
 /// The exclusive right, among processes and threads, to write a temporary file. The lock is on the file
 /// itself, so it ends with its holder, however that dies. Destroying the claim removes the file, unless it
@@ -33,4 +33,4 @@ class FileLock {
   bool is_locked_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::data

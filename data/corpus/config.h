@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::data {
 
 enum class DataFormat {
   text,
@@ -68,4 +68,4 @@ struct CorpusConfig {
   bool coarse_labels = false;  ///< CIFAR-100's 20 groups, instead of its 100 classes.
 };
 
-}  // namespace braid
+}  // namespace braid::data

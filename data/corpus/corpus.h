@@ -6,7 +6,7 @@
 #include "data/corpus/config.h"
 #include "data/corpus/tally.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A long sequence of token ids.
 class TokenSource {
@@ -81,4 +81,4 @@ struct Corpus {
   Tally tally;
 };
 
-}  // namespace braid
+}  // namespace braid::data

@@ -8,7 +8,7 @@
 #include "data/corpus/token_file.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -99,4 +99,4 @@ DataFormat detect_format(const Paths& paths, bool has_dtype) {
   return first;
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -4,7 +4,7 @@
 #include "data/corpus/config.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Parquet, Arrow, Megatron's index or llm.c's tokens.
 std::optional<DataFormat> format_by_magic(const File& file);
@@ -15,4 +15,4 @@ std::optional<DataFormat> format_by_name(const std::filesystem::path& path);
 /// The format of the files that `paths` stand for. It is bad input if they do not settle it, or disagree.
 DataFormat detect_format(const Paths& paths, bool has_dtype);
 
-}  // namespace braid
+}  // namespace braid::data

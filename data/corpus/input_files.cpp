@@ -2,7 +2,7 @@
 
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::data {
 
 InputFiles::InputFiles(Paths paths) : paths_(std::move(paths)) {
   for (const std::filesystem::path& path : paths_) {
@@ -56,4 +56,4 @@ void InputFiles::refuse_if_changed(const char* activity) const {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::data

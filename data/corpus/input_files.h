@@ -4,7 +4,7 @@
 #include "data/corpus/config.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A list of files, with their sizes and times at one moment.
 class InputFiles {
@@ -28,4 +28,4 @@ class InputFiles {
   std::vector<FileStamp> stamps_;
 };
 
-}  // namespace braid
+}  // namespace braid::data

@@ -8,7 +8,7 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -149,4 +149,4 @@ std::string name_of(const Paths& files) {
   return fmt::format("{} and {}", files.front().string(), counted(std::ssize(files) - 1, "other file"));
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -3,7 +3,7 @@
 
 #include "data/corpus/config.h"
 
-namespace braid {
+namespace braid::data {
 
 /// The files that `paths` stand for, in order: at least one for each. `*`, `?` and `[...]` match as in a
 /// shell, in any part of a path that does not exist as it is typed. For Megatron's pairs of files it gives
@@ -19,4 +19,4 @@ std::filesystem::path content_file(const std::filesystem::path& found, DataForma
 /// "a.txt", or "a.txt and 2 other files"
 std::string name_of(const Paths& files);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -11,7 +11,7 @@
 #include "support/terminal.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 constexpr const char* erase_line = "\r\033[K";
@@ -70,4 +70,4 @@ void ProgressBar::erase_bar() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -6,7 +6,7 @@
 
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Shows on standard error how far some work has come: as a bar on a terminal, and otherwise as a line now
 /// and then. Work that ends within a second shows nothing.
@@ -34,4 +34,4 @@ class ProgressBar {
   bool has_printed_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::data

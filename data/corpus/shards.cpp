@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 template <class Source>
@@ -65,4 +65,4 @@ std::shared_ptr<const Images> join(std::vector<std::shared_ptr<const Images>> sh
   return shards.size() == 1 ? shards.front() : std::make_shared<ImageShards>(std::move(shards));
 }
 
-}  // namespace braid
+}  // namespace braid::data

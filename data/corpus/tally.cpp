@@ -4,7 +4,7 @@
 
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid {
+namespace braid::data {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, records, cut, dropped, lost_target, had_no_target, had_own_frame,
                                    empty_answers, answers, added_ends, shortened_answers, emptied_answers,
@@ -53,4 +53,4 @@ std::string serialized(const Tally& tally) { return nlohmann::json(tally).dump()
 
 Tally tally_from(std::string_view text) { return nlohmann::json::parse(text); }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 
 #include "data/tokenizers/tokenizer.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Counts what happened to a corpus's records.
 struct Tally {
@@ -42,4 +42,4 @@ std::string serialized(const Tally& tally);
 /// The inverse of `serialized`.
 Tally tally_from(std::string_view text);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include "support/encoding.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 constexpr int64_t margin_bytes = 256;
@@ -128,4 +128,4 @@ EncodedPiece encode_together(const TextPiece& first, const TextPiece& second, co
   return both;
 }
 
-}  // namespace braid
+}  // namespace braid::data

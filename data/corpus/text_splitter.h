@@ -8,7 +8,7 @@
 #include "data/tokenizers/tokenizer.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 /// One end of a piece.
 struct PieceBoundary {
@@ -52,4 +52,4 @@ EncodedPiece encode_piece(const TextPiece& piece, const Tokenizer& tokenizer);
 /// Encodes two neighbouring pieces as one, after the cut between them was rejected.
 EncodedPiece encode_together(const TextPiece& first, const TextPiece& second, const Tokenizer& tokenizer);
 
-}  // namespace braid
+}  // namespace braid::data

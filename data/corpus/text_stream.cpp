@@ -4,7 +4,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // Text shrinks to a third or so, and the most repetitive data to a hundredth.
@@ -83,4 +83,4 @@ std::string TextStream::read() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -10,7 +10,7 @@
 #include "support/error.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 using text::max_character_bytes;
 using text::valid_utf8_length;
@@ -67,4 +67,4 @@ class TextStream {
 /// Whether its text can be read in place: it is neither compressed nor UTF-16.
 bool is_plain_utf8(const File& file);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -9,7 +9,7 @@
 
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 size_t usable_cores() {
@@ -40,4 +40,4 @@ void ThreadPool::post(std::function<void()> task) {
   asio::post(pool, std::move(task));
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-namespace braid {
+namespace braid::data {
 
 /// Runs tasks on up to one thread for each core that the process may use. Destroying it drops the tasks that
 /// have not started, and waits for the rest.
@@ -65,4 +65,4 @@ void map_in_order(const Next& next, const Work& work, const Consume& consume) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -6,7 +6,7 @@
 #include "data/corpus/wrong_format.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -228,4 +228,4 @@ std::shared_ptr<const TokenSource> open_token_file(const fs::path& path,
                  array.type.bytes == 1 ? bytes_need_more : "raise it, or check data.dtype");
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -3,7 +3,7 @@
 
 #include "data/corpus/corpus.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A little-endian integer type.
 struct IdType {
@@ -36,4 +36,4 @@ bool has_token_header(const File& file);
 std::shared_ptr<const TokenSource> open_token_file(const std::filesystem::path& path,
                                                    const std::optional<std::string>& dtype, int64_t vocab);
 
-}  // namespace braid
+}  // namespace braid::data

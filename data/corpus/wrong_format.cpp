@@ -6,7 +6,7 @@
 #include "data/corpus/text_stream.h"
 #include "support/encoding.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 using namespace std::string_view_literals;
@@ -164,4 +164,4 @@ void refuse_if_text(const File& file, DataFormat format) {
   throw wrong_format_error(file, format, {"text", fmt::format(R"(set data.format = "{}")", fitting)});
 }
 
-}  // namespace braid
+}  // namespace braid::data

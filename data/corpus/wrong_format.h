@@ -6,7 +6,7 @@
 #include "data/corpus/config.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Refuses a file that is empty, or is of another kind beyond doubt.
 void refuse_if_wrong_format(const File& file, DataFormat format);
@@ -18,4 +18,4 @@ void refuse_if_suspect(const File& file, DataFormat format);
 /// Refuses a file that starts with a lot of text, which integers wider than a byte never do.
 void refuse_if_text(const File& file, DataFormat format);
 
-}  // namespace braid
+}  // namespace braid::data

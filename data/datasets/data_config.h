@@ -10,7 +10,7 @@
 #include "data/datasets/task.h"
 #include "support/options.h"
 
-namespace braid {
+namespace braid::data {
 
 /// One corpus.
 struct SourceConfig {
@@ -59,4 +59,4 @@ struct DatasetsConfig {
   std::optional<int64_t> eval_samples;
 };
 
-}  // namespace braid
+}  // namespace braid::data

@@ -8,7 +8,7 @@
 #include "support/first_error.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // An error here is one that opening the data reports, or that does not matter to it.
@@ -132,4 +132,4 @@ Paths content_files(const DataConfig& data) {
   return files;
 }
 
-}  // namespace braid
+}  // namespace braid::data

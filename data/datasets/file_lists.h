@@ -4,7 +4,7 @@
 #include "data/datasets/data_config.h"
 #include "support/generation.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Expands patterns to the files that they matched when the run began.
 class FileLister {
@@ -38,4 +38,4 @@ FileLists list_data_files(const DataConfig& data, const FileLists& pinned);
 /// The files that hold the data, as far as they can be found.
 Paths content_files(const DataConfig& data);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -3,7 +3,7 @@
 
 #include "data/datasets/custom_data.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Add to it only before any job is read.
 inline std::vector<CustomData>& custom_formats() {
@@ -11,4 +11,4 @@ inline std::vector<CustomData>& custom_formats() {
   return all;
 }
 
-}  // namespace braid
+}  // namespace braid::data

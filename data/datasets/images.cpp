@@ -6,7 +6,7 @@
 
 #include "support/checksum.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 class ImageSamples final : public Dataset {
@@ -91,4 +91,4 @@ std::unique_ptr<Dataset> synthetic_images(int64_t samples, int64_t side, int64_t
   return std::make_unique<SyntheticImages>(samples, side, classes, key);
 }
 
-}  // namespace braid
+}  // namespace braid::data

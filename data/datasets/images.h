@@ -4,7 +4,7 @@
 #include "data/corpus/corpus.h"
 #include "data/datasets/dataset.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Normalises each channel by CIFAR's mean and standard deviation. If it `augments`, it first takes a random
 /// crop with four pixels of black padding, and flips half of the images horizontally.
@@ -13,4 +13,4 @@ std::unique_ptr<Dataset> image_samples(std::shared_ptr<const Images> images, boo
 /// Noise, with random labels.
 std::unique_ptr<Dataset> synthetic_images(int64_t samples, int64_t side, int64_t classes, RandomKey key);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -16,7 +16,7 @@
 #include "support/heartbeat.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 constexpr int64_t default_synthetic_samples = 4096;
@@ -323,4 +323,4 @@ std::string JobData::describe_validation() const {
   return fmt::to_string(fmt::join(parts, " and "));
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include "data/tokenizers/tokenizer.h"
 #include "support/generation.h"
 
-namespace braid {
+namespace braid::data {
 
 /// What is known of a training corpus's files.
 struct SourceSummary {
@@ -45,4 +45,4 @@ void require_models_tokenizer(const DataConfig& data, const Tokenizer& own, cons
 /// "1,024 samples with fingerprint 0123456789ab"
 std::string describe(const Dataset& data);
 
-}  // namespace braid
+}  // namespace braid::data

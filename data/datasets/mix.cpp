@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // The fractional parts of the golden ratio's multiples cover the range from 0 to 1 more evenly than any
@@ -91,4 +91,4 @@ std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& set
   return draws;
 }
 
-}  // namespace braid
+}  // namespace braid::data

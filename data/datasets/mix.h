@@ -6,7 +6,7 @@
 
 #include "data/datasets/dataset.h"
 
-namespace braid {
+namespace braid::data {
 
 /// One use of a sample.
 struct Draw {
@@ -40,4 +40,4 @@ struct Mix {
 std::vector<Draw> draw_in_order(const std::vector<std::unique_ptr<Dataset>>& sets, Range positions,
                                 uint64_t seed);
 
-}  // namespace braid
+}  // namespace braid::data

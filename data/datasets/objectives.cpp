@@ -8,7 +8,7 @@
 #include "parallel/nn/layers/loss.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 bool is_special(Token token, const TextRules& rules) {
@@ -167,4 +167,4 @@ Values padded(const TextSample& sample, const TextRules& rules) {
   return fields;
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -3,7 +3,7 @@
 
 #include "data/datasets/text.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Before padding. The loss mask is part of the targets: a position that is masked out has `no_target`.
 struct TextSample {
@@ -39,4 +39,4 @@ TextSample span_corruption_sample(const std::vector<Token>& window, const SpanCo
 /// Pads the sample to the sequence length, as the model's fields.
 Values padded(const TextSample& sample, const TextRules& rules);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 class SyntheticTokens final : public TokenSource {
@@ -183,4 +183,4 @@ std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules,
                                          Range{0, tokens}, rules, samples);
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -4,7 +4,7 @@
 #include "data/corpus/corpus.h"
 #include "data/datasets/dataset.h"
 
-namespace braid {
+namespace braid::data {
 
 /// How a job turns tokens into samples. Every id is within the vocabulary.
 struct TextRules {
@@ -33,4 +33,4 @@ std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> example
 /// Windows of uniform random tokens, which are computed instead of stored.
 std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules, RandomKey key);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -6,7 +6,7 @@
 #include "data/corpus/wrong_format.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -109,4 +109,4 @@ std::shared_ptr<const Images> open_cifar(const fs::path& path, const CorpusConfi
   return std::make_shared<CifarFile>(path, layout, config.coarse_labels ? 0 : layout.labels - 1);
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -6,7 +6,7 @@
 #include "data/corpus/wrong_format.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -129,4 +129,4 @@ std::shared_ptr<const TokenSource> open_megatron(const fs::path& prefix,
                  "raise it to the size of the tokenizer that made the file");
 }
 
-}  // namespace braid
+}  // namespace braid::data

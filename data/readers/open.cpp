@@ -14,7 +14,7 @@
 #include "support/checksum.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 std::string joint_checksum(const std::vector<std::string>& checksums) {
@@ -86,4 +86,4 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const CorpusR
   }
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -9,7 +9,7 @@
 #include "data/corpus/wrong_format.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // Text is cut into pieces by offset, so that of a compressed or UTF-16 file is first copied to the cache.
@@ -140,4 +140,4 @@ Corpus open_plain_text(const Paths& files, CorpusRequirements recipe, int64_t pi
   return corpus;
 }
 
-}  // namespace braid
+}  // namespace braid::data

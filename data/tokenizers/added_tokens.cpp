@@ -4,7 +4,7 @@
 
 #include "data/tokenizers/characters/unicode.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 bool touches_word(std::string_view text, Extent extent) {
@@ -59,4 +59,4 @@ void AddedTokenFinder::split(Piece piece, std::vector<Token>& ids, const PieceSi
   }
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

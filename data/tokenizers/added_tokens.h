@@ -7,7 +7,7 @@
 #include "data/tokenizers/tokenizer.h"
 #include "data/tokenizers/trie.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// A token that is found in a text before the model sees it.
 struct AddedToken {
@@ -45,4 +45,4 @@ class AddedTokenFinder {
   Trie trie_;
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

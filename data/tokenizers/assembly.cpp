@@ -5,7 +5,7 @@
 #include "support/checksum.h"
 #include "support/files.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 // For a name that the files do not specify, the first of these that is a special token.
@@ -236,4 +236,4 @@ std::shared_ptr<const Tokenizer> assemble(TokenizerParts parts, const TokenizerS
   return std::make_shared<AssembledTokenizer>(std::move(parts), settings, std::move(subject));
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

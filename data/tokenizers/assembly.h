@@ -3,7 +3,7 @@
 
 #include "data/tokenizers/settings.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// Encodes the text between added tokens.
 class TokenizerCore {
@@ -51,4 +51,4 @@ std::string convert_merges(std::string_view vocab_json, std::string_view merges_
                            TokenizerSettings& settings);
 std::string convert_word_list(std::string_view vocab_txt, TokenizerSettings& settings);
 
-}  // namespace braid::text
+}  // namespace braid::data::text

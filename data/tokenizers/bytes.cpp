@@ -3,7 +3,7 @@
 #include "data/tokenizers/assembly.h"
 #include "data/tokenizers/vocabulary.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 constexpr Token byte_count = 256;
@@ -87,4 +87,4 @@ class ByteTokenizer final : public Tokenizer {
 
 std::shared_ptr<const Tokenizer> byte_tokenizer() { return std::make_shared<ByteTokenizer>(); }
 
-}  // namespace braid
+}  // namespace braid::data

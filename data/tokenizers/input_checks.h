@@ -5,7 +5,7 @@
 #include "support/error.h"
 #include "support/json.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 inline Token token_id_from(const JsonValue& value) { return static_cast<Token>(value.integer(0, INT32_MAX)); }
 
@@ -25,4 +25,4 @@ auto with_subject(std::string_view subject, Work work) {
   }
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -3,7 +3,7 @@
 #include "data/tokenizers/assembly.h"
 #include "support/encoding.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -92,4 +92,4 @@ std::optional<std::string> difference_between(const Tokenizer& base, const Token
   return std::nullopt;
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -5,7 +5,7 @@
 #include "data/tokenizers/assembly.h"
 #include "data/tokenizers/characters/character_map.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 using Processor = sentencepiece::SentencePieceProcessor;
@@ -214,4 +214,4 @@ TokenizerParts parts_from_sentence_piece(std::string file, TokenizerSettings& se
   return parts;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

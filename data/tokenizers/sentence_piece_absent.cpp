@@ -1,6 +1,6 @@
 #include "data/tokenizers/assembly.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 TokenizerParts parts_from_sentence_piece(std::string /*file*/, TokenizerSettings& /*settings*/) {
@@ -9,4 +9,4 @@ TokenizerParts parts_from_sentence_piece(std::string /*file*/, TokenizerSettings
       "model's tokenizer.json, or build braid with libsentencepiece");
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

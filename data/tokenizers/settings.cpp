@@ -5,7 +5,7 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 namespace fs = std::filesystem;
@@ -168,4 +168,4 @@ std::string config_text(std::map<std::string, std::string> keys, const JsonValue
   return text + "\n}\n";
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

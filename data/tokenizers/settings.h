@@ -7,7 +7,7 @@
 #include "data/tokenizers/added_tokens.h"
 #include "data/tokenizers/input_checks.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 inline constexpr std::array special_names = {"bos_token", "eos_token", "unk_token", "pad_token",
                                              "cls_token", "sep_token", "mask_token"};
@@ -42,4 +42,4 @@ std::string to_json(const AddedToken& token);
 /// say how to tokenize.
 std::string config_text(std::map<std::string, std::string> keys, const JsonValue& original);
 
-}  // namespace braid::text
+}  // namespace braid::data::text

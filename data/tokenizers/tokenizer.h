@@ -13,7 +13,7 @@
 
 #include "support/files.h"
 
-namespace braid {
+namespace braid::data {
 
 using Token = int32_t;
 
@@ -81,4 +81,4 @@ std::optional<std::string> difference_between(const Tokenizer& base, const Token
 /// ETX ends and SUB masks.
 std::shared_ptr<const Tokenizer> byte_tokenizer();
 
-}  // namespace braid
+}  // namespace braid::data

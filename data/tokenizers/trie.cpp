@@ -2,7 +2,7 @@
 
 #include <queue>
 
-namespace braid::text {
+namespace braid::data::text {
 
 Trie::Trie(std::vector<Entry> entries) : nodes_(1), labels_(1) {
   std::ranges::stable_sort(entries, {}, &Entry::key);
@@ -37,4 +37,4 @@ Trie::Trie(std::vector<Entry> entries) : nodes_(1), labels_(1) {
   }
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// Finds the keys that a text starts with. It keeps no reference to them.
 class Trie {
@@ -51,4 +51,4 @@ class Trie {
   std::array<uint32_t, 256> roots_{};
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

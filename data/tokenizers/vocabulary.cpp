@@ -4,7 +4,7 @@
 
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 constexpr size_t max_unused_ids = 100'000;
@@ -65,4 +65,4 @@ bool Vocabulary::spell_in_bytes(std::string_view text, std::vector<Token>& ids) 
   return true;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -6,7 +6,7 @@
 
 #include "data/tokenizers/input_checks.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// "<0x0A>": how a model that falls back on bytes spells one.
 std::string byte_token(char byte);
@@ -41,4 +41,4 @@ class Vocabulary {
   size_t longest_ = 0;
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

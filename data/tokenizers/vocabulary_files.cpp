@@ -5,7 +5,7 @@
 
 #include "data/tokenizers/assembly.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 using Ids = std::map<std::string, Token>;
@@ -160,4 +160,4 @@ std::string convert_word_list(std::string_view vocab_txt, TokenizerSettings& set
                      in_quotes(settings.named.at("unk_token").content), fmt::join(entries, ", "));
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -5,7 +5,7 @@
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
 
-namespace braid {
+namespace braid::kernels {
 
 using at::Tensor;
 
@@ -124,4 +124,4 @@ void CpuKernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& 
   });
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

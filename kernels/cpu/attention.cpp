@@ -17,7 +17,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/tile_product.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -435,4 +435,4 @@ AttentionBytes CpuKernels::attention_bytes(const Tensor& qkv, const AttentionOpt
               at::get_num_threads() * workspace(qkv, options).floats * static_cast<int64_t>(sizeof(float))};
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

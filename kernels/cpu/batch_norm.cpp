@@ -3,7 +3,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/reductions.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -110,4 +110,4 @@ Tensor CpuKernels::batch_norm_backward(const Tensor& dy, const Tensor& x, const 
   return dx;
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

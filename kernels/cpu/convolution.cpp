@@ -8,7 +8,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/winograd_convolution.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -273,4 +273,4 @@ ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tenso
   return {dx, from_strips(sums.sum(0), shape.outputs)};
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

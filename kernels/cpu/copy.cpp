@@ -8,7 +8,7 @@
 
 #include "kernels/cpu/dispatch.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 namespace {
 
 // memcpy streams only what is larger than the cache, which few single tensors are.
@@ -39,4 +39,4 @@ void copy_past_cache(const at::Tensor& to, const at::Tensor& from) {
   });
 }
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -3,7 +3,7 @@
 
 #include "kernels/kernels.h"
 
-namespace braid {
+namespace braid::kernels {
 
 /// The tuned CPU kernels, for fp32, bf16 and fp16. They compute in fp32, and give the same bits in every run
 /// with the same processor and number of threads.
@@ -45,4 +45,4 @@ class CpuKernels final : public Kernels {
   AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
 };
 
-}  // namespace braid
+}  // namespace braid::kernels

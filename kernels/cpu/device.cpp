@@ -7,7 +7,7 @@
 #include "support/sanitizers.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 class HostTimer final : public Timer {
@@ -60,4 +60,4 @@ const Device& cpu_device() {
   return cpu;
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

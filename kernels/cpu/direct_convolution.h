@@ -8,7 +8,7 @@
 #include "kernels/cpu/padded_image.h"
 #include "kernels/cpu/pointer_product.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// Filters, and the sums of their gradient, are in strips of outputs: [strips, size, size, inputs, strip].
 /// For the input's gradient they are in strips of a run: [size, strips, outputs, strip].
@@ -92,4 +92,4 @@ class DirectConvolution {
   float* rows_;
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

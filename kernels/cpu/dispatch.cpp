@@ -4,7 +4,7 @@
 
 #include <string>
 
-namespace braid {
+namespace braid::kernels {
 
 int cpu::vector_lanes() {
   static const int lanes = [] {
@@ -22,4 +22,4 @@ bool cpu::multiplies_pairs() {
 #endif
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

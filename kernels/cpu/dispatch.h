@@ -10,7 +10,7 @@
 #include "kernels/cpu/threads.h"
 #include "support/range.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// What a loop is being compiled for: its element type, the floats in one vector register, and how it
 /// multiplies matrices.
@@ -121,4 +121,4 @@ void for_elements(const at::Tensor& x, const Body& body) {
   run(x, threads_for(count, 1), [&](auto target, Share share) { body(target, split(count, share, 64)); });
 }
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -5,7 +5,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/reductions.h"
 
-namespace braid {
+namespace braid::kernels {
 
 using at::Tensor;
 
@@ -51,4 +51,4 @@ void CpuKernels::loss_backward(const Tensor& logits, const Tensor& targets, cons
   });
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -7,7 +7,7 @@
 #include "kernels/cpu/product.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -114,4 +114,4 @@ void CpuKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
   }
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// A view of a matrix's elements.
 template <class T>
@@ -43,4 +43,4 @@ void transpose_four(Matrix to, MatrixOf<T> from) {
   *reinterpret_cast<Four*>(to.row(3)) = __builtin_shufflevector(c, d, 2, 3, 6, 7);
 }
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

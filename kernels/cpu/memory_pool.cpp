@@ -17,7 +17,7 @@
 #include "support/sanitizers.h"
 #include "support/units.h"
 
-namespace braid::memory_pool {
+namespace braid::kernels::memory_pool {
 namespace {
 
 using Address = int64_t;
@@ -210,4 +210,4 @@ Usage usage() { return arena().usage(); }
 
 void reset_peak() { arena().reset_peak(); }
 
-}  // namespace braid::memory_pool
+}  // namespace braid::kernels::memory_pool

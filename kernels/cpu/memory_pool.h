@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace braid::memory_pool {
+namespace braid::kernels::memory_pool {
 
 /// Makes the pool LibTorch's CPU allocator. Call it first in `main`.
 void install();
@@ -28,4 +28,4 @@ struct Usage {
 Usage usage();
 void reset_peak();
 
-}  // namespace braid::memory_pool
+}  // namespace braid::kernels::memory_pool

@@ -12,7 +12,7 @@
 
 #include "kernels/cpu/narrow.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 template <int Lanes>
 struct FloatMultiplier {
@@ -64,4 +64,4 @@ struct PairMultiplier {
 };
 #endif
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 class Bf16 {
  public:
@@ -54,4 +54,4 @@ class Fp16 {
   uint16_t bits_;
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

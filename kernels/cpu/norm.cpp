@@ -6,7 +6,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/reductions.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -100,4 +100,4 @@ Tensor CpuKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor
   return dx;
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

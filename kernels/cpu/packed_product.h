@@ -11,7 +11,7 @@
 #include "kernels/cpu/multipliers.h"
 #include "kernels/cpu/packing.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 template <class Multiplier>
 class PackedProduct {
@@ -238,4 +238,4 @@ class PackedProduct {
   float* panels_;
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

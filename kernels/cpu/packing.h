@@ -7,7 +7,7 @@
 #include "kernels/cpu/matrix.h"
 #include "support/range.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// Copies a matrix of `depth` rows into strips of `Width` columns, each a row of words after another. The
 /// rows or the columns of the matrix are contiguous. Zeros fill the last strip, and the last word of an odd
@@ -105,4 +105,4 @@ class Packer {
   int64_t words_;
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -6,7 +6,7 @@
 #include "kernels/cpu/matrix.h"
 #include "support/range.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 struct ConvolutionShape {
   int64_t inputs;
@@ -73,4 +73,4 @@ struct PaddedImage {
   }
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// A row's left operand, and the place for its sums.
 struct RowEnds {
@@ -77,4 +77,4 @@ struct PointerProduct {
   }
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -3,7 +3,7 @@
 
 #include "kernels/kernels.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// Whether this processor multiplies bf16 matrices faster than fp32 ones.
 bool has_fast_bf16();
@@ -15,4 +15,4 @@ void product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, co
 /// Whether that is at least as fast as the plain kernel, for this right operand.
 bool product_suits(const at::Tensor& b);
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -2,7 +2,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/product.h"
 
-namespace braid {
+namespace braid::kernels {
 
 bool cpu::has_fast_bf16() { return multiplies_pairs(); }
 
@@ -13,4 +13,4 @@ void cpu::product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& 
   Kernels().matmul(out, a, b, options);
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -8,7 +8,7 @@
 
 #include "kernels/cpu/product.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -121,4 +121,4 @@ void cpu::product(const Tensor& out, const Tensor& a, const Tensor& b, const Mat
   products.try_emplace(shape, out, a, b, options).first->second.run(out, a, b, options.bias);
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

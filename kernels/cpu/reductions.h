@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// Folds `term(0)` to `term(count - 1)` with `combine`, calling each once. Thirty-two running results hide
 /// the latency of each step, and fix the order of the arithmetic on every instruction set.
@@ -46,4 +46,4 @@ float max_over(int64_t count, const Term& term) {
               [](float a, float b) { return a > b ? a : b; });
 }
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace braid {
+namespace braid::kernels {
 
 int cpu::threads_for(int64_t count, int64_t cost) {
   constexpr int64_t elements_worth_a_thread = 16384;
@@ -20,4 +20,4 @@ void cpu::on_threads(int threads, c10::function_ref<void(Share)> body) {
   });
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

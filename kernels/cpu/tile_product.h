@@ -5,7 +5,7 @@
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/multipliers.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// Every extent of a tile product but its depth is a multiple of this.
 inline constexpr int64_t tile = 32;
@@ -78,4 +78,4 @@ Matrix words_along_columns(Matrix from, int64_t rows, int64_t columns, float* sp
   }
 }
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

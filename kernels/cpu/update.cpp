@@ -5,7 +5,7 @@
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/reductions.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 template <int Moments>
@@ -59,4 +59,4 @@ void CpuKernels::update(const UpdateTarget& target, const UpdateRule<double>& ru
   }
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -8,7 +8,7 @@
 #include "kernels/cpu/padded_image.h"
 #include "kernels/cpu/pointer_product.h"
 
-namespace braid::cpu {
+namespace braid::kernels::cpu {
 
 /// Of a convolution whose sides are even, and whose inputs fill whole registers.
 struct WinogradSizes {
@@ -247,4 +247,4 @@ class WinogradConvolution {
   float* images_;
 };
 
-}  // namespace braid::cpu
+}  // namespace braid::kernels::cpu

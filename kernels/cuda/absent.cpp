@@ -2,7 +2,7 @@
 #include "kernels/device.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::kernels {
 
 VisibleGpus visible_gpus() {
   return {.why_none = "this braid was built without CUDA, which `scripts/build --cuda` adds"};
@@ -10,4 +10,4 @@ VisibleGpus visible_gpus() {
 
 std::unique_ptr<Device> open_gpu(int /*index*/) { throw bad_input("{}", visible_gpus().why_none); }
 
-}  // namespace braid
+}  // namespace braid::kernels

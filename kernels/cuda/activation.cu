@@ -1,7 +1,7 @@
 // The kernels that work element by element.
 #include "kernels/cuda/threads.cuh"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 template <class T, int N>
@@ -144,4 +144,4 @@ void rotate(Matrix qkv, int64_t heads, Matrix cosines, Matrix sines, cudaStream_
   });
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

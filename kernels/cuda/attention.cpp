@@ -16,7 +16,7 @@
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/heads.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -203,4 +203,4 @@ std::vector<std::string> CudaKernels::attention_back_ends() const {
   return {back_ends_.begin(), back_ends_.end()};
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

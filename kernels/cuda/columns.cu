@@ -1,7 +1,7 @@
 // Column sums, which the gradients of biases are. Each is added up in the same order in every run.
 #include "kernels/cuda/threads.cuh"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 // A block takes a pack of columns for each lane, and one part of the rows, which its warps take in turn.
@@ -109,4 +109,4 @@ void add_parts(Matrix sums, Matrix more_sums, Matrix parts, cudaStream_t stream)
   launch(add_parts_kernel, grid, stream, floats(sums), floats(more_sums), floats(parts), parts, sums.width);
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -7,7 +7,7 @@
 #include "kernels/cuda/launchers.h"
 #include "kernels/cuda/libtorch.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -173,4 +173,4 @@ void CudaKernels::update(const UpdateTarget& target, const UpdateRule<double>& r
       narrowed(rule), compute_stream());
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/footprint.h"
 
-namespace braid {
+namespace braid::kernels {
 
 /// The GPU kernels, for fp32, bf16 and fp16. They compute in fp32, on LibTorch's current stream, and none
 /// waits for the GPU.
@@ -50,4 +50,4 @@ class CudaKernels final : public GpuFootprint {
   mutable std::set<std::string_view> back_ends_;
 };
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -14,7 +14,7 @@
 #include "support/error.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using cuda::check;
@@ -202,4 +202,4 @@ std::unique_ptr<Device> open_gpu(int index) {
   return std::make_unique<Gpu>(index, properties);
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

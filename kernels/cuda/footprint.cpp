@@ -1,6 +1,6 @@
 #include "kernels/cuda/footprint.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -67,4 +67,4 @@ int64_t GpuFootprint::linear_scratch_bytes(const Tensor& x, int64_t outputs) con
          round_up(inputs, granule) * round_up(outputs, granule) * static_cast<int64_t>(sizeof(float));
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -4,7 +4,7 @@
 #include "kernels/kernels.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::kernels {
 
 /// Which implementation the GPU kernels choose for a shape, and the memory that they then need. It uses
 /// nothing of CUDA, so any build can plan for GPUs.
@@ -32,4 +32,4 @@ class GpuFootprint : public Kernels {
   bool has_flash_attention_;
 };
 
-}  // namespace braid
+}  // namespace braid::kernels

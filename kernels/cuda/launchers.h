@@ -8,7 +8,7 @@
 #include "kernels/dropout.h"
 #include "support/precision.h"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 
 /// Rows on the GPU. `data` is null for an operand that is left out.
 struct Matrix {
@@ -85,4 +85,4 @@ struct UpdateBuffers {
 void add_squares(double* sum, Matrix x, cudaStream_t stream);
 void update(const UpdateBuffers& buffers, const UpdateRule<float>& rule, cudaStream_t stream);
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

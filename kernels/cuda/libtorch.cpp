@@ -11,7 +11,7 @@
 
 #include "support/machine.h"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
@@ -67,4 +67,4 @@ void cap_reserved_memory(double fraction_of_gpu) {
 
 void empty_cache() { allocator::emptyCache(); }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -6,7 +6,7 @@
 #include <cublas_v2.h>
 #include <cuda_runtime_api.h>
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 
 /// Makes a GPU the calling thread's, and gives LibTorch's name for it.
 c10::Device select_device(int index);
@@ -26,4 +26,4 @@ Reserved reserved_memory();
 void cap_reserved_memory(double fraction_of_gpu);
 void empty_cache();
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -1,7 +1,7 @@
 // The cross-entropy, with a block for each row. Each kernel reads the logits from memory once.
 #include "kernels/cuda/threads.cuh"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 // The block calls this, and all get the result.
@@ -115,4 +115,4 @@ void loss_and_gradient(float* losses, Matrix logits, const int64_t* targets, con
   });
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -7,7 +7,7 @@
 #include "support/error.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -143,4 +143,4 @@ void CudaKernels::matmul(const Tensor& out, const Tensor& a, const Tensor& b,
   (is_aligned ? multiply_in_place : multiply_padded_copies)(out, a, b, options);
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

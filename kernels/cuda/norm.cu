@@ -1,7 +1,7 @@
 // LayerNorm and RMSNorm, each fused with the residual sum beside it.
 #include "kernels/cuda/threads.cuh"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 struct NormShape {
@@ -207,4 +207,4 @@ void norm_backward(Matrix dx, Matrix parts, Matrix dy, Matrix x, Matrix weight, 
   });
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -2,7 +2,7 @@
 
 #include "support/error.h"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 cudaStream_t make_stream() {
@@ -51,4 +51,4 @@ double Event::seconds_since(const Event& earlier) const {
   return milliseconds / 1000.0;
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 
 /// Throws "CUDA could not `action`", unless the call succeeded.
 void check(cudaError_t status, const char* action);
@@ -39,4 +39,4 @@ class Event {
   std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, cudaError_t (*)(cudaEvent_t)> event_;
 };
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

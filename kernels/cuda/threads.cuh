@@ -13,7 +13,7 @@
 #include "kernels/cuda/streams.h"
 #include "support/range.h"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 
 inline constexpr int warp_size = 32;
 inline constexpr int block_size = 256;
@@ -171,4 +171,4 @@ __device__ float over_block(float value) {
   return over_block<Combine>(Floats<1>{value})[0];
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -1,7 +1,7 @@
 // The optimizer step: clipping, decay, moments, update and cast in one pass over memory.
 #include "kernels/cuda/threads.cuh"
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 namespace {
 
 template <class T, int N>
@@ -68,4 +68,4 @@ void update(const UpdateBuffers& buffers, const UpdateRule<float>& rule, cudaStr
               });
 }
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

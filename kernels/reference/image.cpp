@@ -8,7 +8,7 @@
 
 #include "kernels/kernels.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -68,4 +68,4 @@ Tensor Kernels::batch_norm_backward(const Tensor& dy, const Tensor& x, const Nor
   return joined(groups);
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -13,7 +13,7 @@
 
 #include "kernels/heads.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -244,4 +244,4 @@ AttentionBytes Kernels::attention_bytes(const Tensor& qkv, const AttentionOption
                      static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
 }
 
-}  // namespace braid
+}  // namespace braid::kernels

@@ -13,7 +13,7 @@
 #include "support/nccl_settings.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr int max_standby_failures = 5;
@@ -281,4 +281,4 @@ void Agent::kill_group(std::unique_ptr<WorkerGroup>& worker_group) {
   dying_.push_back(std::move(worker_group));
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -7,7 +7,7 @@
 #include "launch/agent/worker_group.h"
 #include "launch/rendezvous/rendezvous.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Runs one node's workers on the coordinator's orders, and reports their state to it.
 class Agent {
@@ -56,4 +56,4 @@ class Agent {
   Subscription pending_update_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -2,7 +2,7 @@
 
 #include "launch/net/token.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr char mark = '\x1e';
@@ -36,4 +36,4 @@ void MessageLineSplitter::add(std::string_view piece) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::launch

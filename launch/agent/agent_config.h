@@ -5,7 +5,7 @@
 #include "launch/hosts/hostfile.h"
 #include "launch/rendezvous/messages.h"
 
-namespace braid {
+namespace braid::launch {
 
 struct AgentConfig {
   std::vector<std::string> command;  ///< The workers' arguments, without the program's name.
@@ -53,4 +53,4 @@ struct MessageLineSplitter {
   void add(std::string_view piece);
 };
 
-}  // namespace braid
+}  // namespace braid::launch

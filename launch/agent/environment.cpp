@@ -13,7 +13,7 @@
 #include "support/terminal.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 bool is_variable_name(const std::string& name) {
@@ -106,4 +106,4 @@ std::map<std::string, std::string> chosen_variables(const std::vector<std::strin
   return chosen;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

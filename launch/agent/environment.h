@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::launch {
 
 /// Set to "no", it saves a third of a second as UCX loads. Only transports that register memory need the
 /// hooks.
@@ -21,4 +21,4 @@ std::map<std::string, std::string> parse_variables(const std::string& text, cons
 /// the working folder, and the `--env` requests.
 std::map<std::string, std::string> chosen_variables(const std::vector<std::string>& requests);
 
-}  // namespace braid
+}  // namespace braid::launch

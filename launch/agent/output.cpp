@@ -9,7 +9,7 @@
 #include "support/terminal.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr size_t max_queued_bytes = 64 * mebibyte;
@@ -104,4 +104,4 @@ BackgroundWriter::Sink AgentOutput::log_file(const std::filesystem::path& path,
   };
 }
 
-}  // namespace braid
+}  // namespace braid::launch

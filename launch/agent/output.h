@@ -12,7 +12,7 @@
 #include "support/files.h"
 #include "support/terminal.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Writes in order on its own thread, and flushes on destruction. If it falls far behind, it drops text and
 /// prints a note.
@@ -53,4 +53,4 @@ class AgentOutput {
   BackgroundWriter logs_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

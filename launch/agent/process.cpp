@@ -15,7 +15,7 @@
 #include "support/signals.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 std::vector<char*> pointers_to(std::vector<std::string>& words) {
@@ -195,4 +195,4 @@ std::string output_of(const std::vector<std::string>& command) {
   return text;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -14,7 +14,7 @@
 
 #include "launch/net/event_loop.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// A file descriptor that is closed on destruction.
 class OwnedDescriptor {
@@ -95,4 +95,4 @@ class Process {
 /// Waits for a command to close its standard output and error, and returns what it wrote to them.
 std::string output_of(const std::vector<std::string>& command);
 
-}  // namespace braid
+}  // namespace braid::launch

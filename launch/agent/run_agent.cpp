@@ -12,7 +12,7 @@
 #include "launch/net/codec.h"
 #include "support/signals.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 // The handlers are installed before the agent exists. The loop delivers the signals once it runs.
@@ -161,4 +161,4 @@ int run_agent_for_console() {
   return status;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

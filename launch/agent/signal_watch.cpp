@@ -9,7 +9,7 @@
 #include "launch/agent/process.h"
 #include "support/signals.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 std::atomic<int> signal_pipe = -1;
@@ -47,4 +47,4 @@ Subscription watch_signals(EventLoop& loop, const std::function<void(int, bool)>
   });
 }
 
-}  // namespace braid
+}  // namespace braid::launch

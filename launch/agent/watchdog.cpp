@@ -5,7 +5,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -69,4 +69,4 @@ std::optional<std::string> Watchdog::check(const LaunchPolicy& policy, double no
       format_clock(policy.stuck_seconds));
 }
 
-}  // namespace braid
+}  // namespace braid::launch

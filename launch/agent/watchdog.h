@@ -9,7 +9,7 @@
 #include "support/crash.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Distinguishes a stuck worker from a slow one. A worker that runs, waits for a disk, waits for another rank
 /// or completes any work is not stuck, however long its step or its checkpoint takes.
@@ -41,4 +41,4 @@ class Watchdog {
   std::array<int64_t, 2> kills_{memory_kills(), memory_kills()};  // The last two counts of OOM kills.
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -8,7 +8,7 @@
 #include "support/signals.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr size_t max_buffered_bytes = 1 << 20;
@@ -206,4 +206,4 @@ std::string Worker::title() const {
   return rank_ ? fmt::format("rank {} on {}", *rank_, node) : fmt::format("a new worker on {}", node);
 }
 
-}  // namespace braid
+}  // namespace braid::launch

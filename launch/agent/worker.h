@@ -7,7 +7,7 @@
 #include "launch/agent/worker_protocol.h"
 #include "launch/net/connection.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// One rank's process, as its agent sees it.
 class Worker {
@@ -65,4 +65,4 @@ class Worker {
   std::string unseen_errors_;  // The end of its standard error, if the user has not seen it.
 };
 
-}  // namespace braid
+}  // namespace braid::launch

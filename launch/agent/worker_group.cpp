@@ -4,7 +4,7 @@
 
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::launch {
 
 WorkerGroup::WorkerGroup(const Worker::SharedContext& context, Process::Spec spec, WorkerConfig worker_config,
                          int slots)
@@ -110,4 +110,4 @@ bool WorkerGroup::is_stalled(const LaunchPolicy& policy, double now) const {
   });
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -5,7 +5,7 @@
 
 #include "launch/agent/worker.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// A node's workers for one generation. They are started ahead of it, and stand by with the job read and the
 /// libraries loaded, so that a recovery does not wait for that.
@@ -46,4 +46,4 @@ class WorkerGroup {
   bool is_killed_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -7,7 +7,7 @@
 #include "launch/rendezvous/messages.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// The environment variable that holds the socket's descriptor.
 inline constexpr const char* channel_variable = "BRAID_CHANNEL";
@@ -69,4 +69,4 @@ struct RankTable {
   std::vector<std::string> addresses;  ///< By rank.
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -11,7 +11,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr double max_retry_seconds = 30;
@@ -361,4 +361,4 @@ int run_console(const AgentConfig& base_config, const std::vector<Host>& hosts,
   return shutdown.status;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

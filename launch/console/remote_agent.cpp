@@ -11,7 +11,7 @@
 #include "support/text.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::launch {
 
 std::vector<std::string> RemoteShell::agent_command(const std::string& host) const {
   const std::string wanted = protocol_version();
@@ -132,4 +132,4 @@ std::optional<std::string> RemoteAgent::check() {
                               : fmt::format("{} exited with status {}", program_, WEXITSTATUS(*status));
 }
 
-}  // namespace braid
+}  // namespace braid::launch

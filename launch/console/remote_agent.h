@@ -5,7 +5,7 @@
 #include "launch/agent/output.h"
 #include "launch/agent/process.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// How a console starts a program on a host.
 struct RemoteShell {
@@ -46,4 +46,4 @@ class RemoteAgent {
   std::string shell_output_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -11,7 +11,7 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr size_t max_line_bytes = 4096;
@@ -236,4 +236,4 @@ std::optional<std::vector<Host>> HostfileWatch::poll() {
   return reading.hosts;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

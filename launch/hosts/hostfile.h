@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::launch {
 
 inline constexpr int max_slots = 1024;
 inline constexpr int max_hosts = 16384;
@@ -64,4 +64,4 @@ class HostfileWatch {
   std::future<Reading> next_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -11,7 +11,7 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr int64_t max_slurm_nodes = 100000;
@@ -187,4 +187,4 @@ std::string slurm_token() {
   return to_hex(hmac_sha256(user_secret().text, environment_variable("SLURM_JOB_ID").value_or("")));
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -7,7 +7,7 @@
 
 #include "launch/hosts/hostfile.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// "gpu[08-10,12],login" has five names.
 std::vector<std::string> expand_node_list(const std::string& list);
@@ -36,4 +36,4 @@ int slurm_port();
 /// Derived from the job's id and a secret in the home folder, which a cluster's nodes share.
 std::string slurm_token();
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -13,7 +13,7 @@
 
 #include "support/files.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
@@ -162,4 +162,4 @@ bool names_this_machine(const std::string& host) {
   return host == "localhost" || host == own.data();
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::launch {
 
 struct Endpoint {
   std::string host;  ///< A name or an address.
@@ -44,4 +44,4 @@ bool is_numeric_address(const std::string& host);
 /// Whether the name is `localhost` or this machine's host name.
 bool names_this_machine(const std::string& host);
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <variant>
 
-namespace braid {
+namespace braid::launch {
 
 /// Equal messages give equal bytes. Strings may hold any bytes, and need not be UTF-8.
 template <class Type>
@@ -33,4 +33,4 @@ void dispatch(std::string_view bytes, Cases... cases) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -12,7 +12,7 @@
 #include "support/text.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 using asio::ip::tcp;
@@ -421,4 +421,4 @@ Listener::~Listener() = default;
 
 int Listener::port() const { return state_->acceptor.local_endpoint().port(); }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -8,7 +8,7 @@
 #include "launch/net/address.h"
 #include "launch/net/event_loop.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// What a node presents to its peers.
 struct Credentials {
@@ -81,4 +81,4 @@ class Listener {
   std::shared_ptr<State> state_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -8,7 +8,7 @@
 
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr double max_clock_step = 0.5;
@@ -104,4 +104,4 @@ bool EventLoop::has_stalled_within(double seconds) {
 
 asio::io_context& EventLoop::context() { return state_->context; }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -9,7 +9,7 @@ namespace asio {
 class io_context;  // NOLINT(*-naming)
 }
 
-namespace braid {
+namespace braid::launch {
 
 /// Callbacks continue for as long as it is held.
 using Subscription = std::shared_ptr<void>;
@@ -55,4 +55,4 @@ class EventLoopThread {
   std::jthread thread_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -9,7 +9,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr const char* cipher_suite = "TLS_AES_128_GCM_SHA256";
@@ -171,4 +171,4 @@ void TlsSession::send(std::string_view plaintext) {
   asio::write(state_->stream, asio::buffer(plaintext), ignored);
 }
 
-}  // namespace braid
+}  // namespace braid::launch

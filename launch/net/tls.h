@@ -9,7 +9,7 @@
 
 #include "launch/net/event_loop.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// One end of a TLS connection. It does no I/O and never waits: its owner carries the ciphertext. OpenSSL is
 /// initialised when a process creates its first session.
@@ -39,4 +39,4 @@ class TlsSession {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

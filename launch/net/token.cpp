@@ -13,7 +13,7 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 
 std::string new_secret() {
   std::string bytes(32, '\0');
@@ -91,4 +91,4 @@ std::string from_hex(std::string_view digits) {
   return bytes;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

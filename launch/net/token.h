@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace braid {
+namespace braid::launch {
 
 inline constexpr const char* token_variable = "BRAID_JOB_TOKEN";
 
@@ -27,4 +27,4 @@ std::string to_hex(std::string_view bytes);
 /// It stops at the first pair that is not two digits.
 std::string from_hex(std::string_view digits);
 
-}  // namespace braid
+}  // namespace braid::launch

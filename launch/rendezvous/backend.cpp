@@ -2,7 +2,7 @@
 
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 class EmbeddedBackend final : public RendezvousBackend {
@@ -43,4 +43,4 @@ EtcdUrl parse_etcd_url(const std::string& url) {
   return parsed;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -7,7 +7,7 @@
 
 #include "launch/rendezvous/messages.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// No call waits for the network.
 class RendezvousBackend {
@@ -44,4 +44,4 @@ struct EtcdUrl {
 
 EtcdUrl parse_etcd_url(const std::string& url);
 
-}  // namespace braid
+}  // namespace braid::launch

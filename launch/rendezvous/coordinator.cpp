@@ -11,7 +11,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr size_t ancestors_kept = 32;
@@ -445,4 +445,4 @@ void Coordinator::publish() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::launch

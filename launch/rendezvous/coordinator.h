@@ -5,7 +5,7 @@
 
 #include "launch/rendezvous/generation_monitor.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Decides which nodes train, and when they start and stop. It uses neither the network nor a clock, and all
 /// its state is rebuilt from the agents' reports, so that any node can take over.
@@ -115,4 +115,4 @@ class Coordinator {
   std::optional<CoordinatorView> published_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -2,7 +2,7 @@
 
 #include "launch/net/codec.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 // Sending the node list to every node has a quadratic cost, so a long list is sent less often.
@@ -147,4 +147,4 @@ void CoordinatorServer::decide_soon() {
   });
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -5,7 +5,7 @@
 #include "launch/rendezvous/coordinator.h"
 #include "launch/rendezvous/messages.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// A coordinator, with its connections to the nodes that follow it.
 class CoordinatorServer {
@@ -51,4 +51,4 @@ class CoordinatorServer {
   Subscription decision_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

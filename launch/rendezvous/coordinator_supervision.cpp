@@ -8,7 +8,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 using Kind = WorkerOutcome::Kind;
@@ -290,4 +290,4 @@ void Coordinator::handle_shortage(const WorkerOutcome& outcome) {
   shortage_ = shortage;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -12,7 +12,7 @@
 #include "support/machine.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 using Json = nlohmann::json;
@@ -194,4 +194,4 @@ std::unique_ptr<RendezvousBackend> etcd_backend(const std::string& url, const No
   return std::make_unique<EtcdBackend>(parse_etcd_url(url), own);
 }
 
-}  // namespace braid
+}  // namespace braid::launch

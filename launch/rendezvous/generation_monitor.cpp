@@ -7,7 +7,7 @@
 #include "support/rank_names.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 using Kind = WorkerOutcome::Kind;
@@ -160,4 +160,4 @@ std::optional<GenerationMonitor::EndCause> GenerationMonitor::end_cause(const La
               format_clock(stall_timeout_factor * policy.stuck_seconds), describe_hang(stall_locations_))}};
 }
 
-}  // namespace braid
+}  // namespace braid::launch

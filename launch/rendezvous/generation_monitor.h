@@ -3,7 +3,7 @@
 
 #include "launch/rendezvous/members.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// The coordinator's record of a running generation.
 class GenerationMonitor {
@@ -50,4 +50,4 @@ class GenerationMonitor {
 /// Lines to append to the report of a hang: what each rank is doing, and which ranks the others wait for.
 std::string describe_hang(const std::map<std::string, std::vector<StallLocation>>& by_node);
 
-}  // namespace braid
+}  // namespace braid::launch

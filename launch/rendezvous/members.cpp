@@ -6,7 +6,7 @@
 #include <set>
 #include <span>
 
-namespace braid {
+namespace braid::launch {
 
 bool Member::is_ready() const {
   return report.standby && !report.is_working && (started.empty() || started == report.generation);
@@ -77,4 +77,4 @@ Shutdown traits_mismatch(const JobTraits& nodes, const JobTraits& jobs) {
   return {.kind = Shutdown::Kind::refused, .status = status, .message = text};
 }
 
-}  // namespace braid
+}  // namespace braid::launch

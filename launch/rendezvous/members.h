@@ -5,7 +5,7 @@
 
 #include "launch/rendezvous/messages.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// A node, as its coordinator knows it.
 struct Member {
@@ -32,4 +32,4 @@ JobTraits majority_traits(const Members& members);
 /// The refusal for a node whose traits differ from the job's, which lists the differences.
 Shutdown traits_mismatch(const JobTraits& nodes, const JobTraits& jobs);
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -13,7 +13,7 @@
 #include "support/generation.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::launch {
 
 inline constexpr int no_limit = INT32_MAX;
 
@@ -205,4 +205,4 @@ using NodeList = std::vector<Node>;
 using ToCoordinator = std::variant<ElectionPriority, AgentReport>;
 using FromCoordinator = std::variant<ElectionPriority, Redirect, NodeList, CoordinatorOrder>;
 
-}  // namespace braid
+}  // namespace braid::launch

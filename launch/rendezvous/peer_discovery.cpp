@@ -4,7 +4,7 @@
 
 #include "launch/net/codec.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 // Hundreds of nodes may be searching at once, and the first few candidates are nearly always enough.
@@ -95,4 +95,4 @@ std::map<Endpoint, PeerDiscovery::DialFailure> PeerDiscovery::dial_failures() co
   return all;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

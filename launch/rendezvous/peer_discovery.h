@@ -6,7 +6,7 @@
 #include "launch/net/connection.h"
 #include "launch/rendezvous/messages.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Connects to other nodes, a few at a time and with exponential backoff, to find a coordinator with a higher
 /// priority.
@@ -53,4 +53,4 @@ class PeerDiscovery {
   std::map<Endpoint, Peer> peers_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

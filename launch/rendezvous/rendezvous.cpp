@@ -5,7 +5,7 @@
 #include "launch/net/codec.h"
 #include "launch/net/token.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 // How long a job that could start waits for the rest of its hostfile.
@@ -344,4 +344,4 @@ std::vector<Endpoint> Rendezvous::known_endpoints() const {
   return endpoints;
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -8,7 +8,7 @@
 #include "launch/rendezvous/coordinator_server.h"
 #include "launch/rendezvous/peer_discovery.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Keeps an agent connected to one coordinator. A node coordinates itself until it finds a coordinator with a
 /// higher priority, and again if it loses that one. No node is special, so the halves of a partitioned
@@ -79,4 +79,4 @@ class Rendezvous {
   Subscription heartbeats_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

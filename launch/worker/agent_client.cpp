@@ -8,7 +8,7 @@
 #include "launch/net/codec.h"
 #include "support/signals.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 int checked_channel(int descriptor) {
@@ -75,4 +75,4 @@ void AgentClient::forward_signals() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -6,7 +6,7 @@
 #include "launch/agent/worker_protocol.h"
 #include "launch/net/connection.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Its own thread sends heartbeats and forwards signals, whatever the worker is doing.
 class AgentClient {
@@ -36,4 +36,4 @@ class AgentClient {
   std::optional<EventLoopThread> thread_;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

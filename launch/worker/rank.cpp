@@ -24,10 +24,10 @@
 #include "support/terminal.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
-using Body = std::function<void(Communicator&)>;
+using Body = std::function<void(parallel::Communicator&)>;
 
 std::optional<int> integer_variable(const char* name) {
   const auto text = environment_variable(name);
@@ -44,10 +44,10 @@ std::optional<int> integer_variable(const char* name) {
 // The error as the user should read it: with its rank, unless all ranks have it.
 Error with_rank(const std::exception& error, int rank) {
   const bool agreed = dynamic_cast<const AgreedError*>(&error) != nullptr;
-  return {status_of(error), (agreed ? "" : fmt::format("on rank {}: ", rank)) + message_of(error)};
+  return {status_of(error), (agreed ? "" : fmt::format("on rank {}: ", rank)) + parallel::message_of(error)};
 }
 
-void leave(std::unique_ptr<Communicator> world, ProcessWire& wire) {
+void leave(std::unique_ptr<parallel::Communicator> world, parallel::ProcessWire& wire) {
   barrier(*world);
   world.reset();
   wire.close();
@@ -69,7 +69,8 @@ WorkerOutcome::Kind kind_of(const std::exception& error) {
   if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) {
     return WorkerOutcome::Kind::needs_more_nodes;
   }
-  if (is_a<Diverged>(error) || is_a<NonFiniteState>(error) || status == ExitStatus::bad_input) {
+  if (is_a<runtime::Diverged>(error) || is_a<checkpoints::NonFiniteState>(error) ||
+      status == ExitStatus::bad_input) {
     return WorkerOutcome::Kind::fatal;
   }
   return WorkerOutcome::Kind::failure;
@@ -77,7 +78,7 @@ WorkerOutcome::Kind kind_of(const std::exception& error) {
 
 WorkerOutcome outcome_of(const std::exception& error, const Generation& generation) {
   // If GPUs that have already trained this job fail, their node is at fault, and not the input.
-  if (const auto* gpu_error = dynamic_cast<const GpuError*>(&error);
+  if (const auto* gpu_error = dynamic_cast<const runtime::GpuError*>(&error);
       gpu_error != nullptr && generation.has_trained(gpu_error->node())) {
     return {
         gpu_error->node() == node_name() ? WorkerOutcome::Kind::failure : WorkerOutcome::Kind::peer_failure,
@@ -85,7 +86,7 @@ WorkerOutcome outcome_of(const std::exception& error, const Generation& generati
   }
   return {.kind = kind_of(error),
           .status = static_cast<int>(status_of(error)),
-          .message = message_of(error),
+          .message = parallel::message_of(error),
           .is_agreed = is_a<AgreedError>(error)};
 }
 
@@ -98,7 +99,7 @@ WorkerOutcome outcome_of(const std::exception& error, const Generation& generati
 int run_under_braid(const Body& body, const Preflight& preflight) {
   AgentClient agent_client(integer_variable(channel_variable).value_or(-1));
   std::signal(SIGPIPE, [](int /*signal*/) {});
-  std::unique_ptr<Communicator> world;
+  std::unique_ptr<parallel::Communicator> world;
   Generation generation;
   try {
     const WorkerConfig worker_config = agent_client.await_config();
@@ -107,11 +108,11 @@ int run_under_braid(const Body& body, const Preflight& preflight) {
       RankAssignment rank_assignment = agent_client.await_rank({findings, address});
       generation = rank_assignment.generation;
       preflight.adopt(generation);
-      return RankAddresses{rank_assignment.rank, std::move(rank_assignment.addresses)};
+      return parallel::RankAddresses{rank_assignment.rank, std::move(rank_assignment.addresses)};
     };
-    const auto wire =
-        connect_processes({worker_config.interface.address, worker_config.interface.name, exchange});
-    world = communicator_over(wire);
+    const auto wire = parallel::connect_processes(
+        {worker_config.interface.address, worker_config.interface.name, exchange});
+    world = parallel::communicator_over(wire);
     body(*world);
     leave(std::move(world), *wire);
     agent_client.report_outcome({});
@@ -126,8 +127,8 @@ int run_under_srun_or_torchrun(const Launch& launch, const Body& body) {
   explain_own_crashes(launch.rank);
   StaticRendezvous rendezvous(
       launch, launch.kind == Launch::Kind::srun ? setup_under_srun(launch) : setup_under_torchrun(launch));
-  const auto wire = connect_processes(rendezvous.bootstrap());
-  std::unique_ptr<Communicator> world = communicator_over(wire);
+  const auto wire = parallel::connect_processes(rendezvous.bootstrap());
+  std::unique_ptr<parallel::Communicator> world = parallel::communicator_over(wire);
   int status = 0;
   try {
     body(*world);
@@ -163,7 +164,7 @@ int run_under_mpi(const Launch& launch, const Body& body) {
   warn_of_shared_memory(launch);
   std::optional<WaitNotice> notice(
       [&] { return fmt::format("the other ranks in MPI_Init. {}", launch.evidence); });
-  const auto wire = connect_mpi();
+  const auto wire = parallel::connect_mpi();
   notice.reset();
   if (launch.world_is_exact ? wire->size() != launch.world : wire->size() < launch.world) {
     wire->close();
@@ -172,7 +173,7 @@ int run_under_mpi(const Launch& launch, const Body& body) {
         "mpirun belongs to another MPI: use `scripts/env mpirun`, or `braid launch -n {}`",
         launch.name, counted(launch.world, "rank"), wire->size(), launch.world);
   }
-  std::unique_ptr<Communicator> world = communicator_over(wire);
+  std::unique_ptr<parallel::Communicator> world = parallel::communicator_over(wire);
   int status = 0;
   try {
     body(*world);
@@ -296,7 +297,7 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
       return run_under_srun_or_torchrun(launch, body);
     }
     explain_own_crashes(0);
-    body(*single_rank_group());
+    body(*parallel::single_rank_group());
     return 0;
   } catch (const std::exception& error) {
     return report(error);
@@ -305,8 +306,8 @@ int run_as_rank(const Body& body, const Preflight& preflight) {
 
 int report(const std::exception& error) {
   std::fflush(stdout);
-  tell_user(message_of(error));
+  tell_user(parallel::message_of(error));
   return static_cast<int>(status_of(error));
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -7,7 +7,7 @@
 #include "launch/agent/worker_protocol.h"
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// The launcher that started this process, as detected from the environment.
 struct Launch {
@@ -34,9 +34,9 @@ struct Preflight {
 
 /// Joins the other ranks that the launcher started, if there are any, and runs `body`. Returns the exit
 /// status. If any rank throws, all stop, and one cause is printed.
-int run_as_rank(const std::function<void(Communicator&)>& body, const Preflight& preflight = {});
+int run_as_rank(const std::function<void(parallel::Communicator&)>& body, const Preflight& preflight = {});
 
 /// Prints an error for the user, and returns the status to exit with.
 int report(const std::exception& error);
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -14,7 +14,7 @@
 #include "support/text.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr int wait_seconds = 300;
@@ -66,7 +66,7 @@ StaticRendezvous::StaticRendezvous(Launch launch, Setup setup)
   thread_.emplace(loop_);
 }
 
-Bootstrap StaticRendezvous::bootstrap() {
+parallel::Bootstrap StaticRendezvous::bootstrap() {
   const Interface outward = setup_.is_on_one_machine ? Interface() : setup_.interface;
   if (!nccl_setting("NCCL_SOCKET_IFNAME")) {
     ::setenv("NCCL_SOCKET_IFNAME", outward.name.empty() ? "lo" : ("=" + outward.name).c_str(), /*replace=*/1);
@@ -74,7 +74,7 @@ Bootstrap StaticRendezvous::bootstrap() {
   return {outward.address, outward.name, [this](const std::string& address) { return exchange(address); }};
 }
 
-RankAddresses StaticRendezvous::exchange(const std::string& address) {
+parallel::RankAddresses StaticRendezvous::exchange(const std::string& address) {
   std::future<Addresses> all_addresses = all_addresses_.get_future();
   if (setup_.is_host) {
     const WaitNotice notice([this] {
@@ -253,4 +253,4 @@ StaticRendezvous::Setup setup_under_torchrun(const Launch& launch) {
               }};
 }
 
-}  // namespace braid
+}  // namespace braid::launch

@@ -9,7 +9,7 @@
 #include "launch/worker/rank.h"
 #include "parallel/comm/transports.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// Every rank registers its address with one of them, the host. They stay connected, so that all exit when
 /// one dies, which srun does not ensure.
@@ -27,12 +27,12 @@ class StaticRendezvous {
 
   StaticRendezvous(Launch launch, Setup setup);
 
-  Bootstrap bootstrap();
+  parallel::Bootstrap bootstrap();
   /// From now on, a rank that leaves is not a failure.
   void finish() { is_finished_ = true; }
 
  private:
-  RankAddresses exchange(const std::string& address);
+  parallel::RankAddresses exchange(const std::string& address);
   void accept(std::unique_ptr<Connection> connection);
   void register_rank(int rank, const std::string& address);
   std::optional<Disconnect> register_with_host(const HostContact& contact, const std::string& address);
@@ -56,4 +56,4 @@ class StaticRendezvous {
 StaticRendezvous::Setup setup_under_srun(const Launch& launch);
 StaticRendezvous::Setup setup_under_torchrun(const Launch& launch);
 
-}  // namespace braid
+}  // namespace braid::launch

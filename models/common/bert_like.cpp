@@ -1,6 +1,6 @@
 #include "models/common/bert_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 using at::Tensor;
@@ -154,4 +154,4 @@ TensorNames bert_like_tensor_names(const ModelConfig& config, const std::string&
   return names;
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -3,7 +3,7 @@
 
 #include "models/common/text.h"
 
-namespace braid {
+namespace braid::models {
 
 /// `token_types` is that key's default, and `more` is as for `transformer_keys`.
 std::vector<ModelKey> bert_like_keys(int token_types, const std::vector<ModelKey>& more);
@@ -25,4 +25,4 @@ void map_bert_like_config(ConfigMapper& keys, ModelConfig& model);
 TensorNames bert_like_tensor_names(const ModelConfig& config, const std::string& body,
                                    const std::string& head);
 
-}  // namespace braid
+}  // namespace braid::models

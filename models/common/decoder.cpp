@@ -1,6 +1,6 @@
 #include "models/common/decoder.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 class EmbeddingBlock final : public Block {
@@ -84,4 +84,4 @@ void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig&
   model.add<HeadBlock>("head", "head", config, decoder.layers.front().second, table);
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -3,7 +3,7 @@
 
 #include "models/common/text.h"
 
-namespace braid {
+namespace braid::models {
 
 struct DecoderConfig {
   /// The layers cycle through these. Each has the name of its kind, as `Model::add` takes it.
@@ -17,4 +17,4 @@ struct DecoderConfig {
 /// in the loss.
 void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig& decoder);
 
-}  // namespace braid
+}  // namespace braid::models

@@ -4,7 +4,7 @@
 
 #include "models/common/text.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 std::vector<ModelKey> keys_of_every_transformer() {
@@ -179,4 +179,4 @@ std::vector<ModelKey> transformer_keys(const std::vector<ModelKey>& more) {
   return keys;
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -3,7 +3,7 @@
 
 #include "models/key.h"
 
-namespace braid {
+namespace braid::models {
 
 inline constexpr int64_t max_layers = 1024;
 inline constexpr int64_t max_hidden = 1 << 17;
@@ -14,4 +14,4 @@ ModelKey common_key(std::string_view name, const ModelDefault& default_value = {
 /// The keys that every transformer takes, followed by `more`. A key replaces an earlier one of its name.
 std::vector<ModelKey> transformer_keys(const std::vector<ModelKey>& more = {});
 
-}  // namespace braid
+}  // namespace braid::models

@@ -1,6 +1,6 @@
 #include "models/common/llama_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 // The keys that lie in `rope_scaling` or `rope_parameters`.
@@ -160,4 +160,4 @@ TensorNames llama_like_tensor_names(const ModelConfig& config) {
   return names;
 }
 
-}  // namespace braid
+}  // namespace braid::models

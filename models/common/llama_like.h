@@ -4,7 +4,7 @@
 
 #include "models/common/decoder.h"
 
-namespace braid {
+namespace braid::models {
 
 /// The keys whose names start with `rope_`.
 struct RopeKeys {
@@ -34,4 +34,4 @@ struct LlamaLikeDefaults {
 void map_llama_like_config(ConfigMapper& keys, ModelConfig& model, const LlamaLikeDefaults& defaults);
 TensorNames llama_like_tensor_names(const ModelConfig& config);
 
-}  // namespace braid
+}  // namespace braid::models

@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 constexpr std::array<std::pair<std::string_view, Activation>, 5> named_activations = {
@@ -70,4 +70,4 @@ ColumnLinear TokenTable::output(const Scope& block, bool has_bias) const {
                       (block / "output").parameter("bias", {vocab_}, {}, classes.split_along(0)));
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -9,7 +9,7 @@
 #include "parallel/nn/layers/transformer.h"
 #include "parallel/nn/layers/vocabulary.h"
 
-namespace braid {
+namespace braid::models {
 
 /// The values that `model.activation` may take.
 std::vector<std::string> activation_names();
@@ -44,4 +44,4 @@ class TokenTable {
   std::optional<TokenEmbedding> shared_;
 };
 
-}  // namespace braid
+}  // namespace braid::models

@@ -1,7 +1,7 @@
 // BERT: a post-norm encoder that predicts masked tokens.
 #include "models/common/bert_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 constexpr int64_t bert_vocab = 30522;
@@ -38,4 +38,4 @@ Family bert_family() {
                                              .tensor_names = bert_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

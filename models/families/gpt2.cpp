@@ -3,7 +3,7 @@
 
 #include "models/common/decoder.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 void build_gpt2(Model& model, const ModelConfig& config) {
@@ -93,4 +93,4 @@ Family gpt2_family() {
                                              .tensor_names = gpt2_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

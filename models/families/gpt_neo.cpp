@@ -2,7 +2,7 @@
 // layer has a sliding window.
 #include "models/common/decoder.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 void build_gpt_neo(Model& model, const ModelConfig& config) {
@@ -99,4 +99,4 @@ Family gpt_neo_family() {
                                              .tensor_names = gpt_neo_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

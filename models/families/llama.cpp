@@ -1,7 +1,7 @@
 // Llama 2 and 3.
 #include "models/common/llama_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 void build_llama(Model& model, const ModelConfig& config) {
@@ -50,4 +50,4 @@ Family llama_family() {
                                              .tensor_names = llama_like_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

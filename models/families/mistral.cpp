@@ -1,7 +1,7 @@
 // Mistral: Llama with an optional sliding window.
 #include "models/common/llama_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 void build_mistral(Model& model, const ModelConfig& config) {
@@ -29,4 +29,4 @@ Family mistral_family() {
                                              .tensor_names = llama_like_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -2,7 +2,7 @@
 // embeddings.
 #include "models/common/decoder.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 struct OptKeys {
@@ -106,4 +106,4 @@ Family opt_family() {
                                              .tensor_names = opt_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

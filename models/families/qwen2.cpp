@@ -1,7 +1,7 @@
 // Qwen2: Llama with a bias on q, k and v.
 #include "models/common/llama_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 void build_qwen2(Model& model, const ModelConfig& config) {
@@ -28,4 +28,4 @@ Family qwen2_family() {
                                              .tensor_names = llama_like_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -7,7 +7,7 @@
   extern Family function();    \
   families.push_back(function())
 
-namespace braid {
+namespace braid::models {
 
 std::vector<Family> built_in_families() {
   std::vector<Family> families;
@@ -24,4 +24,4 @@ std::vector<Family> built_in_families() {
   return families;
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -1,7 +1,7 @@
 // RoBERTa: BERT with positions that count from the padding token's id + 1, and always GELU in the head.
 #include "models/common/bert_like.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 constexpr int64_t roberta_vocab = 50265;
@@ -50,4 +50,4 @@ Family roberta_family() {
                                              .tensor_names = roberta_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -5,7 +5,7 @@
 
 #include "models/common/text.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 using at::Tensor;
@@ -281,4 +281,4 @@ Family t5_family() {
                                              .tensor_names = t5_tensor_names}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

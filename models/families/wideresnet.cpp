@@ -9,7 +9,7 @@
 #include "parallel/nn/layers/loss.h"
 #include "parallel/nn/layers/pointwise.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 using at::Tensor;
@@ -253,4 +253,4 @@ Family wideresnet_family() {
                                                             {.classes = 1000, .norm_group = 8})}}};
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -8,7 +8,7 @@
 #include "models/hugging_face/config_mapper.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 using Json = ConfigMapper::Json;
@@ -143,4 +143,4 @@ std::string with_end_tokens(std::string_view config, const std::vector<int64_t>&
   return keys.dump(2) + "\n";
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -6,7 +6,7 @@
 #include "models/config.h"
 #include "support/json.h"
 
-namespace braid {
+namespace braid::models {
 
 /// Parses the text of a JSON file of a Hugging Face folder. `file` is for messages.
 JsonValue parse_hugging_face_json(std::string_view text, const std::filesystem::path& file);
@@ -39,4 +39,4 @@ std::string hugging_face_config(const ModelConfig& config, const ExportDetails& 
 std::vector<int64_t> end_tokens_in(std::string_view config);
 std::string with_end_tokens(std::string_view config, const std::vector<int64_t>& tokens);
 
-}  // namespace braid
+}  // namespace braid::models

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace braid {
+namespace braid::models {
 
 void ConfigMapper::aliases(const std::map<std::string, std::string>& key_by_alias) {
   for (const auto& [alias, key] : key_by_alias) {
@@ -166,4 +166,4 @@ ConfigMapper::Json ConfigMapper::updated(Json file, const Json& before) const {
   return file;
 }
 
-}  // namespace braid
+}  // namespace braid::models

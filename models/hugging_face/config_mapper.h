@@ -8,7 +8,7 @@
 
 #include "support/json.h"
 
-namespace braid {
+namespace braid::models {
 
 /// One list of calls serves both directions. When reading, each call fills a `setting` from its key, or from
 /// `fallback`, the default of transformers' class. When writing, it fills the key from the setting. A value
@@ -89,4 +89,4 @@ class ConfigMapper {
   bool has_tied_embeddings_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::models

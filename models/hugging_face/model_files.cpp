@@ -11,26 +11,26 @@
 #include "support/first_error.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 constexpr std::array config_names = {"config.json", "generation_config.json"};
 constexpr std::string_view template_prefix = "chat_templates/";
 constexpr const char* stop_tokens_name = "stop_tokens";
 
-FileSet tokenizer_files_of(const DatasetsConfig& config, const JobData& data) {
+FileSet tokenizer_files_of(const data::DatasetsConfig& config, const data::JobData& data) {
   // Token files can be trained on with a tokenizer that is not supported.
   FileSet files;
   FirstError().attempt([&] {
     if (config.data.tokenizer) {
-      files = (data.tokenizer ? data.tokenizer : open_tokenizer(*config.data.tokenizer))->files();
+      files = (data.tokenizer ? data.tokenizer : data::open_tokenizer(*config.data.tokenizer))->files();
     }
   });
   size_t bytes = 0;
   for (const auto& [name, content] : files) {
     bytes += content.size();
   }
-  return bytes <= max_embedded_bytes ? files : FileSet();
+  return bytes <= checkpoints::max_embedded_bytes ? files : FileSet();
 }
 
 }  // namespace
@@ -45,12 +45,13 @@ ModelFiles ModelFiles::configs_in(const std::filesystem::path& folder) {
   return ModelFiles(std::move(files));
 }
 
-ModelFiles ModelFiles::of(const DatasetsConfig& config, const JobData& data, const ModelFiles& inherited) {
+ModelFiles ModelFiles::of(const data::DatasetsConfig& config, const data::JobData& data,
+                          const ModelFiles& inherited) {
   FileSet files = tokenizer_files_of(config, data);
   if (config.model_folder) {
     // An export must be able to read them, and a checkpoint's copy cannot be corrected.
     for (const auto& [name, content] : configs_in(*config.model_folder).files_) {
-      text::with_subject((*config.model_folder / name).string(), [&] { end_tokens_in(content); });
+      data::text::with_subject((*config.model_folder / name).string(), [&] { end_tokens_in(content); });
       files[name] = content;
     }
   }
@@ -59,13 +60,13 @@ ModelFiles ModelFiles::of(const DatasetsConfig& config, const JobData& data, con
       files.try_emplace(name, *content);
     }
   }
-  std::set<Token> stops = inherited.stop_tokens().value_or(std::set<Token>());
+  std::set<data::Token> stops = inherited.stop_tokens().value_or(std::set<data::Token>());
   std::map<int64_t, std::string> templates;
   for (size_t index = 0; index < data.summaries.size(); ++index) {
-    const SourceSummary& summary = data.summaries[index];
+    const data::SourceSummary& summary = data.summaries[index];
     stops.insert(summary.tally.stop_tokens.begin(), summary.tally.stop_tokens.end());
     if (summary.chat_template) {
-      templates[static_cast<int64_t>(index) + 1] = jinja_source(*summary.chat_template);
+      templates[static_cast<int64_t>(index) + 1] = data::jinja_source(*summary.chat_template);
     }
   }
   for (const auto& [number, source] : templates.empty() ? inherited.chat_templates() : templates) {
@@ -79,10 +80,10 @@ std::optional<std::string> ModelFiles::find(const std::string& name) const {
   return files_.contains(name) ? std::optional(files_.at(name)) : std::nullopt;
 }
 
-std::shared_ptr<const Tokenizer> ModelFiles::tokenizer(const std::filesystem::path& place) const {
-  const bool has_one =
-      std::ranges::any_of(tokenizer_file_names, [&](const char* name) { return files_.contains(name); });
-  return has_one ? open_tokenizer(files_, place) : nullptr;
+std::shared_ptr<const data::Tokenizer> ModelFiles::tokenizer(const std::filesystem::path& place) const {
+  const bool has_one = std::ranges::any_of(data::tokenizer_file_names,
+                                           [&](const char* name) { return files_.contains(name); });
+  return has_one ? data::open_tokenizer(files_, place) : nullptr;
 }
 
 std::map<int64_t, std::string> ModelFiles::chat_templates() const {
@@ -95,18 +96,18 @@ std::map<int64_t, std::string> ModelFiles::chat_templates() const {
   return templates;
 }
 
-std::optional<std::set<Token>> ModelFiles::stop_tokens() const {
+std::optional<std::set<data::Token>> ModelFiles::stop_tokens() const {
   const std::optional<std::string> text = find(stop_tokens_name);
   if (!text) {
     return std::nullopt;
   }
-  std::set<Token> tokens;
+  std::set<data::Token> tokens;
   for (const std::string& word : split_at(*text, " ")) {
     if (const auto id = parse_integer(word)) {
-      tokens.insert(static_cast<Token>(*id));
+      tokens.insert(static_cast<data::Token>(*id));
     }
   }
   return tokens;
 }
 
-}  // namespace braid
+}  // namespace braid::models

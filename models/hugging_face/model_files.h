@@ -4,7 +4,7 @@
 #include "data/datasets/job_data.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::models {
 
 /// A view of the files that a checkpoint carries.
 class ModelFiles {
@@ -12,7 +12,8 @@ class ModelFiles {
   explicit ModelFiles(FileSet files = {}) : files_(std::move(files)) {}
 
   /// Those of a job. `inherited` came with the weights in its `model.weights`.
-  static ModelFiles of(const DatasetsConfig& config, const JobData& data, const ModelFiles& inherited);
+  static ModelFiles of(const data::DatasetsConfig& config, const data::JobData& data,
+                       const ModelFiles& inherited);
   /// The configs in a Hugging Face folder.
   static ModelFiles configs_in(const std::filesystem::path& folder);
 
@@ -20,11 +21,11 @@ class ModelFiles {
   std::optional<std::string> config() const { return find("config.json"); }
   std::optional<std::string> generation_config() const { return find("generation_config.json"); }
   /// Null if there is none. `place` is for messages.
-  std::shared_ptr<const Tokenizer> tokenizer(const std::filesystem::path& place) const;
+  std::shared_ptr<const data::Tokenizer> tokenizer(const std::filesystem::path& place) const;
   /// That chats were trained with, by the number of their corpus, from 1.
   std::map<int64_t, std::string> chat_templates() const;
   /// That ended the trained answers and documents. Empty if they are not recorded.
-  std::optional<std::set<Token>> stop_tokens() const;
+  std::optional<std::set<data::Token>> stop_tokens() const;
 
  private:
   std::optional<std::string> find(const std::string& name) const;
@@ -32,4 +33,4 @@ class ModelFiles {
   FileSet files_;
 };
 
-}  // namespace braid
+}  // namespace braid::models

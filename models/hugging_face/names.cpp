@@ -5,7 +5,7 @@
 #include "models/families.h"
 #include "models/hugging_face/config.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 std::string renamed_parameter(const std::string& parameter, const TensorNames& names,
@@ -104,4 +104,4 @@ std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, c
   return tensors;
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -4,7 +4,7 @@
 #include "models/config.h"
 #include "parallel/plan/spec.h"
 
-namespace braid {
+namespace braid::models {
 
 /// From Braid's names to transformers', without the ".weight" or ".bias".
 using ModuleNames = std::map<std::string, std::string>;
@@ -52,4 +52,4 @@ struct HuggingFaceTensor {
 /// Each parameter is in exactly one that is not a copy. A family that transformers lacks keeps Braid's names.
 std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, const ModelSpec& spec);
 
-}  // namespace braid
+}  // namespace braid::models

@@ -11,7 +11,7 @@
 #include "support/checksum.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -38,9 +38,9 @@ std::set<std::string> weight_files(const fs::path& folder) {
                   weights_index_file);
 }
 
-std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
+std::unique_ptr<checkpoints::SafetensorsReader> open_weights(const fs::path& path) {
   try {
-    return std::make_unique<SafetensorsReader>(path);
+    return std::make_unique<checkpoints::SafetensorsReader>(path);
   } catch (const Error& error) {
     const bool is_pointer = !is_absent(path) && fs::is_regular_file(path) && fs::file_size(path) < 1024 &&
                             read_bytes(path).starts_with("version https://git-lfs");
@@ -52,7 +52,7 @@ std::unique_ptr<SafetensorsReader> open_weights(const fs::path& path) {
 }
 
 // Some of its first row and of its last.
-std::string sample_of(const SafetensorsReader& file, TensorEntry matrix) {
+std::string sample_of(const checkpoints::SafetensorsReader& file, checkpoints::TensorEntry matrix) {
   matrix.shape = {matrix.shape.at(0), element_count(matrix.shape) / std::max<int64_t>(1, matrix.shape.at(0))};
   const int64_t count = std::min<int64_t>(16, matrix.shape[1]);
   const int64_t bytes = count * element_bytes(matrix.type);
@@ -68,15 +68,16 @@ bool is_constant(const std::string& name) {
          name.ends_with(".attention.bias") || name.ends_with(".inv_freq");
 }
 
-at::Tensor rows_of(const SafetensorsReader& file, const TensorEntry& matrix, Range rows) {
-  const at::Tensor values = at::empty({rows.size(), matrix.shape[1]}, scalar_type(matrix.type));
+at::Tensor rows_of(const checkpoints::SafetensorsReader& file, const checkpoints::TensorEntry& matrix,
+                   Range rows) {
+  const at::Tensor values = at::empty({rows.size(), matrix.shape[1]}, kernels::scalar_type(matrix.type));
   file.read(matrix, {rows, {0, matrix.shape[1]}}, static_cast<std::byte*>(values.data_ptr()),
             matrix.shape[1]);
   return values.to(at::kDouble);
 }
 
-bool are_equal(const SafetensorsReader& file, const TensorEntry& matrix, const SafetensorsReader& other_file,
-               const TensorEntry& other) {
+bool are_equal(const checkpoints::SafetensorsReader& file, const checkpoints::TensorEntry& matrix,
+               const checkpoints::SafetensorsReader& other_file, const checkpoints::TensorEntry& other) {
   if (matrix.shape != other.shape) {
     return false;
   }
@@ -110,10 +111,10 @@ std::set<std::string> files_in_index(const fs::path& index) {
 HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig& config,
                                        const ModelSpec& spec)
     : spec_(spec), locations_(spec.parameters.size()) {
-  std::map<std::string, const SafetensorsReader*> stored;
-  Metadata other_types;
+  std::map<std::string, const checkpoints::SafetensorsReader*> stored;
+  checkpoints::Metadata other_types;
   for (const std::string& name : weight_files(folder)) {
-    const SafetensorsReader& file = *files_.emplace_back(open_weights(folder / name));
+    const checkpoints::SafetensorsReader& file = *files_.emplace_back(open_weights(folder / name));
     for (const auto& [tensor, entry] : file.entries()) {
       stored[tensor] = &file;
     }
@@ -143,8 +144,8 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
       throw bad_input("{} has no tensor {}, which the model needs; check any keys beside model.from",
                       folder.string(), tensor.name);
     }
-    const SafetensorsReader* file = stored.at(*name);
-    TensorEntry matrix = file->entries().at(*name);
+    const checkpoints::SafetensorsReader* file = stored.at(*name);
+    checkpoints::TensorEntry matrix = file->entries().at(*name);
     if (matrix.shape != tensor.shape(spec)) {
       throw bad_input("{} has {} in the shape {}, but the model needs {}; check any keys beside model.from",
                       file->path().string(), *name, matrix.shape, tensor.shape(spec));
@@ -176,14 +177,14 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
 }
 
 // `area` is in the parameter's own rows and columns.
-at::Tensor HuggingFaceWeights::read(int parameter, Rectangle area) const {
+at::Tensor HuggingFaceWeights::read(int parameter, parallel::Rectangle area) const {
   const Location& location = locations_[parameter];
   area.rows = {area.rows.begin + location.first_row, area.rows.end + location.first_row};
   if (location.is_transposed) {
     std::swap(area.rows, area.columns);
   }
   const at::Tensor values =
-      at::empty({area.rows.size(), area.columns.size()}, scalar_type(location.matrix.type));
+      at::empty({area.rows.size(), area.columns.size()}, kernels::scalar_type(location.matrix.type));
   location.file->read(location.matrix, area, static_cast<std::byte*>(values.data_ptr()), area.columns.size());
   mark_progress();
   return location.is_transposed ? values.t() : values;
@@ -203,24 +204,24 @@ std::string HuggingFaceWeights::checksum(int parameter) const {
   const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
   Checksum sum;
   for (int64_t row = 0; row < shape[0]; row += rows_per_read) {
-    const Rectangle area{{row, std::min(shape[0], row + rows_per_read)}, {0, width}};
+    const parallel::Rectangle area{{row, std::min(shape[0], row + rows_per_read)}, {0, width}};
     const at::Tensor values = read(parameter, area).to(at::kFloat).contiguous();
     sum.add({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
   }
   return sum.text();
 }
 
-void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) const {
+void HuggingFaceWeights::load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const {
   for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
-    for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
+    for (const parallel::Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = spec_.parameters[piece.parameter];
       const int64_t width = element_count(parameter.shape) / parameter.shape[0];
       const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
       const auto [rows, columns] = piece.area;
-      if (matrix_of(parameter).rows.size() > 1 || parameter.shape[0] == 1) {
+      if (parallel::matrix_of(parameter).rows.size() > 1 || parameter.shape[0] == 1) {
         for (int64_t row = rows.begin; row < rows.end; row += rows_per_read) {
-          const Rectangle area{intersect(rows, {row, row + rows_per_read}), columns};
-          view_of(weights[bucket], piece, area).copy_(read(piece.parameter, area));
+          const parallel::Rectangle area{intersect(rows, {row, row + rows_per_read}), columns};
+          parallel::view_of(weights[bucket], piece, area).copy_(read(piece.parameter, area));
         }
         continue;
       }
@@ -228,11 +229,11 @@ void HuggingFaceWeights::load(Shards& weights, const Layout& layout, int rank) c
       for (int64_t row = columns.begin / width; row * width < columns.end; row += rows_per_read) {
         const Range run = intersect(columns, {row * width, (row + rows_per_read) * width});
         const at::Tensor values = read(piece.parameter, {{row, ceil_div(run.end, width)}, {0, width}});
-        view_of(weights[bucket], piece, {rows, run})
+        parallel::view_of(weights[bucket], piece, {rows, run})
             .copy_(values.flatten().narrow(0, run.begin - row * width, run.size()));
       }
     }
   }
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -7,7 +7,7 @@
 #include "models/hugging_face/names.h"
 #include "parallel/train_state.h"
 
-namespace braid {
+namespace braid::models {
 
 inline constexpr const char* single_weights_file = "model.safetensors";
 inline constexpr const char* weights_index_file = "model.safetensors.index.json";
@@ -30,23 +30,23 @@ class HuggingFaceWeights {
   std::string checksum(int parameter) const;
 
   /// Reads only what `rank` holds.
-  void load(Shards& weights, const Layout& layout, int rank) const;
+  void load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const;
 
  private:
   // Where a parameter lies: in these rows of a tensor, which is viewed as a matrix, or in these columns.
   struct Location {
-    const SafetensorsReader* file = nullptr;
-    TensorEntry matrix;
+    const checkpoints::SafetensorsReader* file = nullptr;
+    checkpoints::TensorEntry matrix;
     bool is_transposed = false;
     int64_t first_row = 0;
   };
 
-  at::Tensor read(int parameter, Rectangle area) const;
+  at::Tensor read(int parameter, parallel::Rectangle area) const;
 
   const ModelSpec& spec_;
-  std::vector<std::unique_ptr<SafetensorsReader>> files_;
+  std::vector<std::unique_ptr<checkpoints::SafetensorsReader>> files_;
   std::vector<Location> locations_;  // By parameter.
   std::vector<std::string> unused_;
 };
 
-}  // namespace braid
+}  // namespace braid::models

@@ -9,7 +9,7 @@
 #include "parallel/comm/error_text.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 
 std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::vector<double>& numbers) {
   const at::Tensor table = at::zeros({group.size(), std::ssize(numbers)}, at::kDouble);
@@ -144,4 +144,4 @@ std::string ask_first_rank(Communicator& group, const std::function<std::string(
   return broadcast_text(group, 0, answer);
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

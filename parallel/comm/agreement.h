@@ -9,7 +9,7 @@
 #include "parallel/comm/communicator.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// Every rank's `text`, in rank order.
 std::vector<std::string> gather_text(Communicator& group, const std::string& text);
@@ -60,4 +60,4 @@ void on_first_rank(Communicator& group, const std::function<void()>& work);
 /// The same, and gives all ranks its result.
 std::string ask_first_rank(Communicator& group, const std::function<std::string()>& work);
 
-}  // namespace braid
+}  // namespace braid::parallel

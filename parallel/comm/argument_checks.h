@@ -5,7 +5,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 
 inline void require_contiguous_buffer(const at::Tensor& data) {
   if (!data.is_contiguous()) {
@@ -25,4 +25,4 @@ inline void require_other_rank(int peer, int rank) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -11,7 +11,7 @@
 #include "support/range.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -192,4 +192,4 @@ std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire) {
                                             Channel::training, members, rank);
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-namespace braid {
+namespace braid::parallel {
 
 /// A transfer that has been started. Its buffers must not be touched until `wait` has returned.
 class [[nodiscard]] Work {
@@ -69,4 +69,4 @@ class Communicator {
   virtual std::unique_ptr<Communicator> on_channel(Channel channel) = 0;
 };
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -4,7 +4,7 @@
 
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// For ranks with a GPU each, which is the calling thread's. Collective over `host`, as is destroying the
 /// group or one made from it. Waiting for a transfer holds back the GPU's later work, but not the caller.
@@ -17,4 +17,4 @@ std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> host, at:
 /// For threads that share a GPU, which NCCL refuses. Every transfer is copied through the host.
 std::unique_ptr<Communicator> staged_group(std::unique_ptr<Communicator> host);
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -6,7 +6,7 @@
 #include <new>
 #include <string>
 
-namespace braid {
+namespace braid::parallel {
 
 /// What the error says, without the stack that LibTorch appends to its own.
 inline std::string message_of(const std::exception& error) {
@@ -17,4 +17,4 @@ inline std::string message_of(const std::exception& error) {
   return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -12,7 +12,7 @@
 #include "parallel/comm/wire.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 // The sends that one rank has posted to another. The receiver copies straight from the sender's buffer.
@@ -128,4 +128,4 @@ std::unique_ptr<Communicator> single_rank_group() {
   return communicator_over(std::make_shared<ThreadWire>(std::make_shared<Hub>(1), 0));
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

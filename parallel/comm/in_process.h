@@ -5,7 +5,7 @@
 
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// Runs `body` on `ranks` threads of this process, each as one rank of a group. If a rank throws, the
 /// others are woken, and once all have stopped the first cause is thrown from here.
@@ -14,4 +14,4 @@ void run_in_process(int ranks, const std::function<void(Communicator&)>& body);
 /// A group of this rank alone.
 std::unique_ptr<Communicator> single_rank_group();
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -8,7 +8,7 @@
 #include "parallel/comm/transports.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using namespace std::chrono_literals;
@@ -126,4 +126,4 @@ class Mpi final : public MpiWire {
 
 std::shared_ptr<MpiWire> connect_mpi() { return std::make_shared<Mpi>(); }
 
-}  // namespace braid
+}  // namespace braid::parallel

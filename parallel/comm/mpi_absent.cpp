@@ -1,9 +1,9 @@
 #include "parallel/comm/transports.h"
 
-namespace braid {
+namespace braid::parallel {
 
 std::shared_ptr<MpiWire> connect_mpi() {
   throw bad_input("this braid was built without MPI; start it with `braid launch -n`, or build it with MPI");
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

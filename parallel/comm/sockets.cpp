@@ -15,7 +15,7 @@
 #include "support/machine.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 int checked(int result, const char* action) {
@@ -248,4 +248,4 @@ std::shared_ptr<ProcessWire> connect_sockets(const Bootstrap& bootstrap) {
   return std::make_shared<Sockets>(bootstrap);
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

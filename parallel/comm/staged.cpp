@@ -1,6 +1,6 @@
 #include "parallel/comm/device_groups.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -57,4 +57,4 @@ std::unique_ptr<Communicator> staged_group(std::unique_ptr<Communicator> host) {
   return std::make_unique<StagedGroup>(std::move(host));
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

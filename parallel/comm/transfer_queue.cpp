@@ -10,7 +10,7 @@
 #include "support/stopwatch.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using namespace std::chrono_literals;
@@ -164,4 +164,4 @@ void TransferQueue::run_in_background() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -9,7 +9,7 @@
 
 #include "parallel/comm/wire.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// Messages that travel together. Peers are numbered as on the wire.
 struct TransferRound {
@@ -51,4 +51,4 @@ class TransferQueue {
   std::thread background_;
 };
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -7,7 +7,7 @@
 #include "parallel/comm/wire.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// A wire to other processes. Destroying it releases nothing, so a failed rank never waits for its peers.
 class ProcessWire : public Wire {
@@ -48,4 +48,4 @@ std::shared_ptr<ProcessWire> connect_processes(const Bootstrap& bootstrap);
 /// by NCCL.
 std::shared_ptr<ProcessWire> connect_sockets(const Bootstrap& bootstrap);
 
-}  // namespace braid
+}  // namespace braid::parallel

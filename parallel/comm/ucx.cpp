@@ -10,7 +10,7 @@
 #include "support/health.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 void check(ucs_status_t status, const char* action) {
@@ -186,4 +186,4 @@ std::shared_ptr<ProcessWire> connect_processes(const Bootstrap& bootstrap) {
   return std::make_shared<Ucx>(bootstrap);
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

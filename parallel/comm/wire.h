@@ -9,7 +9,7 @@
 
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// One of something for each channel.
 template <class T>
@@ -49,4 +49,4 @@ class Wire {
 /// The group of all the ranks on a wire, with collectives built from its messages.
 std::unique_ptr<Communicator> communicator_over(std::shared_ptr<Wire> wire);
 
-}  // namespace braid
+}  // namespace braid::parallel

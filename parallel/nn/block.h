@@ -11,8 +11,14 @@ namespace braid {
 /// Tensors by name. The first dimension of each counts samples.
 using Values = std::map<std::string, at::Tensor>;
 
-class Communicator;
+namespace kernels {
 class Kernels;
+}  // namespace kernels
+
+namespace parallel {
+class Communicator;
+}  // namespace parallel
+
 class Parameters;
 class DeferredWeightGradients;
 class CostTracer;
@@ -21,12 +27,13 @@ class CostTracer;
 /// until that micro-batch's backward pass has ended. A block needs only `training` and the two functions; the
 /// rest is for the layer kit.
 struct Context {
-  const Kernels* kernels = nullptr;
+  const kernels::Kernels* kernels = nullptr;
   const Parameters* parameters = nullptr;
   const Values* fields = nullptr;
 
   Share tensor;
-  Communicator* tensor_group = nullptr;  ///< Without one, collectives are skipped, as when timing a block.
+  parallel::Communicator* tensor_group =
+      nullptr;  ///< Without one, collectives are skipped, as when timing a block.
 
   bool training = false;
   RandomKey step_key;

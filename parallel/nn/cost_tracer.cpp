@@ -12,7 +12,7 @@
 
 namespace braid {
 
-CostTracer::CostTracer(const Kernels& kernels, const Parameters& parameters, Precision precision,
+CostTracer::CostTracer(const kernels::Kernels& kernels, const Parameters& parameters, Precision precision,
                        Share tensor, bool is_plain)
     : kernels_(kernels), parameters_(parameters), precision_(precision), tensor_(tensor) {
   if (is_plain) {
@@ -107,7 +107,7 @@ void CostTracer::within_backward(const std::function<void()>& operations, int64_
 }
 
 void CostTracer::check_type(const at::Tensor& input) const {
-  if (input.scalar_type() == scalar_type(precision_)) {
+  if (input.scalar_type() == kernels::scalar_type(precision_)) {
     return;
   }
   throw bad_input(
@@ -167,9 +167,9 @@ BlockDescription CostTracer::finish(const Values& outputs) {
 
 at::Tensor CostTracer::activation(const Shape& shape) const {
   if (operator_profiler_) {
-    return with_backward({}, at::zeros(shape, scalar_type(precision_)), nullptr);
+    return with_backward({}, at::zeros(shape, kernels::scalar_type(precision_)), nullptr);
   }
-  return at::empty(shape, at::TensorOptions(at::kMeta).dtype(scalar_type(precision_)));
+  return at::empty(shape, at::TensorOptions(at::kMeta).dtype(kernels::scalar_type(precision_)));
 }
 
 void CostTracer::save_or_recompute(const at::Tensor& tensor) {

@@ -35,7 +35,7 @@ struct Operation {
 class CostTracer {
  public:
   /// For a plain block the tensors are zeros, and an `OperatorProfiler` counts what LibTorch does with them.
-  CostTracer(const Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
+  CostTracer(const kernels::Kernels& kernels, const Parameters& parameters, Precision precision, Share tensor,
              bool is_plain);
 
   /// Counts an operation, and returns a placeholder for its output.
@@ -71,7 +71,7 @@ class CostTracer {
   void save(const at::Tensor& tensor);
   void save_or_recompute(const at::Tensor& tensor);
 
-  const Kernels& kernels_;
+  const kernels::Kernels& kernels_;
   const Parameters& parameters_;
   Precision precision_;
   Share tensor_;

@@ -12,7 +12,7 @@ namespace braid {
 /// An input as the kernels take it: outside the graph, and contiguous.
 inline at::Tensor operand(const at::Tensor& x) { return x.defined() ? untracked(x).contiguous() : x; }
 
-inline DropoutMask dropout_mask(double rate, const std::string& site, const Context& context) {
+inline kernels::DropoutMask dropout_mask(double rate, const std::string& site, const Context& context) {
   return {.rate = context.training ? rate : 0,
           .key = context.step_key.with(site),
           .first_sample = context.first_sample};
@@ -32,8 +32,8 @@ inline at::Tensor constant(const std::string& name, const std::function<at::Tens
 }
 
 /// Starts an all-reduce of `partial` over the tensor group.
-inline Work sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
-  return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : Work();
+inline parallel::Work sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
+  return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : parallel::Work();
 }
 
 }  // namespace braid

@@ -23,7 +23,7 @@ void check_output(const std::string& name, const at::Tensor& output, int64_t sam
       throw bad_input("\"{}\" must be one number, the sum over the samples", name);
     }
   } else if (output.dim() == 0 || output.size(0) != samples ||
-             output.scalar_type() != scalar_type(precision)) {
+             output.scalar_type() != kernels::scalar_type(precision)) {
     throw bad_input("its output \"{}\" must have a row for each sample, and the type of its weights", name);
   }
 }
@@ -72,7 +72,7 @@ ParameterRef Scope::statistic(const std::string& name, Shape shape, float initia
   return declared;
 }
 
-Model::Model(Precision precision) : device_(&cpu_device()), kernels_(&device_->kernels(precision)) {
+Model::Model(Precision precision) : device_(&kernels::cpu_device()), kernels_(&device_->kernels(precision)) {
   spec_.precision = precision;
   spec_.describe = [this](int block, BlockShape shape) { return describe(block, shape); };
 }
@@ -122,12 +122,12 @@ void Model::check() const {
   }
 }
 
-void Model::place_on(const Device& device) {
+void Model::place_on(const kernels::Device& device) {
   device_ = &device;
   describe_with(device.kernels(spec_.precision));
 }
 
-void Model::describe_with(const Kernels& kernels) {
+void Model::describe_with(const kernels::Kernels& kernels) {
   kernels_ = &kernels;
   descriptions_.clear();
 }
@@ -135,7 +135,8 @@ void Model::describe_with(const Kernels& kernels) {
 Values Model::blank_fields(int64_t samples, at::Device device) const {
   Values blank;
   for (const auto& [name, field] : spec_.fields) {
-    const auto type = at::device(device).dtype(field.is_real ? scalar_type(spec_.precision) : at::kLong);
+    const auto type =
+        at::device(device).dtype(field.is_real ? kernels::scalar_type(spec_.precision) : at::kLong);
     blank[name] = at::full(batched(samples, field.shape), field.shape.empty() ? 1 : 0, type);
   }
   return blank;

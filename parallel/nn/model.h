@@ -10,7 +10,9 @@
 
 namespace braid {
 
+namespace kernels {
 class Device;
+}  // namespace kernels
 
 /// Where a layer declares its parameters. Names nest: `scope / "attention" / "q"`.
 class Scope {
@@ -57,11 +59,11 @@ class Model {
   void check() const;
 
   /// Runs the blocks on `device`, which must outlive the model, and derives their costs from its kernels.
-  void place_on(const Device& device);
+  void place_on(const kernels::Device& device);
   /// Only derives their costs from `kernels`, to plan for a device that is not present.
-  void describe_with(const Kernels& kernels);
-  const Device& device() const { return *device_; }
-  const Kernels& kernels() const { return *kernels_; }
+  void describe_with(const kernels::Kernels& kernels);
+  const kernels::Device& device() const { return *device_; }
+  const kernels::Kernels& kernels() const { return *kernels_; }
 
   const ModelSpec& spec() const { return spec_; }
   const Block& block(int index) const { return *blocks_[index]; }
@@ -86,8 +88,8 @@ class Model {
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;
-  const Device* device_;
-  const Kernels* kernels_;
+  const kernels::Device* device_;
+  const kernels::Kernels* kernels_;
 
   std::vector<std::unique_ptr<Block>> blocks_;
   bool has_groups_ = false;

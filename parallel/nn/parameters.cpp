@@ -18,7 +18,7 @@ Parameters::Parameters(const ModelSpec& spec, Share tensor)
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
     std::vector<Range>& runs = non_matrix_ranges_.emplace_back();
     int64_t start = 0;
-    for (const Piece& piece : bucket_pieces(spec, bucket, tensor)) {
+    for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, tensor)) {
       offsets_[piece.parameter] = piece.offset;
       if (!is_matrix(spec.parameters[piece.parameter])) {
         continue;
@@ -33,9 +33,9 @@ Parameters::Parameters(const ModelSpec& spec, Share tensor)
 }
 
 Shape Parameters::shape(ParameterRef parameter) const {
-  Shape stacked = shard_shape(spec_->parameters[parameter.first], tensor_);
+  Shape stacked = parallel::shard_shape(spec_->parameters[parameter.first], tensor_);
   for (int i = 1; i < parameter.count; ++i) {
-    stacked[0] += shard_shape(spec_->parameters[parameter.first + i], tensor_)[0];
+    stacked[0] += parallel::shard_shape(spec_->parameters[parameter.first + i], tensor_)[0];
   }
   return stacked;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 // Each replica's range starts on a cache line.
@@ -146,4 +146,4 @@ bool same_layout(const Plan& a, const Plan& b) {
          a.shards() == b.shards();
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -8,7 +8,7 @@
 
 #include "parallel/plan/plan.h"
 
-namespace braid {
+namespace braid::parallel {
 
 struct Rectangle {
   Range rows;
@@ -92,4 +92,4 @@ class Layout {
 /// Whether two plans put every element of the state in the same place.
 bool same_layout(const Plan& a, const Plan& b);
 
-}  // namespace braid
+}  // namespace braid::parallel

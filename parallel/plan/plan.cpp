@@ -7,7 +7,7 @@
 
 #include "support/text.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 int block_total(const Plan& plan) {
@@ -262,4 +262,4 @@ std::optional<std::vector<Range>> parse_ranks(std::string_view text) {
   return runs;
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -8,7 +8,7 @@
 
 #include "parallel/plan/spec.h"
 
-namespace braid {
+namespace braid::parallel {
 
 inline constexpr int rank_limit = 1 << 20;
 inline constexpr int highest_zero_stage = 3;
@@ -150,4 +150,4 @@ std::optional<std::vector<Range>> parse_ranks(std::string_view text);
 /// plan_fields.cpp.
 std::string to_string(const Plan& plan);
 
-}  // namespace braid
+}  // namespace braid::parallel

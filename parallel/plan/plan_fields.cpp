@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 template <class Value>
@@ -279,4 +279,4 @@ void PlanConstraints::set_recompute(Plan& plan, const std::vector<int>& counts) 
   plan.stage_recompute = stage_recompute.value_or(std::vector<int>());
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

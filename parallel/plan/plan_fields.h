@@ -13,7 +13,7 @@
 
 #include "parallel/plan/plan.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// For an interleaved schedule whose `virtual_stages` is not pinned.
 inline constexpr int default_virtual_stages = 2;
@@ -110,4 +110,4 @@ void for_each_plan_field(const Visit& visit) {
 constexpr const auto& value_names(Schedule /*type*/) { return schedule_names; }
 constexpr const auto& value_names(RankPlacement /*type*/) { return placement_names; }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -11,7 +11,7 @@
 
 #include "parallel/plan/schedule.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 // As traces and messages show it.
@@ -391,4 +391,4 @@ std::string to_string(const Action& action, const ModelSpec& spec) {
   return text;
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

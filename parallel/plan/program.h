@@ -7,7 +7,7 @@
 
 #include "parallel/plan/layout.h"
 
-namespace braid {
+namespace braid::parallel {
 
 enum class Op {
   // These run a block on a micro-batch.
@@ -96,4 +96,4 @@ std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCo
 /// "forward layer.3 micro-batch 2"
 std::string to_string(const Action& action, const ModelSpec& spec);
 
-}  // namespace braid
+}  // namespace braid::parallel

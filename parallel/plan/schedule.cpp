@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 struct Turn {
@@ -115,4 +115,4 @@ std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose)
   return ticks;
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

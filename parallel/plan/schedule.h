@@ -6,7 +6,7 @@
 
 #include "parallel/plan/program.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// One micro-batch going through one of the plan's chunks, in one direction.
 struct Pass {
@@ -22,4 +22,4 @@ using Tick = std::vector<std::optional<Pass>>;
 /// produces its input. The ticks are not times: they give all transfers between stages one global order.
 std::vector<Tick> schedule(const Plan& plan, int micro_batches, Purpose purpose);
 
-}  // namespace braid
+}  // namespace braid::parallel

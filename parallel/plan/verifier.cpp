@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 // Runs one stage's actions on symbols instead of tensors.
@@ -435,4 +435,4 @@ void verify_transfers(const Layout& layout, const Program& program, int64_t samp
   Network(layout, program, samples).drain();
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -3,7 +3,7 @@
 
 #include "parallel/plan/program.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// Checks `program` on a batch of `samples` samples, and throws an error that names the first fault. On each
 /// stage, every block must run once on every micro-batch with its inputs and weights present, every gradient
@@ -14,4 +14,4 @@ void verify_program(const Layout& layout, const Program& program, int64_t sample
 /// one queue on each rank for all of its groups.
 void verify_transfers(const Layout& layout, const Program& program, int64_t samples);
 
-}  // namespace braid
+}  // namespace braid::parallel

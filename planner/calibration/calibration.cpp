@@ -7,7 +7,7 @@
 #include "planner/calibration/fit.h"
 #include "planner/cost/simulator.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Attention that is not fused writes its scores, reads and writes them for the softmax and again for dropout,
@@ -106,7 +106,8 @@ double predicted_seconds(const Cluster& cluster, const MeasuredRun& run) {
   }
   const ModelSpec& spec = run.workload->spec();
   const Profile profile = profile_of(used, spec.precision);
-  return step_time(*run.workload, profile, PlanTopology(profile, run.plan), Layout(spec, run.plan)).total();
+  return step_time(*run.workload, profile, PlanTopology(profile, run.plan), parallel::Layout(spec, run.plan))
+      .total();
 }
 
 Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs) {
@@ -152,4 +153,4 @@ Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs)
   return scaled(fit_robustly(residuals, unknowns).values);
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -7,13 +7,13 @@
 #include "planner/cost/cluster.h"
 #include "planner/cost/workload.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// A step that someone has timed.
 struct MeasuredRun {
   std::shared_ptr<const ModelSpec> spec;
   std::shared_ptr<const Workload> workload;
-  Plan plan;
+  parallel::Plan plan;
   std::vector<int> nodes;  ///< For each node that it ran on, in order, the cluster's group that it is like.
   int devices = 1;         ///< On each of them.
   double seconds = 0;
@@ -26,4 +26,4 @@ double predicted_seconds(const Cluster& cluster, const MeasuredRun& run);
 /// runs may differ from the others in its efficiencies.
 Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 using Vector = std::vector<double>;
@@ -114,4 +114,4 @@ Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknown
   return fit;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-namespace braid {
+namespace braid::planner {
 
 /// Each observation's error, given the unknowns.
 using Residuals = std::function<std::vector<double>(const std::vector<double>&)>;
@@ -25,4 +25,4 @@ struct Fit {
 /// there. This is Levenberg and Marquardt's method, with weights, and finds a minimum near the start.
 Fit fit_robustly(const Residuals& residuals, const std::vector<Unknown>& unknowns);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -4,7 +4,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // The driver keeps one part in this many of a GPU's memory.
@@ -82,4 +82,4 @@ Profile profile_of(const Cluster& cluster, Precision precision) {
   return profile;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

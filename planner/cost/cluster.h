@@ -8,7 +8,7 @@
 #include "planner/cost/profile.h"
 #include "support/precision.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// How far software falls short of a data sheet. These are what calibration fits.
 struct CostConstants {
@@ -76,4 +76,4 @@ Rates rates_of(const DeviceDataSheet& device, const CostConstants& constants, Pr
 /// It has one device for each group.
 Profile profile_of(const Cluster& cluster, Precision precision);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace braid {
+namespace braid::planner {
 
 void ContentionClock::start(int task, double seconds, const Load& load) {
   if (load.empty()) {
@@ -63,4 +63,4 @@ void ContentionClock::update_speeds() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -5,7 +5,7 @@
 #include <queue>
 #include <vector>
 
-namespace braid {
+namespace braid::planner {
 
 /// How much of one shared thing, such as a node's network or a machine's cores, a task takes at full speed.
 /// One is all of it.
@@ -53,4 +53,4 @@ class ContentionClock {
   std::optional<End> first_shared_;  // With its index. Empty if the tasks have changed since it was found.
 };
 
-}  // namespace braid
+}  // namespace braid::planner

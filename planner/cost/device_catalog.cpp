@@ -7,7 +7,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Compute capabilities, times ten.
@@ -113,4 +113,4 @@ DeviceDataSheet estimate_device(const std::string& name, const GpuProperties& pr
           .has_bf16 = capability >= ampere};
 }
 
-}  // namespace braid
+}  // namespace braid::planner

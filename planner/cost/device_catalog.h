@@ -7,7 +7,7 @@
 
 #include "support/gpu_properties.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// What a transfer between two GPUs achieves over PCIe, in bytes a second.
 inline constexpr double pcie3_bandwidth = 12e9;
@@ -33,4 +33,4 @@ const DeviceDataSheet* find_device(const std::string& name);
 /// The rates of a card that has no entry, from its multiprocessors and clocks. It is taken to be on PCIe.
 DeviceDataSheet estimate_device(const std::string& name, const GpuProperties& properties);
 
-}  // namespace braid
+}  // namespace braid::planner

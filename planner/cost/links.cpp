@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // What one core moves through the kernel's network stack.
@@ -109,4 +109,4 @@ Load compute_load(const Profile& profile, std::span<const int> ranks) {
   return totals_of(std::move(load));
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -6,7 +6,7 @@
 #include "planner/cost/contention.h"
 #include "planner/cost/profile.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// The links under some groups of ranks, all of one size, that each run a collective at the same moment. The
 /// slowest link sets the speed, and groups that leave a node divide its network among them.
@@ -31,4 +31,4 @@ GroupLinks p2p_links(const Profile& profile, std::span<const int> ranks);
 /// What some ranks take of their machines' cores while they compute.
 Load compute_load(const Profile& profile, std::span<const int> ranks);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -8,7 +8,7 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Kernels' working memory, and the gaps that the allocator leaves, which come to about 2% of the tensors.
@@ -18,7 +18,7 @@ constexpr int64_t slack_divisor = 50;
 // Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
 class MemorySimulation {
  public:
-  MemorySimulation(const Workload& workload, const Layout& layout, int stage, int64_t share)
+  MemorySimulation(const Workload& workload, const parallel::Layout& layout, int stage, int64_t share)
       : workload_(workload),
         layout_(layout),
         zero_(layout.plan().effective_zero()),
@@ -27,11 +27,11 @@ class MemorySimulation {
         now_(persistent_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
                                share)) {}
 
-  MemoryUse peak_of(const StageProgram& program) && {
-    for (const Action& action : program.actions) {
-      if (runs_block(action.op)) {
+  MemoryUse peak_of(const parallel::StageProgram& program) && {
+    for (const parallel::Action& action : program.actions) {
+      if (parallel::runs_block(action.op)) {
         run_block(action);
-      } else if (action.op == Op::weight_gradient) {
+      } else if (action.op == parallel::Op::weight_gradient) {
         note_peak(0);
         now_.activations -= blocks_[workload_.kind_of(action.block)].deferred_bytes;
       } else {
@@ -43,21 +43,21 @@ class MemorySimulation {
   }
 
  private:
-  void run_block(const Action& action) {
+  void run_block(const parallel::Action& action) {
     const BlockDescription& block = blocks_[workload_.kind_of(action.block)];
-    if (action.op == Op::recompute) {
+    if (action.op == parallel::Op::recompute) {
       now_.activations -= block.input_bytes;
     }
-    if (action.op != Op::backward) {
+    if (action.op != parallel::Op::backward) {
       now_.activations += block.saved_bytes;
     }
     note_peak(block.scratch_bytes + (action.defers_weight_gradients
                                          ? std::max<int64_t>(0, block.deferred_bytes - block.saved_bytes)
                                          : 0));
-    if (action.op == Op::forward_no_save) {
+    if (action.op == parallel::Op::forward_no_save) {
       now_.activations += block.input_bytes - block.saved_bytes;
     }
-    if (action.op == Op::backward) {
+    if (action.op == parallel::Op::backward) {
       now_.activations -= block.saved_bytes;
     }
     if (action.defers_weight_gradients) {
@@ -73,23 +73,23 @@ class MemorySimulation {
     }
   }
 
-  void manage(const Action& action) {
+  void manage(const parallel::Action& action) {
     const int64_t size = action.bucket >= 0 ? layout_.size_of(action.bucket) : 0;
-    if (zero_ == 3 && action.op == Op::gather) {
+    if (zero_ == 3 && action.op == parallel::Op::gather) {
       now_.weights += size * workload_.working_bytes();
     }
-    if (action.op == Op::release) {
+    if (action.op == parallel::Op::release) {
       now_.weights -= size * workload_.working_bytes();
     }
-    if (zero_ >= 2 && action.op == Op::open_gradient) {
+    if (zero_ >= 2 && action.op == parallel::Op::open_gradient) {
       now_.gradients += size * workload_.master_bytes();
     }
-    if (action.op == Op::close_gradient) {
+    if (action.op == parallel::Op::close_gradient) {
       now_.gradients -= size * workload_.master_bytes();
     }
-    if (starts_transfer(action.op)) {
+    if (parallel::starts_transfer(action.op)) {
       int64_t bytes = 0;
-      for (const PipelineTransfer& p2p : action.p2p_transfers) {
+      for (const parallel::PipelineTransfer& p2p : action.p2p_transfers) {
         const int64_t joined = workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory());
         bytes += (joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor) * samples_;
       }
@@ -97,7 +97,8 @@ class MemorySimulation {
       now_.buffers += bytes;
     }
     // Transfers end in order, so awaiting one also frees the buffers of all before it.
-    while (action.op == Op::await && std::ranges::count(in_flight_, action.transfer, &InFlight::first) > 0) {
+    while (action.op == parallel::Op::await &&
+           std::ranges::count(in_flight_, action.transfer, &InFlight::first) > 0) {
       now_.buffers -= in_flight_.front().second;
       in_flight_.pop_front();
     }
@@ -106,7 +107,7 @@ class MemorySimulation {
   using InFlight = std::pair<int, int64_t>;  // A transfer, and the bytes that it holds.
 
   const Workload& workload_;
-  const Layout& layout_;
+  const parallel::Layout& layout_;
   int zero_;
   int64_t samples_;
   const std::vector<BlockDescription>& blocks_;
@@ -115,7 +116,7 @@ class MemorySimulation {
   MemoryUse peak_;
 };
 
-int resident_slots(const Workload& workload, const Plan& plan) {
+int resident_slots(const Workload& workload, const parallel::Plan& plan) {
   return plan.offload ? 1 : 1 + workload.moments();
 }
 
@@ -131,13 +132,14 @@ std::string to_string(const MemoryUse& use) {
       use.offloaded > 0 ? fmt::format("; and {} on the host", format_bytes(use.offloaded)) : "");
 }
 
-MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share) {
+MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, int64_t elements,
+                            int64_t share) {
   const int zero = plan.effective_zero();
   const int64_t held = elements / plan.shards();
   const int64_t master = workload.master_bytes();
   // Working weights of the master's own type are the same memory as the master.
   const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;
-  const int64_t resident = plan.offload ? std::min(held, offload_run) : held;
+  const int64_t resident = plan.offload ? std::min(held, parallel::offload_run) : held;
   return {.weights = held * master + working * workload.working_bytes(),
           .gradients = (zero < 2 ? elements : held) * master,
           .optimizer = resident * master * workload.moments(),
@@ -146,9 +148,10 @@ MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t 
 }
 
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
-                                   const PlanTopology& topology, const Layout& layout) {
-  const Plan& plan = layout.plan();
-  const Program program = compile(layout, plan.micro_batches_to_peak(workload.batch()), Purpose::train);
+                                   const PlanTopology& topology, const parallel::Layout& layout) {
+  const parallel::Plan& plan = layout.plan();
+  const parallel::Program program =
+      parallel::compile(layout, plan.micro_batches_to_peak(workload.batch()), parallel::Purpose::train);
   std::map<std::pair<int, int64_t>, MemoryUse> simulated;
   std::vector<MemoryUse> slots;
   for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {
@@ -169,19 +172,20 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
   return slots;
 }
 
-int64_t state_bytes(const Workload& workload, const Layout& layout, int rank) {
+int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int rank) {
   return layout.held_elements(layout.plan().place_of(rank).stage) * resident_slots(workload, layout.plan()) *
          workload.master_bytes();
 }
 
-MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to) {
+MemoryUse switch_memory(const Workload& workload, const Profile& profile, const parallel::Plan& from,
+                        const parallel::Plan& to) {
   MemoryUse fullest{.limit = profile.device_of(0).memory_bytes};
-  if (same_layout(from, to)) {
+  if (parallel::same_layout(from, to)) {
     return fullest;
   }
-  const Layout source(workload.spec(), from);
-  const Layout target(workload.spec(), to);
-  const auto held = [](const Layout& layout, int stage, int bucket) {
+  const parallel::Layout source(workload.spec(), from);
+  const parallel::Layout target(workload.spec(), to);
+  const auto held = [](const parallel::Layout& layout, int stage, int bucket) {
     return std::ranges::binary_search(layout.stages_of(bucket), stage) ? layout.held_size_of(bucket) : 0;
   };
   const int slots = 1 + workload.moments();
@@ -217,4 +221,4 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
   return fullest;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -4,7 +4,7 @@
 #include "parallel/plan/program.h"
 #include "planner/cost/topology.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// A rank holds the samples of this step, and those of the next, which are prefetched.
 inline constexpr int64_t batches_in_memory = 2;
@@ -39,20 +39,22 @@ struct MemoryUse {
 std::string to_string(const MemoryUse& use);
 
 /// The memory that persists between steps on a rank that has `elements` weights and takes `share` samples.
-MemoryUse persistent_memory(const Workload& workload, const Plan& plan, int64_t elements, int64_t share);
+MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, int64_t elements,
+                            int64_t share);
 
 /// The peak of each of the topology's stage slots, found by simulating the program that the executor would
 /// run.
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
-                                   const PlanTopology& topology, const Layout& layout);
+                                   const PlanTopology& topology, const parallel::Layout& layout);
 
 /// The master weights and moments on a rank's device.
-int64_t state_bytes(const Workload& workload, const Layout& layout, int rank);
+int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int rank);
 
 /// The peak of the fullest rank while the state moves from one plan to another.
-MemoryUse switch_memory(const Workload& workload, const Profile& profile, const Plan& from, const Plan& to);
+MemoryUse switch_memory(const Workload& workload, const Profile& profile, const parallel::Plan& from,
+                        const parallel::Plan& to);
 
 /// What the allocator and the kernels take on top of `tensor_bytes`.
 int64_t allocator_slack(int64_t tensor_bytes);
 
-}  // namespace braid
+}  // namespace braid::planner

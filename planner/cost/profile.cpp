@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 using Measurement = DeviceProfile::Measurement;
@@ -110,4 +110,4 @@ double Profile::oversubscription(int rank) const {
   return std::max(1.0, threads / cores[machine]);
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -10,7 +10,7 @@
 
 #include "parallel/plan/spec.h"
 
-namespace braid {
+namespace braid::planner {
 
 struct PassSeconds {
   double forward = 0;
@@ -109,4 +109,4 @@ struct Profile {
   Profile with_slowdowns(const std::vector<double>& slowdowns) const;
 };
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -7,7 +7,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // How many times an action reads or writes this rank's range of a bucket.
@@ -21,13 +21,13 @@ class Simulation {
  public:
   // With fewer micro-batches than the step has, each is of the step's mean size.
   Simulation(const Workload& workload, const Profile& profile, const PlanTopology& topology,
-             const Layout& layout, int micro_batches, bool records)
+             const parallel::Layout& layout, int micro_batches, bool records)
       : workload_(workload),
         profile_(profile),
         topology_(topology),
         layout_(layout),
         stages_(layout.plan().pipeline),
-        program_(compile(layout, micro_batches, Purpose::train)),
+        program_(parallel::compile(layout, micro_batches, parallel::Purpose::train)),
         records_(records),
         clock_(topology.resources) {
     const int count = layout.plan().micro_batch_count(workload.batch());
@@ -102,7 +102,7 @@ class Simulation {
     double done = 0;  // The part of that action, if it is a block that has had to wait for the queue.
     bool is_computing = false;
 
-    std::vector<const Action*> queue;
+    std::vector<const parallel::Action*> queue;
     size_t front = 0;
     double front_since = 0;
     size_t p2p_left = 0;
@@ -112,7 +112,7 @@ class Simulation {
     std::vector<Span> spans;
 
     int size_of(int micro_batch) const { return micro_batch < large_micro_batches ? 0 : 1; }
-    const Action* transfer() const { return front < queue.size() ? queue[front] : nullptr; }
+    const parallel::Action* transfer() const { return front < queue.size() ? queue[front] : nullptr; }
   };
 
   struct Task {
@@ -121,7 +121,7 @@ class Simulation {
     int peer;  // Of a point-to-point transfer.
   };
 
-  const std::vector<Action>& actions_of(const Worker& worker) const {
+  const std::vector<parallel::Action>& actions_of(const Worker& worker) const {
     return program_.stages[worker.stage].actions;
   }
 
@@ -153,15 +153,15 @@ class Simulation {
   void proceed(int index) {
     Worker& worker = workers_[index];
     while (!worker.is_computing && worker.next < actions_of(worker).size()) {
-      const Action& action = actions_of(worker)[worker.next];
-      if (action.op == Op::await && !worker.has_ended[action.transfer]) {
+      const parallel::Action& action = actions_of(worker)[worker.next];
+      if (action.op == parallel::Op::await && !worker.has_ended[action.transfer]) {
         return;
       }
       const double seconds = seconds_of(worker, action);
       if (seconds > 0) {
         // A block's own collectives join the back of the queue, so it stops at the first until that is empty.
         const bool is_held_up =
-            runs_block(action.op) && layout_.plan().tensor > 1 && worker.transfer() != nullptr;
+            parallel::runs_block(action.op) && layout_.plan().tensor > 1 && worker.transfer() != nullptr;
         if (is_held_up && worker.done > 0) {
           return;
         }
@@ -172,7 +172,7 @@ class Simulation {
       } else {
         end_action(worker);
       }
-      if (starts_transfer(action.op)) {
+      if (parallel::starts_transfer(action.op)) {
         worker.queue.push_back(&action);
         if (worker.transfer() == &action) {
           open_transfer(index);
@@ -181,53 +181,55 @@ class Simulation {
     }
   }
 
-  double seconds_of(const Worker& worker, const Action& action) const {
-    if (runs_block(action.op)) {
+  double seconds_of(const Worker& worker, const parallel::Action& action) const {
+    if (parallel::runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
       if (action.defers_weight_gradients) {
         return block.backward_without_weights();
       }
-      return action.op == Op::backward ? block.backward() : block.forward();
+      return action.op == parallel::Op::backward ? block.backward() : block.forward();
     }
-    if (action.op == Op::weight_gradient) {
+    if (action.op == parallel::Op::weight_gradient) {
       return block_of(worker, action).compute.weights;
     }
     const int64_t elements = streamed_elements(action);
     const double seconds =
         elements == 0 ? 0
                       : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
-    if (action.op != Op::gather && action.op != Op::reduce && action.op != Op::reduce_across_replicas) {
+    if (action.op != parallel::Op::gather && action.op != parallel::Op::reduce &&
+        action.op != parallel::Op::reduce_across_replicas) {
       return seconds;
     }
     const DeviceProfile& device =
         profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).smallest_device];
-    return seconds + device.rates.interference *
-                         links_for(worker, action).seconds(profile_, bucket_collective(layout_, action));
+    return seconds +
+           device.rates.interference *
+               links_for(worker, action).seconds(profile_, parallel::bucket_collective(layout_, action));
   }
 
   // A gradient buffer is zeroed, a rank's range of it is added to the step's sum, and under ZeRO-3 its
   // weights are
   // copied in.
-  int64_t streamed_elements(const Action& action) const {
-    if (action.op == Op::open_gradient) {
+  int64_t streamed_elements(const parallel::Action& action) const {
+    if (action.op == parallel::Op::open_gradient) {
       return layout_.size_of(action.bucket);
     }
-    if (action.op == Op::close_gradient) {
+    if (action.op == parallel::Op::close_gradient) {
       return accumulate_passes * layout_.held_size_of(action.bucket);
     }
-    return action.op == Op::gather && layout_.plan().zero == 3
+    return action.op == parallel::Op::gather && layout_.plan().zero == 3
                ? copy_passes * layout_.held_size_of(action.bucket)
                : 0;
   }
 
-  const GroupLinks& links_for(const Worker& worker, const Action& action) const {
-    return action.op == Op::reduce_tied_gradients
+  const GroupLinks& links_for(const Worker& worker, const parallel::Action& action) const {
+    return action.op == parallel::Op::reduce_tied_gradients
                ? topology_.tied_weights
-               : (action.op == Op::reduce_across_replicas ? topology_.replicate_groups
-                                                          : topology_.shard_groups)[worker.stage];
+               : (action.op == parallel::Op::reduce_across_replicas ? topology_.replicate_groups
+                                                                    : topology_.shard_groups)[worker.stage];
   }
 
-  const BlockSeconds& block_of(const Worker& worker, const Action& action) const {
+  const BlockSeconds& block_of(const Worker& worker, const parallel::Action& action) const {
     return worker.blocks[worker.size_of(action.micro_batch)][workload_.kind_of(action.block)];
   }
 
@@ -251,7 +253,7 @@ class Simulation {
   }
 
   void end_action(Worker& worker) {
-    const Action& action = actions_of(worker)[worker.next++];
+    const parallel::Action& action = actions_of(worker)[worker.next++];
     const double since = std::exchange(worker.since, clock_.now());
     double seconds = clock_.now() - since;
     worker.done = 0;
@@ -259,11 +261,12 @@ class Simulation {
       return;
     }
     TimeUse::Part part = TimeUse::data;
-    const Action* subject = &action;
-    if (action.op == Op::await) {
-      subject = *std::find_if(worker.queue.rbegin(), worker.queue.rend(),
-                              [&](const Action* other) { return other->transfer == action.transfer; });
-      if (subject->op == Op::exchange || subject->op == Op::reduce_tied_gradients) {
+    const parallel::Action* subject = &action;
+    if (action.op == parallel::Op::await) {
+      subject = *std::find_if(worker.queue.rbegin(), worker.queue.rend(), [&](const parallel::Action* other) {
+        return other->transfer == action.transfer;
+      });
+      if (subject->op == parallel::Op::exchange || subject->op == parallel::Op::reduce_tied_gradients) {
         part = TimeUse::pipeline;
       }
     }
@@ -271,10 +274,10 @@ class Simulation {
       const std::string name = (subject != &action ? "wait: " : "") + to_string(*subject, workload_.spec());
       worker.spans.push_back({Stream::compute, name, since, seconds});
     }
-    if (runs_block(action.op)) {
+    if (parallel::runs_block(action.op)) {
       const BlockSeconds& block = block_of(worker, action);
       const double waiting =
-          action.op == Op::backward
+          action.op == parallel::Op::backward
               ? block.tensor.backward + (action.defers_weight_gradients ? block.tensor.weights : 0)
               : block.tensor.forward;
       const double own = seconds_of(worker, action);
@@ -286,8 +289,8 @@ class Simulation {
       }
       worker.time.parts[TimeUse::tensor] += seconds * waiting / own;
       seconds *= 1 - waiting / own;
-      part = action.op == Op::recompute ? TimeUse::recompute : TimeUse::compute;
-    } else if (action.op == Op::open_gradient || action.op == Op::weight_gradient) {
+      part = action.op == parallel::Op::recompute ? TimeUse::recompute : TimeUse::compute;
+    } else if (action.op == parallel::Op::open_gradient || action.op == parallel::Op::weight_gradient) {
       part = TimeUse::compute;
     }
     worker.time.parts[part] += seconds;
@@ -297,7 +300,7 @@ class Simulation {
   std::vector<int> members_of(int index) const {
     const Worker& worker = workers_[index];
     std::vector<int> members;
-    if (worker.transfer()->op == Op::reduce_tied_gradients) {
+    if (worker.transfer()->op == parallel::Op::reduce_tied_gradients) {
       for (const int stage : layout_.stages_of(worker.transfer()->bucket)) {
         members.push_back(worker.replica_class * stages_ + stage);
       }
@@ -312,35 +315,35 @@ class Simulation {
   // A transfer has come to the front of a queue. Each part of it starts once its peers have it there too.
   void open_transfer(int index) {
     Worker& worker = workers_[index];
-    const Action& action = *worker.transfer();
+    const parallel::Action& action = *worker.transfer();
     worker.front_since = clock_.now();
     worker.p2p_left = action.p2p_transfers.size();
-    for (const PipelineTransfer& p2p : action.p2p_transfers) {
+    for (const parallel::PipelineTransfer& p2p : action.p2p_transfers) {
       open_p2p(index, p2p);
     }
-    if (action.op == Op::exchange) {
+    if (action.op == parallel::Op::exchange) {
       return;
     }
     const bool all_are_there = std::ranges::all_of(members_of(index), [&](int member) {
-      const Action* theirs = workers_[member].transfer();
+      const parallel::Action* theirs = workers_[member].transfer();
       return workers_[member].front_since >= 0 && theirs != nullptr &&
-             (action.op == Op::reduce_tied_gradients
-                  ? theirs->op == Op::reduce_tied_gradients && theirs->bucket == action.bucket
+             (action.op == parallel::Op::reduce_tied_gradients
+                  ? theirs->op == parallel::Op::reduce_tied_gradients && theirs->bucket == action.bucket
                   : theirs == &action);
     });
     if (!all_are_there) {
       return;
     }
     const GroupLinks& links = links_for(worker, action);
-    start({Task::collective, index, 0}, links.seconds(profile_, bucket_collective(layout_, action)),
+    start({Task::collective, index, 0}, links.seconds(profile_, parallel::bucket_collective(layout_, action)),
           links.load);
   }
 
-  void open_p2p(int index, const PipelineTransfer& p2p) {
+  void open_p2p(int index, const parallel::PipelineTransfer& p2p) {
     const Worker& worker = workers_[index];
     const int peer = worker.replica_class * stages_ + p2p.peer_stage;
-    const Action* theirs = workers_[peer].transfer();
-    const auto is_other_end = [&](const PipelineTransfer& other) {
+    const parallel::Action* theirs = workers_[peer].transfer();
+    const auto is_other_end = [&](const parallel::PipelineTransfer& other) {
       return other.peer_stage == worker.stage && other.outgoing != p2p.outgoing && other.cut == p2p.cut &&
              other.micro_batch == p2p.micro_batch && other.gradient == p2p.gradient;
     };
@@ -364,7 +367,7 @@ class Simulation {
   void end_transfers(const std::vector<int>& members) {
     for (const int index : members) {
       Worker& worker = workers_[index];
-      const Action& action = *worker.queue[worker.front++];
+      const parallel::Action& action = *worker.queue[worker.front++];
       const double since = std::exchange(worker.front_since, -1);  // Its next has yet to be opened.
       worker.has_ended[action.transfer] = true;
       if (records_) {
@@ -383,9 +386,9 @@ class Simulation {
   const Workload& workload_;
   const Profile& profile_;
   const PlanTopology& topology_;
-  const Layout& layout_;
+  const parallel::Layout& layout_;
   int stages_;
-  Program program_;
+  parallel::Program program_;
   bool records_;
   ContentionClock clock_;
   std::vector<Worker> workers_;
@@ -397,7 +400,7 @@ class Simulation {
 double TimeUse::total() const { return std::accumulate(parts.begin(), parts.end(), 0.0); }
 
 TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTopology& topology,
-                  const Layout& layout) {
+                  const parallel::Layout& layout) {
   const auto with = [&](int micro_batches) {
     return Simulation(workload, profile, topology, layout, micro_batches, false).run();
   };
@@ -418,9 +421,10 @@ TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTo
   return time;
 }
 
-std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan) {
+std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile,
+                                     const parallel::Plan& plan) {
   const PlanTopology topology(profile, plan);
-  const Layout layout(workload.spec(), plan);
+  const parallel::Layout layout(workload.spec(), plan);
   Simulation simulation(workload, profile, topology, layout, plan.micro_batch_count(workload.batch()), true);
   simulation.run();
   std::vector<Timeline> timelines;
@@ -435,4 +439,4 @@ std::vector<Timeline> step_timelines(const Workload& workload, const Profile& pr
   return timelines;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

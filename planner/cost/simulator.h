@@ -8,7 +8,7 @@
 #include "planner/cost/memory.h"
 #include "planner/cost/timeline.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// Where a step's time goes on the rank that computes most.
 struct TimeUse {
@@ -22,8 +22,9 @@ struct TimeUse {
 };
 
 TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTopology& topology,
-                  const Layout& layout);
+                  const parallel::Layout& layout);
 
-std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile, const Plan& plan);
+std::vector<Timeline> step_timelines(const Workload& workload, const Profile& profile,
+                                     const parallel::Plan& plan);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // A trace with more events is too large for Perfetto to open.
@@ -69,4 +69,4 @@ std::string trace_text(const std::vector<Timeline>& timelines) {
   return "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n" + text + "\n]}\n";
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace braid {
+namespace braid::planner {
 
 enum class Stream { compute, transfers };
 
@@ -25,4 +25,4 @@ struct Timeline {
 /// would be too large to open, ranks that are alike share a process.
 std::string trace_text(const std::vector<Timeline>& timelines);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -7,7 +7,7 @@
 
 #include "support/random.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // The part of a weight gradient's time that can hide a collective, as overlap is never perfect.
@@ -27,7 +27,7 @@ constexpr int most_replicas_simulated_apart = 16;
 // Lists a plan's ranks in the order of each kind of group.
 class RankGrid {
  public:
-  RankGrid(const Profile& profile, const Plan& plan) : profile_(profile), plan_(plan) {
+  RankGrid(const Profile& profile, const parallel::Plan& plan) : profile_(profile), plan_(plan) {
     for (const Range run : std::exchange(plan_.rank_order, {})) {
       for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) {
         order_.push_back(rank);
@@ -35,7 +35,7 @@ class RankGrid {
     }
   }
 
-  int at(MeshCoordinate place) const {
+  int at(parallel::MeshCoordinate place) const {
     return order_.empty() ? plan_.rank_at(place) : order_[plan_.rank_at(place)];
   }
 
@@ -110,11 +110,12 @@ class RankGrid {
   }
 
   const Profile& profile_;
-  Plan plan_;
+  parallel::Plan plan_;
   std::vector<int> order_;
 };
 
-TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks, const Plan& plan) {
+TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks,
+                            const parallel::Plan& plan) {
   TensorGroup tensor_group{.links = ring_links(profile, ranks, plan.tensor),
                            .activation_memory = plan.activation_memory()};
   for (const int rank : ranks) {
@@ -222,7 +223,7 @@ double model_seconds(const Workload& workload, const Profile& profile, const Ten
                       [&](int kind) { return kinds[kind].forward() + kinds[kind].backward(); });
 }
 
-PlanTopology::PlanTopology(const Profile& profile, const Plan& plan) {
+PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
   const RankGrid grid(profile, plan);
   const int last = plan.pipeline - 1;
   replica_classes = grid.replica_classes();
@@ -302,7 +303,7 @@ double PlanTopology::p2p_seconds(const Profile& profile, int replica_class, int 
   return sending + receivers.links.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
 }
 
-int64_t PlanTopology::share_of(int replica_class, const Plan& plan, int64_t batch) const {
+int64_t PlanTopology::share_of(int replica_class, const parallel::Plan& plan, int64_t batch) const {
   if (plan.replica_batches.empty()) {
     return plan.samples_of(replica_classes[replica_class].front(), batch).size();
   }
@@ -313,4 +314,4 @@ int64_t PlanTopology::share_of(int replica_class, const Plan& plan, int64_t batc
   return most;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

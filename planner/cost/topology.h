@@ -5,7 +5,7 @@
 #include "planner/cost/links.h"
 #include "planner/cost/workload.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// All ranks synchronize on the gradient's norm before the update, and again after it.
 inline constexpr int syncs_per_step = 2;
@@ -50,7 +50,7 @@ struct PlanTopology {
     GroupLinks backward;  ///< To the one before.
   };
 
-  PlanTopology(const Profile& profile, const Plan& plan);
+  PlanTopology(const Profile& profile, const parallel::Plan& plan);
 
   int replica_class_count() const { return static_cast<int>(replica_classes.size()); }
   const StageSlot& slot(int replica_class, int stage) const {
@@ -64,7 +64,7 @@ struct PlanTopology {
   double p2p_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
                      int64_t joined_bytes) const;
   /// The samples of the class's busiest replica.
-  int64_t share_of(int replica_class, const Plan& plan, int64_t batch) const;
+  int64_t share_of(int replica_class, const parallel::Plan& plan, int64_t batch) const;
 
   std::vector<std::vector<int>> replica_classes;  ///< Each one's replicas.
   std::vector<TensorGroup> tensor_groups;
@@ -78,4 +78,4 @@ struct PlanTopology {
   double price_per_hour = 0;  ///< Of every node that has a working rank.
 };
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -2,7 +2,7 @@
 
 #include "parallel/plan/layout.h"
 
-namespace braid {
+namespace braid::planner {
 
 Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
     : spec_(&spec), batch_(batch), moments_(moments), users_(spec.buckets.size()) {
@@ -39,7 +39,8 @@ const std::vector<BlockDescription>& Workload::describe(int64_t samples, int ten
   // look-up.
   const int ways =
       (activation_memory.sequence_parallel ? 2 : 0) + (activation_memory.selective_recompute ? 1 : 0);
-  std::vector<BlockDescription>& blocks = descriptions_[4 * (samples * (rank_limit + 1) + tensor) + ways];
+  std::vector<BlockDescription>& blocks =
+      descriptions_[4 * (samples * (parallel::rank_limit + 1) + tensor) + ways];
   for (int kind = static_cast<int>(blocks.size()); kind < kind_count(); ++kind) {
     blocks.push_back(samples == 0
                          ? BlockDescription()
@@ -55,7 +56,7 @@ int64_t Workload::elements(Range blocks, int tensor) const {
     for (const BlockSpec& block : spec_->blocks) {
       counts.before.push_back(counts.before.back());
       for (const int bucket : block.buckets) {
-        const int64_t size = bucket_elements(*spec_, bucket, {0, tensor});
+        const int64_t size = parallel::bucket_elements(*spec_, bucket, {0, tensor});
         if (users_[bucket].size() > 1) {
           counts.tied[bucket] = size;
         }
@@ -74,4 +75,4 @@ int64_t Workload::elements(Range blocks, int tensor) const {
   return total;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -6,7 +6,7 @@
 
 #include "parallel/plan/spec.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// A job as the planner sees it. It remembers its answers about the model, as a search asks for them again
 /// and again, and so only one thread may use it. The spec must outlive it.
@@ -75,4 +75,4 @@ class Workload {
   mutable std::unordered_map<int, Elements> elements_;
 };
 
-}  // namespace braid
+}  // namespace braid::planner

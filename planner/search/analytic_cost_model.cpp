@@ -5,7 +5,7 @@
 
 #include "planner/search/cuts.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // The zero-bubble schedule leaves at least this part of 1F1B's pipeline bubble.
@@ -23,8 +23,9 @@ constexpr double least_stage_seconds = 1e-30;
 }  // namespace
 
 AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& profile,
-                                     const PlanTopology& topology, const PlanConstraints& constraints,
-                                     Plan plan, int64_t reserve)
+                                     const PlanTopology& topology,
+                                     const parallel::PlanConstraints& constraints, parallel::Plan plan,
+                                     int64_t reserve)
     : workload_(workload),
       profile_(profile),
       topology_(topology),
@@ -52,13 +53,13 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
 }
 
 std::pair<int64_t, int64_t> AnalyticCostModel::recompute_bounds(int stage, Range blocks) const {
-  const Range layers = layers_among(blocks, workload_.spec().block_count());
+  const Range layers = parallel::layers_among(blocks, workload_.spec().block_count());
   if (!constraints_.stage_recompute && !constraints_.recompute) {
     return {0, layers.size()};
   }
   const int64_t pinned = constraints_.stage_recompute
                              ? constraints_.stage_recompute->at(stage)
-                             : recomputed_count(layers, constraints_.recompute.value_or(0));
+                             : parallel::recomputed_count(layers, constraints_.recompute.value_or(0));
   return {pinned, pinned};
 }
 
@@ -192,7 +193,7 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
 double AnalyticCostModel::step_seconds(const std::vector<StageSeconds>& stages) const {
   // The other schedules leave at least so much of each of 1F1B's waits.
   const double bubble_fraction =
-      plan_.schedule == Schedule::zero_bubble ? zero_bubble_fraction : 1.0 / plan_.rounds();
+      plan_.schedule == parallel::Schedule::zero_bubble ? zero_bubble_fraction : 1.0 / plan_.rounds();
   double trip = 0;
   for (const StageSeconds& stage : stages) {
     trip += stage.pass + 2 * stage.p2p;
@@ -225,7 +226,7 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
   // Whatever the cuts, the stages hold all the weights between them, and each layer's activations at least
   // once.
   const std::vector<BlockDescription>& kinds = *replica_classes_.front().blocks;
-  const Range layers = layers_among(all, workload_.spec().block_count());
+  const Range layers = parallel::layers_among(all, workload_.spec().block_count());
   auto room = static_cast<double>(
       -persistent_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());
   for (int stage = 0; stage <= last; ++stage) {
@@ -321,4 +322,4 @@ std::optional<AnalyticCostModel::Estimate> AnalyticCostModel::with_cuts(const st
   return estimate;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -6,7 +6,7 @@
 #include "planner/cost/memory.h"
 #include "planner/search/constraints.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// Estimates a plan that lacks only its pipeline cuts and its recompute, far faster than the simulator can.
 /// Its formulas leave out what is hard to foresee, so they err low, in time and in memory. A search uses them
@@ -15,7 +15,7 @@ class AnalyticCostModel {
  public:
   /// Each rank is to keep `reserve` bytes free, beyond what the formulas count.
   AnalyticCostModel(const Workload& workload, const Profile& profile, const PlanTopology& topology,
-                    const PlanConstraints& constraints, Plan plan, int64_t reserve = 0);
+                    const parallel::PlanConstraints& constraints, parallel::Plan plan, int64_t reserve = 0);
 
   /// A step's time if layers could be cut anywhere. Empty if no cut could fit in memory.
   std::optional<double> ideal_seconds() const;
@@ -28,7 +28,7 @@ class AnalyticCostModel {
   double least_fullness(const std::vector<int>& cuts) const;
 
   struct Estimate {
-    Plan plan;
+    parallel::Plan plan;
     double seconds = 0;
   };
 
@@ -63,11 +63,11 @@ class AnalyticCostModel {
   const Workload& workload_;
   const Profile& profile_;
   const PlanTopology& topology_;
-  const PlanConstraints& constraints_;
-  Plan plan_;
+  const parallel::PlanConstraints& constraints_;
+  parallel::Plan plan_;
   int64_t reserve_;
   int micro_batches_;  // Of micro-batches.
   std::vector<ReplicaClass> replica_classes_;
 };
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-namespace braid {
+namespace braid::planner {
 
 Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
-                const Layout& layout, const std::vector<MemoryUse>& slots) {
+                const parallel::Layout& layout, const std::vector<MemoryUse>& slots) {
   return {.plan = layout.plan(),
           .time = step_time(workload, profile, topology, layout),
           .memory = std::ranges::max(slots, {}, &MemoryUse::total),
@@ -14,9 +14,9 @@ Candidate price(const Workload& workload, const Profile& profile, const PlanTopo
           .price_per_hour = topology.price_per_hour};
 }
 
-Candidate price(const Workload& workload, const Profile& profile, const Plan& plan) {
+Candidate price(const Workload& workload, const Profile& profile, const parallel::Plan& plan) {
   const PlanTopology topology(profile, plan);
-  const Layout layout(workload.spec(), plan);
+  const parallel::Layout layout(workload.spec(), plan);
   return price(workload, profile, topology, layout, step_memory(workload, profile, topology, layout));
 }
 
@@ -35,4 +35,4 @@ double Goal::score(double step_seconds, double price_per_hour) const {
   return least_cost ? step_seconds * std::max(price_per_hour, next_to_nothing) : step_seconds;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -5,11 +5,11 @@
 
 #include "planner/cost/simulator.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// A plan, with what the planner expects of it.
 struct Candidate {
-  Plan plan;
+  parallel::Plan plan;
   TimeUse time;
   MemoryUse memory;   ///< Of the rank that takes most.
   MemoryUse fullest;  ///< Of the rank that is nearest its limit, which on mixed devices may be another.
@@ -22,8 +22,8 @@ struct Candidate {
 
 /// `slots` is the plan's memory, from `step_memory`.
 Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
-                const Layout& layout, const std::vector<MemoryUse>& slots);
-Candidate price(const Workload& workload, const Profile& profile, const Plan& plan);
+                const parallel::Layout& layout, const std::vector<MemoryUse>& slots);
+Candidate price(const Workload& workload, const Profile& profile, const parallel::Plan& plan);
 
 /// What makes one plan better than another. The budget and the deadline are for all the `steps`.
 struct Goal {
@@ -47,4 +47,4 @@ struct Goal {
   }
 };
 
-}  // namespace braid
+}  // namespace braid::planner

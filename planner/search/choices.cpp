@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Up to these, every number is tried.
@@ -40,8 +40,8 @@ std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& s
   return shares;
 }
 
-Choices::Choices(const Workload& workload, const Profile& profile, const PlanConstraints& constraints,
-                 std::optional<int> ranks)
+Choices::Choices(const Workload& workload, const Profile& profile,
+                 const parallel::PlanConstraints& constraints, std::optional<int> ranks)
     : workload_(workload), profile_(profile), constraints_(constraints) {
   for (int device = 0; device < std::ssize(profile.devices); ++device) {
     speeds_.push_back(1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch));
@@ -53,7 +53,7 @@ Choices::Choices(const Workload& workload, const Profile& profile, const PlanCon
 
   list_orders();
   if (ranks) {
-    for (const Plan& plan : possible_degrees(workload.spec(), constraints, *ranks)) {
+    for (const parallel::Plan& plan : possible_degrees(workload.spec(), constraints, *ranks)) {
       degrees_.push_back({plan.data, plan.tensor, plan.pipeline});
     }
   } else {
@@ -97,7 +97,8 @@ void Choices::list_orders() {
 
 void Choices::list_all_degrees() {
   const int ranks = profile_.rank_count();
-  for (int tensor = 1, most = largest_tensor_degree(workload_.spec(), ranks); tensor <= most; ++tensor) {
+  for (int tensor = 1, most = parallel::largest_tensor_degree(workload_.spec(), ranks); tensor <= most;
+       ++tensor) {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
@@ -144,13 +145,13 @@ std::vector<int> Choices::replica_counts(int group) const {
   return counts;
 }
 
-std::vector<Plan> Choices::placements(const Degrees& degrees) const {
+std::vector<parallel::Plan> Choices::placements(const Degrees& degrees) const {
   std::vector<std::vector<Range>> orders;
   if (constraints_.rank_order || is_one_plan_) {
     orders = {constraints_.rank_order.value_or(std::vector<Range>())};
   } else {
     for (const std::vector<int>& order : orders_) {
-      std::vector<Range> runs = runs_of({order.begin(), order.begin() + degrees.ranks()});
+      std::vector<Range> runs = parallel::runs_of({order.begin(), order.begin() + degrees.ranks()});
       if (std::ranges::count(orders, runs) == 0) {
         orders.push_back(std::move(runs));
       }
@@ -162,12 +163,12 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
   }
   const bool placement_matters = degrees.data > 1 && degrees.pipeline > 1 && !is_one_plan_ &&
                                  (profile_.nodes.size() > 1 || profile_.devices.size() > 1);
-  std::vector<Plan> plans;
+  std::vector<parallel::Plan> plans;
   for (const std::vector<Range>& order : orders) {
     plans.push_back({.data = degrees.data,
                      .tensor = degrees.tensor,
                      .pipeline = degrees.pipeline,
-                     .placement = constraints_.placement.value_or(RankPlacement::data_first),
+                     .placement = constraints_.placement.value_or(parallel::RankPlacement::data_first),
                      .rank_order = order,
                      .sample_group = workload_.spec().sample_group});
     constraints_.set_options(plans.back());
@@ -175,12 +176,13 @@ std::vector<Plan> Choices::placements(const Degrees& degrees) const {
       continue;
     }
     plans.push_back(plans.back());
-    plans.back().placement = RankPlacement::pipeline_first;
+    plans.back().placement = parallel::RankPlacement::pipeline_first;
   }
   return plans;
 }
 
-std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTopology& topology) const {
+std::vector<std::vector<int64_t>> Choices::shares(const parallel::Plan& plan,
+                                                  const PlanTopology& topology) const {
   if (constraints_.replica_batches) {
     return {*constraints_.replica_batches};
   }
@@ -210,7 +212,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
       }
     }
   }
-  Plan uneven = plan;
+  parallel::Plan uneven = plan;
   uneven.replica_batches = shares_by_speed(workload_.batch(), speeds);
   uneven.align_to_sample_groups();
   for (int replica = 0; replica < plan.data; ++replica) {
@@ -221,7 +223,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const Plan& plan, const PlanTo
   return {{}};
 }
 
-std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
+std::vector<int64_t> Choices::micro_batches(const parallel::Plan& plan) const {
   if (constraints_.micro_batch) {
     return {*constraints_.micro_batch};
   }
@@ -240,7 +242,7 @@ std::vector<int64_t> Choices::micro_batches(const Plan& plan) const {
   return sizes;
 }
 
-std::vector<int> Choices::zero_stages(const Plan& plan) const {
+std::vector<int> Choices::zero_stages(const parallel::Plan& plan) const {
   if (constraints_.zero) {
     return {*constraints_.zero};
   }
@@ -250,11 +252,11 @@ std::vector<int> Choices::zero_stages(const Plan& plan) const {
   return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
 }
 
-std::optional<std::vector<int>> Choices::fixed_cuts(const Plan& plan) const {
+std::optional<std::vector<int>> Choices::fixed_cuts(const parallel::Plan& plan) const {
   if (constraints_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) {
     return constraints_.stage_blocks;
   }
-  return even_stage_blocks(workload_.spec(), plan.pipeline);
+  return parallel::even_stage_blocks(workload_.spec(), plan.pipeline);
 }
 
-}  // namespace braid
+}  // namespace braid::planner

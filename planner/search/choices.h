@@ -4,13 +4,13 @@
 #include "planner/cost/topology.h"
 #include "planner/search/constraints.h"
 
-namespace braid {
+namespace braid::planner {
 
 /// What the constraints leave open to a search, one part of a plan at a time. The arguments must outlive it.
 class Choices {
  public:
   /// Plans use just `ranks` of the profile's ranks, or without that number, any of them.
-  Choices(const Workload& workload, const Profile& profile, const PlanConstraints& constraints,
+  Choices(const Workload& workload, const Profile& profile, const parallel::PlanConstraints& constraints,
           std::optional<int> ranks);
 
   struct Degrees {
@@ -29,14 +29,14 @@ class Choices {
   bool is_one_plan() const { return is_one_plan_; }
 
   /// Plans of these degrees that differ in which ranks they put where.
-  std::vector<Plan> placements(const Degrees& degrees) const;
+  std::vector<parallel::Plan> placements(const Degrees& degrees) const;
   /// For `Plan::replica_batches`: equal shares, and if some replicas are faster, shares in proportion.
-  std::vector<std::vector<int64_t>> shares(const Plan& plan, const PlanTopology& topology) const;
+  std::vector<std::vector<int64_t>> shares(const parallel::Plan& plan, const PlanTopology& topology) const;
   /// From the smallest up.
-  std::vector<int64_t> micro_batches(const Plan& plan) const;
-  std::vector<int> zero_stages(const Plan& plan) const;
+  std::vector<int64_t> micro_batches(const parallel::Plan& plan) const;
+  std::vector<int> zero_stages(const parallel::Plan& plan) const;
   /// The cuts, if there is no choice of them.
-  std::optional<std::vector<int>> fixed_cuts(const Plan& plan) const;
+  std::optional<std::vector<int>> fixed_cuts(const parallel::Plan& plan) const;
 
   /// Each device's speed on this model, where the fastest has 1.
   const std::vector<double>& speeds() const { return speeds_; }
@@ -48,7 +48,7 @@ class Choices {
 
   const Workload& workload_;
   const Profile& profile_;
-  const PlanConstraints& constraints_;
+  const parallel::PlanConstraints& constraints_;
   std::vector<double> speeds_;
   std::vector<std::vector<int>>
       orders_;  // Of all the ranks. A plan takes as many as it needs from the front.
@@ -59,4 +59,4 @@ class Choices {
 /// Divides `batch` samples so that the replica to finish last, at these speeds, finishes as early as it can.
 std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& speeds);
 
-}  // namespace braid
+}  // namespace braid::planner

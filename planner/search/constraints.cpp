@@ -8,14 +8,14 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
-void check_against_model(const ModelSpec& spec, const PlanConstraints& constraints) {
+void check_against_model(const ModelSpec& spec, const parallel::PlanConstraints& constraints) {
   const std::string blocks =
       fmt::format("the model has {} blocks (its layers, the embedding and the head)", spec.block_count());
   if (constraints.tensor) {
-    if (const auto obstacle = tensor_obstacle(spec, *constraints.tensor)) {
+    if (const auto obstacle = parallel::tensor_obstacle(spec, *constraints.tensor)) {
       throw bad_input("{} is {}, but {}", constraints.subject("tensor"), *constraints.tensor, *obstacle);
     }
   }
@@ -37,7 +37,7 @@ void check_against_model(const ModelSpec& spec, const PlanConstraints& constrain
   }
 }
 
-void check_recompute(const ModelSpec& spec, const PlanConstraints& constraints) {
+void check_recompute(const ModelSpec& spec, const parallel::PlanConstraints& constraints) {
   if (!constraints.stage_recompute) {
     return;
   }
@@ -46,23 +46,23 @@ void check_recompute(const ModelSpec& spec, const PlanConstraints& constraints) 
   if (!constraints.stage_blocks || constraints.stage_blocks->size() != counts.size()) {
     throw bad_input("{}, but it goes with stage_blocks; give both, with one number for each stage", found);
   }
-  const Plan cut{.stage_blocks = *constraints.stage_blocks};
+  const parallel::Plan cut{.stage_blocks = *constraints.stage_blocks};
   for (int stage = 0; stage < std::ssize(counts); ++stage) {
-    const int64_t layers = layers_among(cut.blocks_of(stage), spec.block_count()).size();
+    const int64_t layers = parallel::layers_among(cut.blocks_of(stage), spec.block_count()).size();
     if (counts[stage] > layers) {
       throw bad_input("{}, but stage {} has {}", found, stage, counted(layers, "layer"));
     }
   }
   const int total = std::accumulate(counts.begin(), counts.end(), 0);
   if (constraints.recompute &&
-      recomputed_count({1, spec.block_count() - 1}, *constraints.recompute) != total) {
+      parallel::recomputed_count({1, spec.block_count() - 1}, *constraints.recompute) != total) {
     throw bad_input("{}, which is {} of {}, but {} is {}; remove one of the two", found, total,
                     counted(spec.block_count() - 2, "layer"), constraints.subject("recompute"),
                     *constraints.recompute);
   }
 }
 
-void check_shares(int64_t batch, const PlanConstraints& constraints) {
+void check_shares(int64_t batch, const parallel::PlanConstraints& constraints) {
   if (!constraints.replica_batches) {
     return;
   }
@@ -77,12 +77,12 @@ void check_shares(int64_t batch, const PlanConstraints& constraints) {
   }
 }
 
-bool zero_group_suits(const PlanConstraints& constraints, int replicas) {
+bool zero_group_suits(const parallel::PlanConstraints& constraints, int replicas) {
   const int group = constraints.zero == 0 ? 0 : constraints.zero_group.value_or(0);
   return group == 0 || group >= replicas || replicas % group == 0;
 }
 
-void check_zero_group(const PlanConstraints& constraints) {
+void check_zero_group(const parallel::PlanConstraints& constraints) {
   if (!constraints.data || zero_group_suits(constraints, *constraints.data)) {
     return;
   }
@@ -91,7 +91,7 @@ void check_zero_group(const PlanConstraints& constraints) {
                   counted(*constraints.data, "replica"));
 }
 
-void check_groups(int64_t group, int64_t batch, const PlanConstraints& constraints) {
+void check_groups(int64_t group, int64_t batch, const parallel::PlanConstraints& constraints) {
   const std::string rule =
       fmt::format("the model normalises over groups of {} samples (model.norm_group)", group);
   if (constraints.micro_batch && *constraints.micro_batch < std::min(group, batch)) {
@@ -101,7 +101,7 @@ void check_groups(int64_t group, int64_t batch, const PlanConstraints& constrain
   if (!constraints.replica_batches) {
     return;
   }
-  Plan shared{.replica_batches = *constraints.replica_batches, .sample_group = group};
+  parallel::Plan shared{.replica_batches = *constraints.replica_batches, .sample_group = group};
   shared.align_to_sample_groups();
   if (shared.replica_batches == *constraints.replica_batches) {
     return;
@@ -112,7 +112,7 @@ void check_groups(int64_t group, int64_t batch, const PlanConstraints& constrain
 
 }  // namespace
 
-void check_constraints(const ModelSpec& spec, int64_t batch, const PlanConstraints& constraints) {
+void check_constraints(const ModelSpec& spec, int64_t batch, const parallel::PlanConstraints& constraints) {
   check_against_model(spec, constraints);
   check_recompute(spec, constraints);
   check_shares(batch, constraints);
@@ -120,11 +120,11 @@ void check_constraints(const ModelSpec& spec, int64_t batch, const PlanConstrain
   check_groups(spec.sample_group, batch, constraints);
 }
 
-Error no_degrees_error(const ModelSpec& spec, const PlanConstraints& constraints, int ranks,
+Error no_degrees_error(const ModelSpec& spec, const parallel::PlanConstraints& constraints, int ranks,
                        const std::string& holder) {
-  PlanConstraints ungrouped = constraints;
+  parallel::PlanConstraints ungrouped = constraints;
   ungrouped.zero_group.reset();
-  if (const std::vector<Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {
+  if (const std::vector<parallel::Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {
     return bad_input("{} is {}, but a plan for {} has {}; give a number that divides them, or 0 for all",
                      constraints.subject("zero_group"), constraints.zero_group.value_or(0),
                      counted(ranks, "rank"), counted(plans.front().data, "replica"));
@@ -160,7 +160,7 @@ Error no_degrees_error(const ModelSpec& spec, const PlanConstraints& constraints
                    counted(product, "rank"));
 }
 
-bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees) {
+bool allows_degrees(const parallel::PlanConstraints& constraints, const parallel::Plan& degrees) {
   return zero_group_suits(constraints, degrees.data) &&
          constraints.data.value_or(degrees.data) == degrees.data &&
          constraints.tensor.value_or(degrees.tensor) == degrees.tensor &&
@@ -169,14 +169,15 @@ bool allows_degrees(const PlanConstraints& constraints, const Plan& degrees) {
          (!constraints.replica_batches || std::ssize(*constraints.replica_batches) == degrees.data);
 }
 
-std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints& constraints, int ranks) {
-  std::vector<Plan> plans;
-  for (int tensor = 1, most = largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {
+std::vector<parallel::Plan> possible_degrees(const ModelSpec& spec,
+                                             const parallel::PlanConstraints& constraints, int ranks) {
+  std::vector<parallel::Plan> plans;
+  for (int tensor = 1, most = parallel::largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, spec.block_count()); ++pipeline) {
-      const Plan plan{.data = ranks / tensor / pipeline,
-                      .tensor = tensor,
-                      .pipeline = pipeline,
-                      .sample_group = spec.sample_group};
+      const parallel::Plan plan{.data = ranks / tensor / pipeline,
+                                .tensor = tensor,
+                                .pipeline = pipeline,
+                                .sample_group = spec.sample_group};
       if (plan.ranks() == ranks && allows_degrees(constraints, plan)) {
         plans.push_back(plan);
       }
@@ -185,4 +186,4 @@ std::vector<Plan> possible_degrees(const ModelSpec& spec, const PlanConstraints&
   return plans;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

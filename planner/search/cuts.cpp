@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // The bisection stops once its bounds are within a thousandth of each other.
@@ -82,4 +82,4 @@ std::vector<std::vector<int>> all_cuts(int blocks, int stages, int most) {
   return all;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

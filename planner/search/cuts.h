@@ -6,7 +6,7 @@
 
 #include "support/range.h"
 
-namespace braid {
+namespace braid::planner {
 
 struct Cuts {
   std::vector<int> counts;  ///< Of blocks, by stage.
@@ -23,4 +23,4 @@ Cuts balanced_cuts(int blocks, int stages, const std::function<double(int stage,
 /// Every way to cut them, or nothing if there are more than `most`.
 std::vector<std::vector<int>> all_cuts(int blocks, int stages, int most);
 
-}  // namespace braid
+}  // namespace braid::planner

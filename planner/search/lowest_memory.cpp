@@ -4,7 +4,7 @@
 #include "planner/search/analytic_cost_model.h"
 #include "planner/search/search.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Degrees are ranked by a rough bound, the best of them by the analytic model, and the best of those by
@@ -12,10 +12,10 @@ namespace {
 constexpr size_t degrees_tried = 64;
 constexpr size_t plans_simulated = 8;
 
-using Guess = std::pair<double, Plan>;  // With its fullness by the analytic model.
+using Guess = std::pair<double, parallel::Plan>;  // With its fullness by the analytic model.
 
 void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices,
-                               Plan plan) {
+                               parallel::Plan plan) {
   plan.zero = choices.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
   const PlanTopology topology(problem.profile, plan);
   plan.replica_batches = choices.shares(plan, topology).front();
@@ -38,9 +38,9 @@ void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& probl
 int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
   const Workload& workload = problem.workload;
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
-  const Plan plan{.data = degrees.data,
-                  .zero = problem.constraints.zero.value_or(highest_zero_stage),
-                  .offload = problem.constraints.offload.value_or(false)};
+  const parallel::Plan plan{.data = degrees.data,
+                            .zero = problem.constraints.zero.value_or(parallel::highest_zero_stage),
+                            .offload = problem.constraints.offload.value_or(false)};
   int64_t running = 0;
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     const BlockDescription& block = workload.describe(1, degrees.tensor)[kind];
@@ -77,7 +77,7 @@ std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
 
   std::vector<Guess> guesses;
   for (const auto& [fullness, choice] : degrees) {
-    for (Plan& plan : choices.placements(choice)) {
+    for (parallel::Plan& plan : choices.placements(choice)) {
       if (!problem.vary || problem.vary(plan)) {
         add_lowest_memory_guesses(guesses, problem, choices, plan);
       }
@@ -87,7 +87,7 @@ std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
   guesses.resize(std::min(guesses.size(), plans_simulated));
   for (auto& [fullness, plan] : guesses) {
     const auto slots = step_memory(problem.workload, problem.profile, PlanTopology(problem.profile, plan),
-                                   Layout(problem.workload.spec(), plan));
+                                   parallel::Layout(problem.workload.spec(), plan));
     fullness = std::ranges::max(slots, {}, &MemoryUse::fullness).fullness();
   }
   if (guesses.empty()) {
@@ -96,4 +96,4 @@ std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
   return price(problem.workload, problem.profile, std::ranges::min(guesses, {}, &Guess::first).second);
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -6,7 +6,7 @@
 
 #include "planner/search/search.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Selective recompute is tried only if some plan recomputes, or uses more than this part of the memory.
@@ -16,7 +16,7 @@ constexpr double short_of_memory_fullness = 0.5;
 constexpr int most_virtual_stages = 4;
 
 // Turns itself on in a plan, if it makes a difference there.
-using Option = std::function<bool(Plan&)>;
+using Option = std::function<bool(parallel::Plan&)>;
 
 // A plainer plan is kept unless an option gains this much.
 constexpr double least_gain = 0.01;
@@ -32,11 +32,11 @@ bool has_layers(const ModelSpec& spec) {
   return std::ranges::any_of(spec.blocks, &BlockSpec::divides_positions);
 }
 
-bool use_sequence_parallel(Plan& plan) { return plan.sequence_parallel = plan.tensor > 1; }
-bool use_selective_recompute(Plan& plan) { return plan.selective_recompute = true; }
+bool use_sequence_parallel(parallel::Plan& plan) { return plan.sequence_parallel = plan.tensor > 1; }
+bool use_selective_recompute(parallel::Plan& plan) { return plan.selective_recompute = true; }
 
 // The group is those of a stage's replicas that are on the first one's node.
-bool shard_within_nodes(Plan& plan, const Profile& profile) {
+bool shard_within_nodes(parallel::Plan& plan, const Profile& profile) {
   const auto node_of = [&](int replica) { return profile.ranks[plan.rank_at({0, replica, 0})].node; };
   int group = 1;
   while (group < plan.data && node_of(group) == node_of(0)) {
@@ -49,8 +49,8 @@ bool shard_within_nodes(Plan& plan, const Profile& profile) {
   return true;
 }
 
-Option on_schedule(Schedule schedule, int virtual_stages, int layers) {
-  return [=](Plan& plan) {
+Option on_schedule(parallel::Schedule schedule, int virtual_stages, int layers) {
+  return [=](parallel::Plan& plan) {
     if (plan.pipeline == 1 || (virtual_stages > 1 && plan.pipeline * virtual_stages > layers)) {
       return false;
     }
@@ -61,7 +61,7 @@ Option on_schedule(Schedule schedule, int virtual_stages, int layers) {
 }
 
 std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory) {
-  const PlanConstraints& constraints = problem.constraints;
+  const parallel::PlanConstraints& constraints = problem.constraints;
   const ModelSpec& spec = problem.workload.spec();
   std::vector<Option> options;
   if (!constraints.sequence_parallel && has_layers(spec)) {
@@ -72,18 +72,18 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
   }
   if (!constraints.zero_group && constraints.zero != 0 && problem.profile.nodes.size() > 1) {
     options.emplace_back(
-        [&profile = problem.profile](Plan& plan) { return shard_within_nodes(plan, profile); });
+        [&profile = problem.profile](parallel::Plan& plan) { return shard_within_nodes(plan, profile); });
   }
   const int layers = spec.block_count() - 2;
   if (!constraints.schedule) {
-    options.push_back(on_schedule(Schedule::zero_bubble, 1, layers));
+    options.push_back(on_schedule(parallel::Schedule::zero_bubble, 1, layers));
   }
-  if (constraints.schedule.value_or(Schedule::interleaved) == Schedule::interleaved &&
+  if (constraints.schedule.value_or(parallel::Schedule::interleaved) == parallel::Schedule::interleaved &&
       !constraints.virtual_stages) {
     // If the schedule is pinned, the first search has already tried the default.
-    for (int rounds = default_virtual_stages + (constraints.schedule ? 1 : 0); rounds <= most_virtual_stages;
-         ++rounds) {
-      options.push_back(on_schedule(Schedule::interleaved, rounds, layers));
+    for (int rounds = parallel::default_virtual_stages + (constraints.schedule ? 1 : 0);
+         rounds <= most_virtual_stages; ++rounds) {
+      options.push_back(on_schedule(parallel::Schedule::interleaved, rounds, layers));
     }
   }
   return options;
@@ -92,11 +92,11 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
 // Keeps the best of each set of degrees and ZeRO stage. Returns whether the best of all is a new one.
 bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {
   const auto family = [](const Candidate& candidate) {
-    const Plan& plan = candidate.plan;
+    const parallel::Plan& plan = candidate.plan;
     return std::array{plan.data, plan.tensor, plan.pipeline, plan.zero};
   };
   const auto score = [&](const Candidate& candidate) { return goal.score(candidate); };
-  const Plan best = found.empty() ? Plan() : found.front().plan;
+  const parallel::Plan best = found.empty() ? parallel::Plan() : found.front().plan;
   const double best_score = found.empty() ? 0 : score(found.front());
   for (Candidate& candidate : more) {
     if (score(candidate) < best_score && score(candidate) >= (1 - least_gain) * best_score) {
@@ -128,7 +128,7 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
   for (const Option& option : open_options(problem, is_short_of_memory)) {
     Problem varied = problem;
     varied.effort *= option_effort;
-    varied.vary = [&](Plan& plan) {
+    varied.vary = [&](parallel::Plan& plan) {
       for (const Option& earlier : adopted) {
         earlier(plan);
       }
@@ -154,7 +154,7 @@ std::optional<Candidate> lowest_memory_with_options(const Problem& problem) {
     return plain;
   }
   Problem varied = problem;
-  varied.vary = [&](Plan& plan) {
+  varied.vary = [&](parallel::Plan& plan) {
     if (!problem.constraints.sequence_parallel && has_layers(problem.workload.spec())) {
       use_sequence_parallel(plan);
     }
@@ -167,4 +167,4 @@ std::optional<Candidate> lowest_memory_with_options(const Problem& problem) {
   return low_memory && low_memory->fullest.fullness() < plain->fullest.fullness() ? low_memory : plain;
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -10,7 +10,7 @@
 #include "planner/search/analytic_cost_model.h"
 #include "planner/search/cuts.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 // Effort is counted in what are roughly microseconds. Each phase has this budget, but simulation has twice as
@@ -117,11 +117,11 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 }
 
 // False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
-bool might_fit(const Workload& workload, const PlanConstraints& constraints, const Choices::Degrees& degrees,
-               int64_t room) {
-  const Plan plan{.data = degrees.data,
-                  .zero = constraints.zero.value_or(highest_zero_stage),
-                  .offload = constraints.offload.value_or(false)};
+bool might_fit(const Workload& workload, const parallel::PlanConstraints& constraints,
+               const Choices::Degrees& degrees, int64_t room) {
+  const parallel::Plan plan{.data = degrees.data,
+                            .zero = constraints.zero.value_or(parallel::highest_zero_stage),
+                            .offload = constraints.offload.value_or(false)};
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   if (persistent_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
     return false;
@@ -170,8 +170,9 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Choice
         std::max(static_cast<double>(share),
                  static_cast<double>(batch) * degrees.tensor * degrees.pipeline / speeds[degrees.ranks()]);
     const int64_t largest = profile.devices.size() > 1 ? batch : share;
-    const bool is_1f1b = !problem.vary && problem.constraints.schedule.value_or(Schedule::one_f_one_b) ==
-                                              Schedule::one_f_one_b;
+    const bool is_1f1b =
+        !problem.vary && problem.constraints.schedule.value_or(parallel::Schedule::one_f_one_b) ==
+                             parallel::Schedule::one_f_one_b;
     const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
                            sample_seconds(degrees.tensor, problem.constraints.micro_batch.value_or(largest));
     const double price = prices[degrees.ranks()];
@@ -226,7 +227,7 @@ class Search {
 
   // A plan that has yet to be simulated. Its `stage_blocks` are empty until its cuts have been chosen.
   struct SearchNode {
-    Plan plan;
+    parallel::Plan plan;
     std::shared_ptr<const PlanTopology> topology;
     double seconds = 0;
     int64_t reserve = 0;
@@ -235,10 +236,12 @@ class Search {
     double slot_count() const { return static_cast<double>(topology->slots.size()); }
   };
 
-  static Family family_of(const Plan& plan) { return {plan.pipeline, plan.tensor, plan.data, plan.zero}; }
+  static Family family_of(const parallel::Plan& plan) {
+    return {plan.pipeline, plan.tensor, plan.data, plan.zero};
+  }
 
   // Plans that the analytic model misjudges in the same way.
-  static Family error_class_of(const Plan& plan) {
+  static Family error_class_of(const parallel::Plan& plan) {
     return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero())};
   }
 
@@ -296,7 +299,7 @@ class Search {
   }
 
   void expand(const Choices::Degrees& degrees) {
-    for (Plan& plan : choices_.placements(degrees)) {
+    for (parallel::Plan& plan : choices_.placements(degrees)) {
       if (problem_.vary && !problem_.vary(plan)) {
         continue;
       }
@@ -339,7 +342,7 @@ class Search {
         all_cuts(workload_.spec().block_count(), node.plan.pipeline, exhaustive_cuts_limit);
     if (cuts.empty()) {
       spend(Phase::cut, balancing_effort.of(node.slot_count()));
-      cuts.push_back(even_stage_blocks(workload_.spec(), node.plan.pipeline));
+      cuts.push_back(parallel::even_stage_blocks(workload_.spec(), node.plan.pipeline));
       if (const auto fastest = model.fastest_cuts(); fastest && *fastest != cuts.front()) {
         cuts.push_back(*fastest);
       }
@@ -360,8 +363,8 @@ class Search {
   }
 
   void simulate(SearchNode node) {
-    const Plan& plan = node.plan;
-    std::vector<Plan>& simulated = simulated_[family_of(plan)];
+    const parallel::Plan& plan = node.plan;
+    std::vector<parallel::Plan>& simulated = simulated_[family_of(plan)];
     if (std::ranges::count(simulated, plan) > 0) {
       return;
     }
@@ -369,7 +372,7 @@ class Search {
     const double actions =
         workload_.spec().block_count() * (plan.effective_zero() >= 2 ? sharded_action_factor : 1) +
         actions_per_chunk * plan.pipeline * plan.rounds();
-    const Layout layout(workload_.spec(), plan);
+    const parallel::Layout layout(workload_.spec(), plan);
     const std::vector<MemoryUse> slots = step_memory(workload_, problem_.profile, *node.topology, layout);
     spend(Phase::simulate, memory_effort.of(actions * plan.micro_batches_to_peak(workload_.batch())));
     if (!std::ranges::all_of(slots, &MemoryUse::fits)) {
@@ -392,7 +395,7 @@ class Search {
   // The analytic model has counted too little memory. Stages that are over recompute one more layer, and if
   // any has none left, the cuts are chosen again with more memory in reserve.
   void reduce_memory(SearchNode node, const std::vector<MemoryUse>& slots) {
-    Plan& plan = node.plan;
+    parallel::Plan& plan = node.plan;
     const AnalyticCostModel model = cost_model_of(node);
     std::vector<int> counts;
     int64_t shortfall = 0;
@@ -441,7 +444,7 @@ class Search {
 
   // Plans that differ by a block across one cut, or by a sample between two replicas.
   void add_neighbours(const SearchNode& node) {
-    const Plan& plan = node.plan;
+    const parallel::Plan& plan = node.plan;
     if (!choices_.fixed_cuts(plan)) {
       const AnalyticCostModel model = cost_model_of(node);
       for (int stage = 1; stage < plan.pipeline; ++stage) {
@@ -482,7 +485,7 @@ class Search {
   double threshold_;  // The score that a plan must beat to be listed.
   std::array<double, 3> spent_{};
   std::vector<SearchNode> queue_;  // A heap.
-  std::map<Family, std::vector<Plan>> simulated_;
+  std::map<Family, std::vector<parallel::Plan>> simulated_;
   std::map<Family, double> underestimates_;
   std::map<Family, Candidate> found_;
 };
@@ -493,4 +496,4 @@ std::vector<Candidate> best_plans(const Problem& problem, size_t count) {
   return Search(problem, count).run();
 }
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -12,17 +12,17 @@
 #include "planner/search/candidate.h"
 #include "planner/search/choices.h"
 
-namespace braid {
+namespace braid::planner {
 
 struct Problem {
   const Workload& workload;
   const Profile& profile;
-  const PlanConstraints& constraints;
+  const parallel::PlanConstraints& constraints;
   Goal goal;
   std::optional<int> ranks;  ///< How many to use. Any number, if empty.
   double effort = 1;         ///< Against the usual, which grows with the cluster.
   /// If set, it turns on options in each placement that is tried, or says that they make no difference there.
-  std::function<bool(Plan&)> vary;
+  std::function<bool(parallel::Plan&)> vary;
   double score_to_beat = std::numeric_limits<double>::infinity();
 };
 
@@ -39,4 +39,4 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
 /// As `lowest_memory_plan`, with the open options that save memory if it does not fit without them.
 std::optional<Candidate> lowest_memory_with_options(const Problem& problem);
 
-}  // namespace braid
+}  // namespace braid::planner

@@ -6,12 +6,12 @@
 #include "parallel/nn/model.h"
 #include "runtime/autotune/profile_store.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// The part of a job that choosing and switching plans depends on.
 struct AutotuneConfig {
-  PlanConstraints constraints;
-  std::vector<Switch> switches;  ///< In order of their steps.
+  parallel::PlanConstraints constraints;
+  std::vector<config::Switch> switches;  ///< In order of their steps.
   int64_t batch = 1;
   int optimizer_moments = 0;
   std::string profile_subject;                         ///< For `StoredProfile::subject`.
@@ -20,4 +20,4 @@ struct AutotuneConfig {
   bool is_recovery = false;  ///< The job is restarting after a failure or a change of nodes.
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

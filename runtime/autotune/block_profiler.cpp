@@ -16,7 +16,7 @@
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // A block that takes this long is past its overheads, so larger micro-batches are scaled from it.
@@ -30,15 +30,16 @@ constexpr double dummy_weight = 0.01;
 // Healthy ranks differ by less than this.
 constexpr double least_slowdown = 1.25;
 
-PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& constants) {
+planner::PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& constants) {
   const ModelSpec& spec = model.spec();
-  const Device& device = model.device();
-  const auto type = at::device(device.id()).dtype(scalar_type(spec.precision));
+  const kernels::Device& device = model.device();
+  const auto type = at::device(device.id()).dtype(kernels::scalar_type(spec.precision));
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
-    const int64_t elements = bucket_elements(spec, bucket, shape.tensor);
-    parameters.buffers(bucket) = {at::full({elements}, dummy_weight, type),
-                                  at::zeros({elements}, type.dtype(scalar_type(master_of(spec.precision))))};
+    const int64_t elements = parallel::bucket_elements(spec, bucket, shape.tensor);
+    parameters.buffers(bucket) = {
+        at::full({elements}, dummy_weight, type),
+        at::zeros({elements}, type.dtype(kernels::scalar_type(master_of(spec.precision))))};
   }
   const Values fields = model.blank_fields(shape.samples, device.id());
   const Context context{.kernels = &model.kernels(),
@@ -64,15 +65,16 @@ PassSeconds time_block(const Model& model, int block, BlockShape shape, Values& 
 
 class BlockProfiler {
  public:
-  BlockProfiler(Profile& profile, const Model& model, const std::vector<int>& ranks, Communicator& world)
-      : profile_(profile), model_(model), world_(world), turns_(profiling_turns(profile, ranks)) {}
+  BlockProfiler(planner::Profile& profile, const Model& model, const std::vector<int>& ranks,
+                parallel::Communicator& world)
+      : profile_(profile), model_(model), world_(world), turns_(planner::profiling_turns(profile, ranks)) {}
 
   // Runs each shape once, from small to large, until one is too large or takes long enough. That first run
   // also generates code, and does not count.
   void try_shapes(int block, int degree, const std::set<int64_t>& sizes, int64_t spare_bytes) {
     for (const int64_t samples : sizes) {
       const BlockShape shape{samples, {0, degree}};
-      if (block_profiling_bytes(model_.spec(), block, shape) > spare_bytes) {
+      if (planner::block_profiling_bytes(model_.spec(), block, shape) > spare_bytes) {
         return;
       }
       if (const auto cached = cached_seconds(block, shape)) {
@@ -105,7 +107,7 @@ class BlockProfiler {
     for (const Probe& probe : probes_) {
       const auto forward = gather_numbers(world_, probe.forward);
       const auto backward = gather_numbers(world_, probe.backward);
-      for (DeviceProfile& device : profile_.devices) {
+      for (planner::DeviceProfile& device : profile_.devices) {
         std::vector<int> ranks;
         for (int rank = 0; rank < world_.size(); ++rank) {
           if (turns_[rank] == 0 && profile_.device_of(rank).name == device.name) {
@@ -118,7 +120,8 @@ class BlockProfiler {
         const int degree = probe.shape.tensor.parts;
         device.blocks[model_.spec().blocks[probe.block].kind].push_back(
             {probe.shape,
-             {tensor_group_seconds(forward, ranks, degree), tensor_group_seconds(backward, ranks, degree)}});
+             {planner::tensor_group_seconds(forward, ranks, degree),
+              planner::tensor_group_seconds(backward, ranks, degree)}});
       }
     }
   }
@@ -145,25 +148,25 @@ class BlockProfiler {
     return std::nullopt;
   }
 
-  PassSeconds run(const Probe& probe) const {
+  planner::PassSeconds run(const Probe& probe) const {
     return turns_[world_.rank()] == 0 ? time_block(model_, probe.block, probe.shape, constants_)
-                                      : PassSeconds();
+                                      : planner::PassSeconds();
   }
 
-  PassSeconds time(Probe& probe) const {
-    const PassSeconds seconds = run(probe);
+  planner::PassSeconds time(Probe& probe) const {
+    const planner::PassSeconds seconds = run(probe);
     probe.forward.push_back(seconds.forward);
     probe.backward.push_back(seconds.backward);
     return seconds;
   }
 
-  bool takes_long(const PassSeconds& seconds) const {
+  bool takes_long(const planner::PassSeconds& seconds) const {
     return largest_of(world_, {seconds.forward + seconds.backward})[0] > long_enough;
   }
 
-  Profile& profile_;
+  planner::Profile& profile_;
   const Model& model_;
-  Communicator& world_;
+  parallel::Communicator& world_;
   std::vector<int> turns_;
   std::vector<Probe> probes_;
   mutable Values constants_;
@@ -171,8 +174,9 @@ class BlockProfiler {
 
 // By rank, its mean time for a block over what its device's measurements say. It is the mean that shows a
 // rank that is stopped now and then.
-std::vector<double> relative_times(const Profile& profile, const Model& model, int block, BlockShape shape,
-                                   const std::vector<int>& turns, double seconds, Communicator& world) {
+std::vector<double> relative_times(const planner::Profile& profile, const Model& model, int block,
+                                   BlockShape shape, const std::vector<int>& turns, double seconds,
+                                   parallel::Communicator& world) {
   const int turn_count = std::ranges::max(turns) + 1;
   double relative_time = std::numeric_limits<double>::infinity();
   for (int turn = 0; turn < turn_count; ++turn) {
@@ -187,9 +191,9 @@ std::vector<double> relative_times(const Profile& profile, const Model& model, i
     for (; runs == 0 || running.seconds() < seconds / turn_count; ++runs) {
       time_block(model, block, shape, constants);
     }
-    DeviceProfile device = profile.device_of(world.rank());
+    planner::DeviceProfile device = profile.device_of(world.rank());
     device.slowdown = 1;
-    const PassSeconds usual =
+    const planner::PassSeconds usual =
         device.block_seconds(model.spec(), block, shape, model.spec().describe(block, shape));
     relative_time = running.seconds() / runs / (usual.forward + usual.backward);
   }
@@ -206,11 +210,11 @@ std::vector<double> relative_times(const Profile& profile, const Model& model, i
 
 }  // namespace
 
-void measure_blocks(Profile& profile, const Model& model, const Planner& planner,
-                    const ProfilingBudget& budget, Communicator& world) {
+void measure_blocks(planner::Profile& profile, const Model& model, const planner::Planner& planner,
+                    const ProfilingBudget& budget, parallel::Communicator& world) {
   const Stopwatch whole;
   BlockProfiler profiler(profile, model, budget.ranks, world);
-  for (const auto& [degree, sizes] : shapes_to_profile(planner)) {
+  for (const auto& [degree, sizes] : planner::shapes_to_profile(planner)) {
     for (int kind = 0; kind < planner.workload().kind_count(); ++kind) {
       profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, budget.bytes);
     }
@@ -225,21 +229,22 @@ void measure_blocks(Profile& profile, const Model& model, const Planner& planner
   profiler.record();
 }
 
-std::vector<double> measure_slowdowns(const Profile& profile, const Model& model, const Planner& planner,
-                                      const ProfilingBudget& budget, Communicator& world) {
+std::vector<double> measure_slowdowns(const planner::Profile& profile, const Model& model,
+                                      const planner::Planner& planner, const ProfilingBudget& budget,
+                                      parallel::Communicator& world) {
   std::vector<double> slowdowns(world.size(), 1);
   const int block = model.spec().block_count() / 2;
   std::optional<BlockShape> shape;
-  for (const auto& [degree, sizes] : shapes_to_profile(planner)) {
+  for (const auto& [degree, sizes] : planner::shapes_to_profile(planner)) {
     const BlockShape smallest{*sizes.begin(), {0, degree}};
-    if (!shape && block_profiling_bytes(model.spec(), block, smallest) <= budget.bytes) {
+    if (!shape && planner::block_profiling_bytes(model.spec(), block, smallest) <= budget.bytes) {
       shape = smallest;
     }
   }
   if (!shape || world.size() == 1) {
     return slowdowns;
   }
-  const std::vector<int> turns = profiling_turns(profile, budget.ranks);
+  const std::vector<int> turns = planner::profiling_turns(profile, budget.ranks);
   const std::vector<double> first =
       relative_times(profile, model, block, *shape, turns, budget.seconds, world);
   if (std::ranges::max(first) < least_slowdown) {
@@ -256,4 +261,4 @@ std::vector<double> measure_slowdowns(const Profile& profile, const Model& model
   return slowdowns;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -8,7 +8,7 @@
 #include "parallel/nn/model.h"
 #include "planner/planner.h"
 
-namespace braid {
+namespace braid::runtime {
 
 struct ProfilingBudget {
   int64_t bytes = 0;
@@ -18,13 +18,14 @@ struct ProfilingBudget {
 
 /// Times one block of each kind at the shapes that the planner may choose, but for any that the profile has
 /// or that are too large. Each is timed once, and then again for as long as the budget lasts.
-void measure_blocks(Profile& profile, const Model& model, const Planner& planner,
-                    const ProfilingBudget& budget, Communicator& world);
+void measure_blocks(planner::Profile& profile, const Model& model, const planner::Planner& planner,
+                    const ProfilingBudget& budget, parallel::Communicator& world);
 
 /// By rank: how many times slower it now is than its device should be, against the best of them. It is
 /// exactly 1 for those within noise of that. Each runs a block for about `budget.seconds`, and again if
 /// any is slow.
-std::vector<double> measure_slowdowns(const Profile& profile, const Model& model, const Planner& planner,
-                                      const ProfilingBudget& budget, Communicator& world);
+std::vector<double> measure_slowdowns(const planner::Profile& profile, const Model& model,
+                                      const planner::Planner& planner, const ProfilingBudget& budget,
+                                      parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::runtime

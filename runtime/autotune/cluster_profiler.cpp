@@ -8,7 +8,7 @@
 #include "runtime/autotune/survey.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // The plans whose collectives are timed.
@@ -37,7 +37,7 @@ double part_of_budget(double step_seconds, double part) {
 }  // namespace
 
 ClusterProfiler::ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources,
-                                 Communicator& world)
+                                 parallel::Communicator& world)
     : model_(model),
       config_(std::move(config)),
       world_(world),
@@ -46,7 +46,7 @@ ClusterProfiler::ClusterProfiler(const Model& model, AutotuneConfig config, cons
       slowdowns_(world.size(), 1),
       cache_(world.rank() == 0 ? config_.profile_cache : std::nullopt, config_.profile_subject, profile_) {
   if (const std::string text = ask_first_rank(world, [&] { return cache_.read(); }); !text.empty()) {
-    const Profile cached = parse_profile(text, "the cached profile").profile;
+    const planner::Profile cached = planner::parse_profile(text, "the cached profile").profile;
     adopt_device_times(profile_, cached);
     for (size_t node = 0; node < std::min(profile_.nodes.size(), cached.nodes.size()); ++node) {
       profile_.nodes[node].inside = cached.nodes[node].inside;
@@ -57,16 +57,16 @@ ClusterProfiler::ClusterProfiler(const Model& model, AutotuneConfig config, cons
   measure_processes(/*has_run=*/false);
 }
 
-ProfilingBudget ClusterProfiler::profiling_budget(const Plan& current, double seconds) const {
-  return {
-      .bytes = spare_profiling_bytes(planner({.memory_limit = config_.constraints.memory_limit}), current),
-      .seconds = seconds,
-      .ranks = current.working_ranks()};
+ProfilingBudget ClusterProfiler::profiling_budget(const parallel::Plan& current, double seconds) const {
+  return {.bytes = planner::spare_profiling_bytes(planner({.memory_limit = config_.constraints.memory_limit}),
+                                                  current),
+          .seconds = seconds,
+          .ranks = current.working_ranks()};
 }
 
 // A job that recovers often must not pause each time to measure what it already knows. A slow node or link
 // among those that have joined shows in the step.
-bool ClusterProfiler::cached_profile_suffices(const Plan& current, double step_seconds) const {
+bool ClusterProfiler::cached_profile_suffices(const parallel::Plan& current, double step_seconds) const {
   if (!config_.is_recovery || !is_measured()) {
     return false;
   }
@@ -74,10 +74,10 @@ bool ClusterProfiler::cached_profile_suffices(const Plan& current, double step_s
                       step_seconds > least_change * planner(config_.constraints).price(current).seconds());
 }
 
-void ClusterProfiler::measure(const Plan& current, double step_seconds,
+void ClusterProfiler::measure(const parallel::Plan& current, double step_seconds,
                               std::optional<double> update_seconds) {
   if (cached_profile_suffices(current, step_seconds)) {
-    match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
+    planner::match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
     measure_processes(/*has_run=*/true);
     return;
   }
@@ -97,27 +97,28 @@ void ClusterProfiler::measure(const Plan& current, double step_seconds,
   measure_processes(/*has_run=*/true);
 }
 
-void ClusterProfiler::measure_updates(const Plan& current, std::optional<double> seconds) {
+void ClusterProfiler::measure_updates(const parallel::Plan& current, std::optional<double> seconds) {
   std::vector<double> by_rank;
   by_rank.reserve(world_.size());
   for (const auto& theirs :
        gather_numbers(world_, {seconds.value_or(0) / profile_.oversubscription(world_.rank())})) {
     by_rank.push_back(theirs[0]);
   }
-  set_update_rates(profile_, workload_, current.offload, by_rank);
+  planner::set_update_rates(profile_, workload_, current.offload, by_rank);
 }
 
 void ClusterProfiler::measure_processes(bool has_run) {
   const double largest = largest_of(world_, {static_cast<double>(model_.device().overhead_bytes())})[0];
-  set_process_memory(profile_, static_cast<int64_t>(largest), has_run);
+  planner::set_process_memory(profile_, static_cast<int64_t>(largest), has_run);
 }
 
-std::vector<SpeedChange> ClusterProfiler::check_ranks(const Plan& current, double step_seconds) {
+std::vector<planner::SpeedChange> ClusterProfiler::check_ranks(const parallel::Plan& current,
+                                                               double step_seconds) {
   const std::vector<double> slowdowns = measure_slowdowns(
       profile_, model_, planner(config_.constraints),
       profiling_budget(current, std::clamp(step_seconds / 2, least_check_seconds, most_check_seconds)),
       world_);
-  std::vector<SpeedChange> changes;
+  std::vector<planner::SpeedChange> changes;
   for (int rank = 0; rank < world_.size(); ++rank) {
     if (std::max(slowdowns[rank] / slowdowns_[rank], slowdowns_[rank] / slowdowns[rank]) < least_change) {
       continue;
@@ -128,32 +129,32 @@ std::vector<SpeedChange> ClusterProfiler::check_ranks(const Plan& current, doubl
   return changes;
 }
 
-void ClusterProfiler::update(const Plan& current, double step_seconds) {
+void ClusterProfiler::update(const parallel::Plan& current, double step_seconds) {
   if (world_.size() > 1) {
     measure_links(profile_, model_.device(), profiling_budget(current, 0).bytes, world_);
-    std::vector<Plan> plans{current};
-    const Json others = Json::parse(ask_first_rank(world_, [&] {
-      Json list = Json::array();
-      for (const Candidate& candidate :
+    std::vector<parallel::Plan> plans{current};
+    const planner::Json others = planner::Json::parse(ask_first_rank(world_, [&] {
+      planner::Json list = planner::Json::array();
+      for (const planner::Candidate& candidate :
            planner(config_.constraints).search(plans_to_time, shortlist_effort)) {
-        list.push_back(to_json(candidate.plan));
+        list.push_back(planner::to_json(candidate.plan));
       }
       return list.dump();
     }));
-    for (const Json& plan : others) {
-      plans.push_back(plan_from(plan, workload_.spec()));
+    for (const planner::Json& plan : others) {
+      plans.push_back(planner::plan_from(plan, workload_.spec()));
     }
     measure_collectives(profile_, plans, model_.device(),
                         profiling_budget(current, part_of_budget(step_seconds, collectives_part)), world_);
   }
   model_.device().trim_memory();
-  match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
+  planner::match_measured_step(profile_, slowdowns_, workload_, current, step_seconds);
 }
 
 std::string ClusterProfiler::save(const std::filesystem::path& file) const {
-  const std::string text = to_text({config_.profile_subject, profile_.with_slowdowns(slowdowns_)});
+  const std::string text = planner::to_text({config_.profile_subject, profile_.with_slowdowns(slowdowns_)});
   write_text(file, text);
   return cache_.write(text);
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -11,7 +11,7 @@
 #include "support/stopwatch.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // A transfer that takes this long is past its latency, and past any burst that a limited link allows.
@@ -35,7 +35,8 @@ constexpr double timer_resolution_seconds = 1e-7;
 // Runs transfers in all of some groups at once. A rank that is in none only keeps in step.
 class TransferTimer {
  public:
-  TransferTimer(const RankGroups& groups, const Device& device, int64_t spare_bytes, Communicator& world)
+  TransferTimer(const planner::RankGroups& groups, const kernels::Device& device, int64_t spare_bytes,
+                parallel::Communicator& world)
       : device_(device),
         world_(world),
         most_bytes_(std::clamp(spare_bytes / spare_memory_divisor, least_buffer_bytes,
@@ -48,7 +49,7 @@ class TransferTimer {
   }
 
   // By rank, what its group's transfers came to. The rate is of the whole buffer.
-  std::vector<LinkSpeed> measure(CollectiveKind kind) const {
+  std::vector<planner::LinkSpeed> measure(CollectiveKind kind) const {
     const double latency = seconds_for(kind, kibibyte, latency_repeats);
     int64_t bytes = most_bytes_ / (size_step * size_step * size_step);
     while (bytes * size_step <= most_bytes_ &&
@@ -56,7 +57,7 @@ class TransferTimer {
       bytes *= size_step;
     }
     const double seconds = seconds_for(kind, bytes, bandwidth_repeats);
-    std::vector<LinkSpeed> links;
+    std::vector<planner::LinkSpeed> links;
     for (const auto& theirs : gather_numbers(world_, {latency, std::max(seconds - latency, seconds / 2)})) {
       links.push_back({theirs[0], static_cast<double>(bytes) / theirs[1]});
     }
@@ -84,7 +85,7 @@ class TransferTimer {
     return median(times);
   }
 
-  Work start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
+  parallel::Work start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
     if (kind == CollectiveKind::all_reduce) {
       return group_->all_reduce(data);
     }
@@ -99,16 +100,16 @@ class TransferTimer {
                             {{(group_->rank() + size - 1) % size, inbox}});
   }
 
-  const Device& device_;
-  Communicator& world_;
+  const kernels::Device& device_;
+  parallel::Communicator& world_;
   int64_t most_bytes_;
-  std::unique_ptr<Communicator> group_;
+  std::unique_ptr<parallel::Communicator> group_;
 };
 
 // Each node is timed with its two neighbours, and the first with the last. A slow node slows its partners
 // too, so a node's link is the best that it has shown.
-void measure_networks(Profile& profile, const RankGroups& nodes, const Device& device, int64_t spare_bytes,
-                      Communicator& world) {
+void measure_networks(planner::Profile& profile, const planner::RankGroups& nodes,
+                      const kernels::Device& device, int64_t spare_bytes, parallel::Communicator& world) {
   const auto count = static_cast<int>(nodes.size());
   std::vector<std::vector<std::pair<int, int>>> rounds(count > 2 ? 3 : 1);
   for (int node = 0; node + 1 < count; ++node) {
@@ -117,21 +118,21 @@ void measure_networks(Profile& profile, const RankGroups& nodes, const Device& d
   if (count > 2) {
     rounds[2].emplace_back(0, count - 1);
   }
-  for (NodeProfile& node : profile.nodes) {
+  for (planner::NodeProfile& node : profile.nodes) {
     node.network.bytes_per_second = 0;
   }
   for (const auto& meetings : rounds) {
-    RankGroups pairs;
+    planner::RankGroups pairs;
     for (const auto& [a, b] : meetings) {
       for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i) {
         pairs.push_back({nodes[a][i], nodes[b][i]});
       }
     }
-    const std::vector<LinkSpeed> links =
+    const std::vector<planner::LinkSpeed> links =
         TransferTimer(pairs, device, spare_bytes, world).measure(CollectiveKind::exchange);
     for (const auto& [a, b] : meetings) {
       const int64_t width = std::min(std::ssize(nodes[a]), std::ssize(nodes[b]));
-      LinkSpeed link = median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
+      planner::LinkSpeed link = planner::median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
       link.bytes_per_second *= static_cast<double>(width);
       for (const int node : {a, b}) {
         if (link.bytes_per_second > profile.nodes[node].network.bytes_per_second) {
@@ -140,28 +141,29 @@ void measure_networks(Profile& profile, const RankGroups& nodes, const Device& d
       }
     }
   }
-  equalize_similar_links(profile, &NodeProfile::network);
+  planner::equalize_similar_links(profile, &planner::NodeProfile::network);
 }
 
 }  // namespace
 
-void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world) {
-  RankGroups nodes(profile.nodes.size());
+void measure_links(planner::Profile& profile, const kernels::Device& device, int64_t spare_bytes,
+                   parallel::Communicator& world) {
+  planner::RankGroups nodes(profile.nodes.size());
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     nodes[profile.ranks[rank].node].push_back(rank);
   }
-  RankGroups rings = nodes;
+  planner::RankGroups rings = nodes;
   std::erase_if(rings, [](const std::vector<int>& ranks) { return ranks.size() == 1; });
   if (!rings.empty()) {
-    const std::vector<LinkSpeed> links =
+    const std::vector<planner::LinkSpeed> links =
         TransferTimer(rings, device, spare_bytes, world).measure(CollectiveKind::exchange);
     for (const std::vector<int>& ranks : rings) {
-      const LinkSpeed link = median_link(links, ranks);
+      const planner::LinkSpeed link = planner::median_link(links, ranks);
       const double oversubscription = profile.oversubscription(ranks.front());
       profile.nodes[profile.ranks[ranks.front()].node].inside = {link.latency / oversubscription,
                                                                  link.bytes_per_second * oversubscription};
     }
-    equalize_similar_links(profile, &NodeProfile::inside);
+    planner::equalize_similar_links(profile, &planner::NodeProfile::inside);
   }
   if (nodes.size() > 1) {
     measure_networks(profile, nodes, device, spare_bytes, world);
@@ -169,15 +171,17 @@ void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, 
   profile.collectives.clear();
 }
 
-void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         const ProfilingBudget& budget, Communicator& world) {
+void measure_collectives(planner::Profile& profile, const std::vector<parallel::Plan>& plans,
+                         const kernels::Device& device, const ProfilingBudget& budget,
+                         parallel::Communicator& world) {
   const Stopwatch whole;
-  const auto measure = [&](const RankGroups& groups, std::vector<CollectiveKind> kinds) {
+  const auto measure = [&](const planner::RankGroups& groups, std::vector<CollectiveKind> kinds) {
     std::vector<int> ranks;
     for (const std::vector<int>& group : groups) {
       ranks.insert(ranks.end(), group.begin(), group.end());
     }
-    const GroupLinks links = ring_links(profile, ranks, static_cast<int>(groups.front().size()));
+    const planner::GroupLinks links =
+        planner::ring_links(profile, ranks, static_cast<int>(groups.front().size()));
     std::erase_if(kinds,
                   [&](CollectiveKind kind) { return profile.collectives.contains(links.route(kind)); });
     if (links.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > budget.seconds) {
@@ -185,11 +189,12 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
     }
     const TransferTimer timer(groups, device, budget.bytes, world);
     for (const CollectiveKind kind : kinds) {
-      set_collective_correction(profile, links, kind, median_link(timer.measure(kind), ranks));
+      planner::set_collective_correction(profile, links, kind,
+                                         planner::median_link(timer.measure(kind), ranks));
     }
   };
-  for (const Plan& plan : plans) {
-    const auto [tensor_groups, shard_groups, copy_groups] = process_groups_of(plan);
+  for (const parallel::Plan& plan : plans) {
+    const auto [tensor_groups, shard_groups, copy_groups] = planner::process_groups_of(plan);
     const std::vector summed{CollectiveKind::all_reduce};
     const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
     measure(tensor_groups, summed);
@@ -201,4 +206,4 @@ void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

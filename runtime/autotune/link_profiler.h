@@ -4,14 +4,16 @@
 
 #include "runtime/autotune/block_profiler.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Times each node's link between its own ranks, and its link to other nodes.
-void measure_links(Profile& profile, const Device& device, int64_t spare_bytes, Communicator& world);
+void measure_links(planner::Profile& profile, const kernels::Device& device, int64_t spare_bytes,
+                   parallel::Communicator& world);
 
 /// Times each collective that the plans use, over the groups that they would use, in the plans' order and for
 /// as long as the budget lasts.
-void measure_collectives(Profile& profile, const std::vector<Plan>& plans, const Device& device,
-                         const ProfilingBudget& budget, Communicator& world);
+void measure_collectives(planner::Profile& profile, const std::vector<parallel::Plan>& plans,
+                         const kernels::Device& device, const ProfilingBudget& budget,
+                         parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::runtime

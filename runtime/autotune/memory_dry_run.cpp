@@ -12,17 +12,17 @@
 #include "support/error.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 using at::Tensor;
 
 // Moves nothing, but holds each transfer's buffers for as long as a transport would.
-class NullCommunicator final : public Communicator {
+class NullCommunicator final : public parallel::Communicator {
  public:
   // Shared by a rank's groups, as waiting for one transfer also ends all that started before it.
   struct Held {
-    std::deque<std::vector<Message>> transfers;
+    std::deque<std::vector<parallel::Message>> transfers;
     int64_t ended = 0;
   };
 
@@ -30,25 +30,26 @@ class NullCommunicator final : public Communicator {
 
   int rank() const override { return member_.index; }
   int size() const override { return member_.parts; }
-  Work all_reduce(const Tensor& data) override { return exchange({{0, data}}, {}); }
-  Work reduce_scatter(const Tensor& data) override { return all_reduce(data); }
-  Work all_gather(const Tensor& data) override { return all_reduce(data); }
+  parallel::Work all_reduce(const Tensor& data) override { return exchange({{0, data}}, {}); }
+  parallel::Work reduce_scatter(const Tensor& data) override { return all_reduce(data); }
+  parallel::Work all_gather(const Tensor& data) override { return all_reduce(data); }
 
-  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+  parallel::Work exchange(const std::vector<parallel::Message>& sends,
+                          const std::vector<parallel::Message>& receives) override {
     std::ranges::copy(receives, std::back_inserter(held_.transfers.emplace_back(sends)));
-    return Work([&held = held_, ticket = held_.ended + std::ssize(held_.transfers)] {
+    return parallel::Work([&held = held_, ticket = held_.ended + std::ssize(held_.transfers)] {
       for (; held.ended < ticket; ++held.ended) {
         held.transfers.pop_front();
       }
     });
   }
 
-  std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks) override {
+  std::unique_ptr<parallel::Communicator> subgroup(const std::vector<int>& ranks) override {
     const auto index = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
     return std::make_unique<NullCommunicator>(Share{index, static_cast<int>(ranks.size())}, held_);
   }
 
-  std::unique_ptr<Communicator> on_channel(Channel /*channel*/) override {
+  std::unique_ptr<parallel::Communicator> on_channel(parallel::Channel /*channel*/) override {
     return std::make_unique<NullCommunicator>(*this);
   }
 
@@ -58,7 +59,7 @@ class NullCommunicator final : public Communicator {
 };
 
 // The plan for a batch of only its first few micro-batches, which are as large as any.
-Plan shortened(Plan plan, int64_t batch) {
+parallel::Plan shortened(parallel::Plan plan, int64_t batch) {
   std::vector<int64_t> shares(plan.data);
   for (int replica = 0; replica < plan.data; ++replica) {
     const int64_t share = plan.samples_of(replica, batch).size();
@@ -69,8 +70,9 @@ Plan shortened(Plan plan, int64_t batch) {
   return plan;
 }
 
-void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, Shards& master) {
-  const Layout layout(model.spec(), shortened(plan, batch));
+void run_to_peak(const Model& model, const parallel::Plan& plan, int rank, int64_t batch,
+                 parallel::Shards& master) {
+  const parallel::Layout layout(model.spec(), shortened(plan, batch));
   const int micro_batches = plan.micro_batches_to_peak(batch);
   const std::vector<int64_t>& shares = layout.plan().replica_batches;
   const int64_t samples = std::accumulate(shares.begin(), shares.end(), int64_t{0});
@@ -79,7 +81,7 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   // A real step also holds its whole input and a few small tensors, so a plan needs this margin.
   constexpr int64_t small_tensor_bytes = 2 * mebibyte;
   const int64_t beyond =
-      small_tensor_bytes + batches_in_memory * plan.largest_share(batch) * model.spec().sample_bytes;
+      small_tensor_bytes + planner::batches_in_memory * plan.largest_share(batch) * model.spec().sample_bytes;
   const Tensor margin = at::empty({beyond}, at::device(model.device().id()).dtype(at::kByte));
 
   NullCommunicator::Held held;
@@ -87,22 +89,22 @@ void run_to_peak(const Model& model, const Plan& plan, int rank, int64_t batch, 
   Buffers buffers(layout, rank, master);
   const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
   Executor(model, layout, buffers, PlanGroups(layout, world))
-      .run(compile(layout, micro_batches, Purpose::train),
+      .run(parallel::compile(layout, micro_batches, parallel::Purpose::train),
            {samples, 1, mine, model.blank_fields(mine.size(), at::kCPU)}, loss, {});
 }
 
 }  // namespace
 
-bool memory_dry_run(const Model& model, const AutotuneConfig& config, const Layout& layout, int rank,
-                    TrainState* state) {
+bool memory_dry_run(const Model& model, const AutotuneConfig& config, const parallel::Layout& layout,
+                    int rank, parallel::TrainState* state) {
   if (!layout.plan().uses(rank)) {
     return true;
   }
   bool fitted = true;
   try {
-    TrainState blank = state != nullptr
-                           ? TrainState()
-                           : blank_state(layout, rank, config.optimizer_moments, model.device().id());
+    parallel::TrainState blank =
+        state != nullptr ? parallel::TrainState()
+                         : parallel::blank_state(layout, rank, config.optimizer_moments, model.device().id());
     run_to_peak(model, layout.plan(), rank, config.batch, (state != nullptr ? *state : blank).weights());
   } catch (const OutOfMemory&) {
     fitted = false;
@@ -116,4 +118,4 @@ bool memory_dry_run(const Model& model, const AutotuneConfig& config, const Layo
   return fitted;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

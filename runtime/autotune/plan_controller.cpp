@@ -7,7 +7,7 @@
 #include "support/statistics.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 constexpr int64_t profiled_steps = 3;
@@ -23,7 +23,7 @@ constexpr double replan_overhead_seconds = 1;
 }  // namespace
 
 PlanController::PlanController(const Model& model, const AutotuneConfig& config, const Resources& resources,
-                               Range steps, Communicator& world)
+                               Range steps, parallel::Communicator& world)
     : steps_(steps),
       world_(world),
       profiler_(model, config, resources, world),
@@ -32,31 +32,33 @@ PlanController::PlanController(const Model& model, const AutotuneConfig& config,
   plan_ahead();
 }
 
-Decision PlanController::agree(const PlanConstraints& constraints, const std::optional<Plan>& current,
-                               const std::function<PlanChoice(const Planner&)>& choose) {
-  PlanChoice choice;
-  const Json agreed = Json::parse(ask_first_rank(world_, [&] {
-    const Planner planner = profiler_.planner(constraints);
+planner::Decision PlanController::agree(
+    const parallel::PlanConstraints& constraints, const std::optional<parallel::Plan>& current,
+    const std::function<planner::PlanChoice(const planner::Planner&)>& choose) {
+  planner::PlanChoice choice;
+  const planner::Json agreed = planner::Json::parse(ask_first_rank(world_, [&] {
+    const planner::Planner planner = profiler_.planner(constraints);
     choice = choose(planner);
-    return Json{{"plan", to_json(choice.plan)},
-                {"cause", choice.reason.cause},
-                {"reason", to_string(choice.reason)},
-                {"seconds", planner.price(choice.plan).time.parts}}
+    return planner::Json{{"plan", planner::to_json(choice.plan)},
+                         {"cause", choice.reason.cause},
+                         {"reason", to_string(choice.reason)},
+                         {"seconds", planner.price(choice.plan).time.parts}}
         .dump();
   }));
-  const Planner planner = profiler_.planner(constraints);
-  const DeviceProfile& device = planner.profile().device_of(world_.rank());
-  Decision decision{.choice = planner.price(plan_from(agreed["plan"], planner.workload().spec())),
-                    .cause = agreed["cause"].get<DecisionCause>(),
-                    .reason = agreed["reason"],
-                    .shortlist = std::move(choice.shortlist),
-                    .constraints = constraints,
-                    .tensor_bytes = device.memory_bytes - device.process_bytes};
+  const planner::Planner planner = profiler_.planner(constraints);
+  const planner::DeviceProfile& device = planner.profile().device_of(world_.rank());
+  planner::Decision decision{
+      .choice = planner.price(planner::plan_from(agreed["plan"], planner.workload().spec())),
+      .cause = agreed["cause"].get<planner::DecisionCause>(),
+      .reason = agreed["reason"],
+      .shortlist = std::move(choice.shortlist),
+      .constraints = constraints,
+      .tensor_bytes = device.memory_bytes - device.process_bytes};
   // Different processors may round differently, and every rank's monitor must see the same prediction.
   decision.choice.time.parts = agreed["seconds"];
   if (current) {
     decision.switch_bytes =
-        switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
+        planner::switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
   }
   policy_.add_snapshot(decision, planner);
   return decision;
@@ -64,8 +66,8 @@ Decision PlanController::agree(const PlanConstraints& constraints, const std::op
 
 // Chooses the first plan, and one for each [[switch]] that is still to come.
 void PlanController::plan_ahead() {
-  const std::vector<Switch>& switches = config().switches;
-  PlanConstraints constraints = config().constraints;
+  const std::vector<config::Switch>& switches = config().switches;
+  parallel::PlanConstraints constraints = config().constraints;
   auto next = switches.begin();
   for (; next != switches.end() && next->after_step <= steps_.begin; ++next) {
     constraints = next->constraints.over(constraints);
@@ -76,17 +78,19 @@ void PlanController::plan_ahead() {
   if (switches.empty() && has_choice && steps_.size() > profiled_steps) {
     profile_after_ = steps_.begin + profiled_steps;
   }
-  first_ = agree(constraints, {}, [&](const Planner& planner) -> PlanChoice {
+  first_ = agree(constraints, {}, [&](const planner::Planner& planner) -> planner::PlanChoice {
     if (profile_after_) {
-      return {.plan = safe_start(planner).plan, .reason = {.cause = DecisionCause::safe_start}};
+      return {.plan = planner::safe_start(planner).plan,
+              .reason = {.cause = planner::DecisionCause::safe_start}};
     }
     return policy_.choose_fastest(planner, profiler_.is_measured());
   });
 
-  for (Plan current = first_.choice.plan; next != switches.end() && next->after_step < steps_.end; ++next) {
+  for (parallel::Plan current = first_.choice.plan; next != switches.end() && next->after_step < steps_.end;
+       ++next) {
     constraints = next->constraints.over(constraints);
-    scheduled_[next->after_step] = agree(constraints, current, [&](const Planner& planner) {
-      return PlanPolicy::choose_scheduled(planner, current, next->after_step);
+    scheduled_[next->after_step] = agree(constraints, current, [&](const planner::Planner& planner) {
+      return planner::PlanPolicy::choose_scheduled(planner, current, next->after_step);
     });
     current = scheduled_[next->after_step].choice.plan;
   }
@@ -109,11 +113,12 @@ std::optional<double> PlanController::observe(double step_seconds, std::optional
 
 bool PlanController::has_decision_after(int64_t step) const {
   // Replanning costs a few steps' time, which the last few could not make up for.
-  const bool is_advised = advice_ != StepTimeMonitor::Advice::keep_plan && steps_.end - step > profiled_steps;
+  const bool is_advised =
+      advice_ != planner::StepTimeMonitor::Advice::keep_plan && steps_.end - step > profiled_steps;
   return scheduled_.contains(step) || step == profile_after_ || is_advised;
 }
 
-Decision PlanController::decide(int64_t step, const Plan& current) {
+planner::Decision PlanController::decide(int64_t step, const parallel::Plan& current) {
   if (const auto scheduled = scheduled_.extract(step)) {
     return scheduled.mapped();
   }
@@ -127,7 +132,7 @@ Decision PlanController::decide(int64_t step, const Plan& current) {
   const double seconds = std::ranges::min(first_steps_);
   profiler_.measure(current, seconds,
                     first_updates_.empty() ? std::nullopt : std::optional(median(first_updates_)));
-  Decision decision = agree(config().constraints, current, [&](const Planner& planner) {
+  planner::Decision decision = agree(config().constraints, current, [&](const planner::Planner& planner) {
     return policy_.choose_from_profile(planner, current, steps_.end - step, least_first_gain);
   });
   is_monitoring_ = true;
@@ -139,12 +144,12 @@ Decision PlanController::decide(int64_t step, const Plan& current) {
   return decision;
 }
 
-Decision PlanController::replan(int64_t step, const Plan& current) {
-  const bool proved_slower =
-      std::exchange(advice_, StepTimeMonitor::Advice::keep_plan) == StepTimeMonitor::Advice::roll_back;
+planner::Decision PlanController::replan(int64_t step, const parallel::Plan& current) {
+  const bool proved_slower = std::exchange(advice_, planner::StepTimeMonitor::Advice::keep_plan) ==
+                             planner::StepTimeMonitor::Advice::roll_back;
   const double seconds = monitor_.recent_seconds();
   const Stopwatch replanning;
-  const std::vector<SpeedChange> speed_changes = profiler_.check_ranks(current, seconds);
+  const std::vector<planner::SpeedChange> speed_changes = profiler_.check_ranks(current, seconds);
   profiler_.update(current, seconds);
   const double replan_seconds = largest_of(world_, {replanning.seconds()})[0];
 
@@ -153,8 +158,8 @@ Decision PlanController::replan(int64_t step, const Plan& current) {
     policy_.reject(current);
     profiler_.discard_cached_profile();
   }
-  Decision decision = agree(config().constraints, current, [&](const Planner& planner) {
-    PlanChoice choice =
+  planner::Decision decision = agree(config().constraints, current, [&](const planner::Planner& planner) {
+    planner::PlanChoice choice =
         rolls_back ? policy_.choose_rollback(planner, current, seconds)
                    : policy_.choose_from_profile(planner, current, steps_.end - step, least_later_gain);
     choice.reason.speed_changes = speed_changes;
@@ -172,27 +177,28 @@ Decision PlanController::replan(int64_t step, const Plan& current) {
   return decision;
 }
 
-Decision PlanController::fall_back(const Decision& failed, int rank, bool state_has_moved) {
+planner::Decision PlanController::fall_back(const planner::Decision& failed, int rank, bool state_has_moved) {
   policy_.record_out_of_memory();
-  const Plan& plan = failed.choice.plan;
+  const parallel::Plan& plan = failed.choice.plan;
   if (failed.choice.memory.snapshot > 0) {
-    Decision without_snapshot = agree(failed.constraints, {}, [&](const Planner& /*planner*/) {
-      return PlanChoice{.plan = plan, .shortlist = failed.shortlist};
-    });
+    planner::Decision without_snapshot =
+        agree(failed.constraints, {}, [&](const planner::Planner& /*planner*/) {
+          return planner::PlanChoice{.plan = plan, .shortlist = failed.shortlist};
+        });
     without_snapshot.cause = failed.cause;
     without_snapshot.reason = failed.reason;
     without_snapshot.switch_bytes = failed.switch_bytes;
     return without_snapshot;
   }
   policy_.reject(plan);
-  Decision decision = agree(failed.constraints, state_has_moved ? std::optional(plan) : std::nullopt,
-                            [&](const Planner& planner) {
-                              return policy_.choose_fallback(planner, failed, rank, state_has_moved);
-                            });
+  planner::Decision decision = agree(failed.constraints, state_has_moved ? std::optional(plan) : std::nullopt,
+                                     [&](const planner::Planner& planner) {
+                                       return policy_.choose_fallback(planner, failed, rank, state_has_moved);
+                                     });
   monitor_.restart({.predicted_seconds = decision.choice.seconds(),
                     .has_straggler = profiler_.has_stragglers(),
                     .replan_seconds = replan_overhead_seconds + decision.choice.seconds()});
   return decision;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -7,7 +7,7 @@
 #include "planner/step_time_monitor.h"
 #include "runtime/autotune/cluster_profiler.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Keeps a job on a good plan. It starts on one that is sure to fit, times the first steps, profiles the
 /// alternatives and chooses. It then monitors the steps: it rolls back a plan that proves slower, and moves
@@ -19,9 +19,9 @@ class PlanController {
  public:
   /// Plans the job's `steps`, counted from 0, and throws now if any constraint on the way cannot be met.
   PlanController(const Model& model, const AutotuneConfig& config, const Resources& resources, Range steps,
-                 Communicator& world);
+                 parallel::Communicator& world);
 
-  const Decision& first_decision() const { return first_; }
+  const planner::Decision& first_decision() const { return first_; }
   const ClusterProfiler& profiler() const { return profiler_; }
 
   /// Records a step's time, and that of this rank's update for each element. Returns the median step since
@@ -34,36 +34,39 @@ class PlanController {
 
   bool has_decision_after(int64_t step) const;
   /// Call it with the engine released, as profiling needs its memory.
-  Decision decide(int64_t step, const Plan& current);
+  planner::Decision decide(int64_t step, const parallel::Plan& current);
 
-  bool needs_dry_run(const Decision& decision) const { return policy_.needs_dry_run(decision.choice); }
+  bool needs_dry_run(const planner::Decision& decision) const {
+    return policy_.needs_dry_run(decision.choice);
+  }
   /// The next decision after `rank` ran out of memory in a dry run, for which the state may have been
   /// resharded. It gives up the snapshot first, and then the plan. Throws if no plan uses less memory.
-  Decision fall_back(const Decision& failed, int rank, bool state_has_moved);
+  planner::Decision fall_back(const planner::Decision& failed, int rank, bool state_has_moved);
 
  private:
   const AutotuneConfig& config() const { return profiler_.config(); }
   /// Calls `choose` on rank 0, and returns its choice on all ranks.
-  Decision agree(const PlanConstraints& constraints, const std::optional<Plan>& current,
-                 const std::function<PlanChoice(const Planner&)>& choose);
+  planner::Decision agree(const parallel::PlanConstraints& constraints,
+                          const std::optional<parallel::Plan>& current,
+                          const std::function<planner::PlanChoice(const planner::Planner&)>& choose);
   void plan_ahead();
-  Decision replan(int64_t step, const Plan& current);
+  planner::Decision replan(int64_t step, const parallel::Plan& current);
 
   Range steps_;
-  Communicator& world_;
+  parallel::Communicator& world_;
   ClusterProfiler profiler_;
-  PlanPolicy policy_;
-  Decision first_;
-  std::map<int64_t, Decision> scheduled_;  // By the step that they follow.
+  planner::PlanPolicy policy_;
+  planner::Decision first_;
+  std::map<int64_t, planner::Decision> scheduled_;  // By the step that they follow.
 
   std::optional<int64_t> profile_after_;
   std::vector<double> first_steps_;
   std::vector<double> first_updates_;  // This rank's, for each element.
 
-  StepTimeMonitor monitor_;
+  planner::StepTimeMonitor monitor_;
   bool is_monitoring_ = false;
   bool skips_next_step_ = false;
-  StepTimeMonitor::Advice advice_ = StepTimeMonitor::Advice::keep_plan;
+  planner::StepTimeMonitor::Advice advice_ = planner::StepTimeMonitor::Advice::keep_plan;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -5,11 +5,11 @@
 #include "runtime/autotune/plan_controller.h"
 #include "runtime/engine/plan_groups.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// A decision whose plan is known to fit, with its groups connected.
 struct AppliedDecision {
-  Decision decision;
+  planner::Decision decision;
   PlanGroups groups;
 };
 
@@ -22,18 +22,20 @@ class PlanSwitcher {
   /// Reshards the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
   /// groups, and makes a dry run if it may not fit. For as long as any rank runs out of memory, all fall back
   /// to a plan that uses less. Collective.
-  AppliedDecision apply(Decision decision, TrainState* state, Plan current) const;
+  AppliedDecision apply(planner::Decision decision, parallel::TrainState* state,
+                        parallel::Plan current) const;
 
   /// Limits this rank's allocator to what the decision leaves for tensors.
-  void cap_memory(const Decision& decision, bool strict) const;
+  void cap_memory(const planner::Decision& decision, bool strict) const;
 
  private:
-  PlanGroups connect(Decision& decision) const;
-  std::optional<int> first_out_of_memory(const Decision& decision, TrainState* state) const;
+  PlanGroups connect(planner::Decision& decision) const;
+  std::optional<int> first_out_of_memory(const planner::Decision& decision,
+                                         parallel::TrainState* state) const;
 
   const Model& model_;
   const Placement& placement_;
   PlanController& controller_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -10,26 +10,26 @@
 #include "support/files.h"
 #include "support/random.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 namespace fs = std::filesystem;
 
 bool are_same_device_model(const std::string& a, const std::string& b) {
-  return a == b || (find_device(a) != nullptr && find_device(a) == find_device(b));
+  return a == b || (planner::find_device(a) != nullptr && planner::find_device(a) == planner::find_device(b));
 }
 
 }  // namespace
 
-std::string profile_subject(const ModelConfig& model, Precision precision) {
-  const Family& family = family_named(model.family);
+std::string profile_subject(const models::ModelConfig& model, Precision precision) {
+  const models::Family& family = models::family_named(model.family);
   std::vector<std::string> parts;
-  for (const auto& [setting, value] : model_settings(model)) {
-    const ModelKey* key = family.find_key(setting.substr(setting.find('.') + 1));
-    if (key == nullptr || key->profile == ProfileEffect::none) {
+  for (const auto& [setting, value] : config::model_settings(model)) {
+    const models::ModelKey* key = family.find_key(setting.substr(setting.find('.') + 1));
+    if (key == nullptr || key->profile == models::ProfileEffect::none) {
       continue;
     }
-    if (key->profile == ProfileEffect::zero_or_not) {
+    if (key->profile == models::ProfileEffect::zero_or_not) {
       parts.push_back((value == "0" ? "no " : "some ") + key->name);
     } else {
       parts.push_back(fmt::format("{} {}", key->name, value));
@@ -38,11 +38,11 @@ std::string profile_subject(const ModelConfig& model, Precision precision) {
   return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
 }
 
-int adopt_device_times(Profile& profile, const Profile& measured) {
+int adopt_device_times(planner::Profile& profile, const planner::Profile& measured) {
   int adopted = 0;
-  for (DeviceProfile& device : profile.devices) {
-    const DeviceProfile* fastest = nullptr;  // Any others were stragglers.
-    for (const DeviceProfile& other : measured.devices) {
+  for (planner::DeviceProfile& device : profile.devices) {
+    const planner::DeviceProfile* fastest = nullptr;  // Any others were stragglers.
+    for (const planner::DeviceProfile& other : measured.devices) {
       if (are_same_device_model(device.name, other.name) &&
           (fastest == nullptr || other.slowdown < fastest->slowdown)) {
         fastest = &other;
@@ -60,7 +60,7 @@ int adopt_device_times(Profile& profile, const Profile& measured) {
 }
 
 CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::string& subject,
-                             const Profile& hardware) {
+                             const planner::Profile& hardware) {
   if (!folder) {
     return;
   }
@@ -79,7 +79,7 @@ CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::s
 
 std::string CachedProfile::read() const {
   try {
-    return path_.empty() ? "" : to_text(parse_profile(read_bytes(path_), path_.string()));
+    return path_.empty() ? "" : planner::to_text(planner::parse_profile(read_bytes(path_), path_.string()));
   } catch (const Error&) {
     return "";
   }
@@ -104,4 +104,4 @@ void CachedProfile::forget() {
   fs::remove(std::exchange(path_, {}), ignored);
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -4,13 +4,13 @@
 #include "config/schema/job.h"
 #include "planner/json.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Describes all of a model that its blocks' speed depends on, for `StoredProfile::subject`.
-std::string profile_subject(const ModelConfig& model, Precision precision);
+std::string profile_subject(const models::ModelConfig& model, Precision precision);
 
 /// Gives each device the times of a measured one of the same model, and returns how many got them.
-int adopt_device_times(Profile& profile, const Profile& measured);
+int adopt_device_times(planner::Profile& profile, const planner::Profile& measured);
 
 /// One file of the cache: the one for this build of Braid, these devices on these nodes, and this shape of
 /// block.
@@ -18,7 +18,7 @@ class CachedProfile {
  public:
   /// Without a folder there is no cache.
   CachedProfile(const std::optional<std::filesystem::path>& folder, const std::string& subject,
-                const Profile& hardware);
+                const planner::Profile& hardware);
 
   /// The profile's text, which is empty if the file is missing or damaged.
   std::string read() const;
@@ -31,4 +31,4 @@ class CachedProfile {
   std::filesystem::path path_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

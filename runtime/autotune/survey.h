@@ -4,14 +4,14 @@
 #include "planner/profiling.h"
 #include "runtime/engine/resources.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// A running job's profile before anything is measured. Every rank gets the same.
-inline Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
-  HardwareSurvey hardware{.on_gpus = on_gpus,
-                          .threads = resources.threads,
-                          .has_fast_bf16 = resources.fastest_precision == Precision::bf16,
-                          .spare_host_bytes = resources.spare_host_bytes};
+inline planner::Profile survey(const Resources& resources, bool on_gpus, Precision precision) {
+  planner::HardwareSurvey hardware{.on_gpus = on_gpus,
+                                   .threads = resources.threads,
+                                   .has_fast_bf16 = resources.fastest_precision == Precision::bf16,
+                                   .spare_host_bytes = resources.spare_host_bytes};
   for (size_t rank = 0; rank < resources.nodes.size(); ++rank) {
     hardware.ranks.push_back({.node = resources.nodes[rank],
                               .machine = resources.machines[rank],
@@ -20,7 +20,7 @@ inline Profile survey(const Resources& resources, bool on_gpus, Precision precis
                               .memory_bytes = resources.memory_bytes[rank],
                               .cores = resources.cores[rank]});
   }
-  return estimated_profile(hardware, precision);
+  return planner::estimated_profile(hardware, precision);
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -5,7 +5,7 @@
 
 #include "kernels/kernels.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 using at::Tensor;
@@ -20,12 +20,12 @@ void resize_storage(const Tensor& tensor, size_t bytes) {
 
 }  // namespace
 
-Buffers::Buffers(const Layout& layout, int rank, Shards& master)
+Buffers::Buffers(const parallel::Layout& layout, int rank, parallel::Shards& master)
     : zero_(layout.plan().effective_zero()),
       master_(master),
       parameters_(layout.spec(), {layout.plan().place_of(rank).tensor, layout.plan().tensor}),
       gradients_(master.size()) {
-  const at::ScalarType working = scalar_type(layout.spec().precision);
+  const at::ScalarType working = kernels::scalar_type(layout.spec().precision);
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     const int64_t size = layouts_.emplace_back(layout.bucket(rank, bucket)).size;
     if (size == 0) {
@@ -103,7 +103,7 @@ Tensor Buffers::working_copy(int bucket) const {
                                                                               : held_part(weights, bucket);
 }
 
-void detach_from_working_weights(Shards& master) {
+void detach_from_working_weights(parallel::Shards& master) {
   for (Tensor& shard : master) {
     if (shard.defined() && shard.nbytes() < shard.storage().nbytes()) {
       shard = shard.clone();
@@ -111,4 +111,4 @@ void detach_from_working_weights(Shards& master) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -9,7 +9,7 @@
 #include "support/heartbeat.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 void require_finite(double value, const char* subject, int64_t step) {
@@ -22,14 +22,15 @@ void require_finite(double value, const char* subject, int64_t step) {
                   subject, std::isnan(value) ? "NaN" : "infinite", step));
 }
 
-TrainState& with_moments_in_place(TrainState& state, const Plan& plan, const Device& device) {
+parallel::TrainState& with_moments_in_place(parallel::TrainState& state, const parallel::Plan& plan,
+                                            const kernels::Device& device) {
   for (size_t slot = 1; plan.offload && device.is_gpu() && slot < state.slots.size(); ++slot) {
     for (at::Tensor& shard : state.slots[slot]) {
       if (!shard.defined()) {
         continue;
       }
       shard = device.page_locked(shard);
-      cpu_device().trim_memory();
+      kernels::cpu_device().trim_memory();
     }
   }
   return state;
@@ -37,8 +38,8 @@ TrainState& with_moments_in_place(TrainState& state, const Plan& plan, const Dev
 
 }  // namespace
 
-Engine::Engine(const Model& model, const EngineConfig& config, Layout layout, TrainState& state,
-               PlanGroups groups, Communicator& world)
+Engine::Engine(const Model& model, const EngineConfig& config, parallel::Layout layout,
+               parallel::TrainState& state, PlanGroups groups, parallel::Communicator& world)
     : config_(config),
       world_(world),
       device_(model.device()),
@@ -47,19 +48,22 @@ Engine::Engine(const Model& model, const EngineConfig& config, Layout layout, Tr
       state_(with_moments_in_place(state, layout_.plan(), device_)),
       buffers_(layout_, world.rank(), state.weights()),
       executor_(model, layout_, buffers_, std::move(groups)),
-      training_(compile(layout_, layout_.plan().micro_batch_count(config.train.batch), Purpose::train)),
-      evaluation_(compile(layout_, training_.micro_batches, Purpose::evaluate)),
+      training_(parallel::compile(layout_, layout_.plan().micro_batch_count(config.train.batch),
+                                  parallel::Purpose::train)),
+      evaluation_(parallel::compile(layout_, training_.micro_batches, parallel::Purpose::evaluate)),
       loader_(layout_, world.rank()),
       updater_(config_.optimizer, config.train.batch, layout_, state_, buffers_, device_) {}
 
-PendingStep Engine::forward_backward(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer) {
+PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters hyperparameters,
+                                     StepTimer* timer) {
   const Stopwatch began;
   const int64_t retries_before = device_.allocator_retries();
-  const Progress& progress = state_.progress;
+  const parallel::Progress& progress = state_.progress;
   mark_phase(fmt::format("step {}", progress.step + 1));
   mark_action("reading data");
   std::vector<int64_t> cursors = progress.cursors;
-  const Batch batch = take_batch(data.draw(cursors, config_.train.batch, config_.shuffle, progress.seed));
+  const data::Batch batch =
+      take_batch(data.draw(cursors, config_.train.batch, config_.shuffle, progress.seed));
   std::vector<int64_t> ahead = cursors;
   loader_.prefetch(data.draw(ahead, config_.train.batch, config_.shuffle, progress.seed));
 
@@ -90,9 +94,9 @@ PendingStep Engine::forward_backward(const Mix& data, StepHyperparameters hyperp
           .earlier_allocator_retries = retries_before};
 }
 
-StepResult Engine::update(TrainState& state, const PendingStep& step, StepTimer* timer) {
+StepResult Engine::update(parallel::TrainState& state, const PendingStep& step, StepTimer* timer) {
   StepResult result = step.result;
-  Progress& progress = state.progress;
+  parallel::Progress& progress = state.progress;
   check_overflow(result, progress);
   if (timer != nullptr) {
     timer->start_next();
@@ -118,8 +122,8 @@ StepResult Engine::update(TrainState& state, const PendingStep& step, StepTimer*
 }
 
 // All ranks learn of bad data together, and before the step, so that the state can still be saved.
-Batch Engine::take_batch(const std::vector<Draw>& draws) {
-  Batch batch;
+data::Batch Engine::take_batch(const std::vector<data::Draw>& draws) {
+  data::Batch batch;
   std::exception_ptr refusal;
   try {
     batch = loader_.take(draws);
@@ -153,7 +157,7 @@ Update Engine::update_for(const StepResult& result, StepHyperparameters hyperpar
   Update update{hyperparameters,
                 clip_factor(result.grad_norm, config_.train.clip) / result.loss_scale.value_or(1),
                 state_.progress.updates + 1};
-  if (config_.optimizer.type == OptimizerType::lamb && std::isfinite(result.grad_norm)) {
+  if (config_.optimizer.type == config::OptimizerType::lamb && std::isfinite(result.grad_norm)) {
     update.trust = trust_ratios(config_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
   }
   return update;
@@ -161,7 +165,7 @@ Update Engine::update_for(const StepResult& result, StepHyperparameters hyperpar
 
 // Every rank has the same sums, and so comes to the same verdict. The scale plays no part in the forward
 // pass, so lowering it cannot fix a loss that is not finite.
-void Engine::check_overflow(StepResult& result, Progress& progress) const {
+void Engine::check_overflow(StepResult& result, parallel::Progress& progress) const {
   require_finite(result.loss, "loss", result.step);
   result.skipped = !std::isfinite(result.grad_norm) && result.loss_scale > 1;
   if (!result.skipped) {
@@ -170,22 +174,22 @@ void Engine::check_overflow(StepResult& result, Progress& progress) const {
   if (!result.loss_scale) {
     return;
   }
-  std::optional<LossScale>& scale = progress.loss_scale;
-  scale = next_loss_scale(scale.value_or(LossScale{*result.loss_scale}), result.skipped,
+  std::optional<parallel::LossScale>& scale = progress.loss_scale;
+  scale = next_loss_scale(scale.value_or(parallel::LossScale{*result.loss_scale}), result.skipped,
                           config_.train.loss_scale_window);
 }
 
 Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   const auto batch_from = [&](int64_t first) {
-    return draw_in_order(data, {first, first + config_.train.batch}, state_.progress.seed);
+    return data::draw_in_order(data, {first, first + config_.train.batch}, state_.progress.seed);
   };
   mark_phase(fmt::format("the evaluation after step {}", state_.progress.step));
   const bool counts_hits = layout_.spec().counts_hits();
   const at::Tensor totals = zeros_on_device(2);
   int64_t targets = 0;
-  std::vector<Draw> draws = batch_from(0);
+  std::vector<data::Draw> draws = batch_from(0);
   for (int64_t next = config_.train.batch; !draws.empty(); next += config_.train.batch) {
-    const Batch batch = take_batch(std::exchange(draws, batch_from(next)));
+    const data::Batch batch = take_batch(std::exchange(draws, batch_from(next)));
     if (!draws.empty()) {
       loader_.prefetch(draws);
     }
@@ -210,7 +214,7 @@ std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
 
 void Engine::add_owned_squares(const at::Tensor& sum) const {
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
+    for (const parallel::Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
       if (layout_.spec().parameters[piece.parameter].is_statistic) {
         continue;
       }
@@ -219,12 +223,12 @@ void Engine::add_owned_squares(const at::Tensor& sum) const {
   }
 }
 
-void Engine::retire(std::unique_ptr<Engine> engine, TrainState& state) {
-  const Device& device = engine->device_;
+void Engine::retire(std::unique_ptr<Engine> engine, parallel::TrainState& state) {
+  const kernels::Device& device = engine->device_;
 
   engine.reset();
   detach_from_working_weights(state.weights());
   device.trim_memory();
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -5,7 +5,7 @@
 #include "support/error.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// A step's metrics. Every rank has the same values.
 struct StepResult {
@@ -34,8 +34,8 @@ class Diverged : public AgreedError {
 };
 
 struct EngineConfig {
-  TrainConfig train;
-  OptimizerConfig optimizer;
+  config::TrainConfig train;
+  config::OptimizerConfig optimizer;
   bool shuffle = true;
 };
 
@@ -54,50 +54,50 @@ class Engine {
  public:
   /// `state` and `groups` must be those of `layout`. The model, the state and the world must outlive the
   /// engine. It rearranges the state's memory, and after that changes the state only in `update`.
-  Engine(const Model& model, const EngineConfig& config, Layout layout, TrainState& state, PlanGroups groups,
-         Communicator& world);
+  Engine(const Model& model, const EngineConfig& config, parallel::Layout layout, parallel::TrainState& state,
+         PlanGroups groups, parallel::Communicator& world);
 
   /// Runs forward and backward on the next batch, with gradient accumulation over its micro-batches, and
   /// waits for the device once. Bad data throws a `RankError`. The data must outlive the engine.
-  PendingStep forward_backward(const Mix& data, StepHyperparameters hyperparameters, StepTimer* timer);
+  PendingStep forward_backward(const data::Mix& data, StepHyperparameters hyperparameters, StepTimer* timer);
   /// The optimizer step, on the constructor's state. If it throws `Diverged`, the state is unchanged.
-  StepResult update(TrainState& state, const PendingStep& step, StepTimer* timer);
+  StepResult update(parallel::TrainState& state, const PendingStep& step, StepTimer* timer);
 
   /// The means over all targets, with each sample counted once.
   Evaluation evaluate(const std::vector<std::unique_ptr<Dataset>>& data);
 
-  const Layout& layout() const { return layout_; }
-  const Program& program() const { return training_; }
-  const TrainState& state() const { return state_; }
+  const parallel::Layout& layout() const { return layout_; }
+  const parallel::Program& program() const { return training_; }
+  const parallel::TrainState& state() const { return state_; }
   /// Of the last step, before clipping, and times its loss scale.
-  const Shards& gradients() const { return buffers_.gradients(); }
+  const parallel::Shards& gradients() const { return buffers_.gradients(); }
 
   /// How long this rank's last update took, for each weight that it holds. Nothing if there has been none.
   std::optional<double> update_seconds_per_element() const;
 
   /// Destroys an engine, and returns all its memory but the state to the system.
-  static void retire(std::unique_ptr<Engine> engine, TrainState& state);
+  static void retire(std::unique_ptr<Engine> engine, parallel::TrainState& state);
 
  private:
-  Batch take_batch(const std::vector<Draw>& draws);
+  data::Batch take_batch(const std::vector<data::Draw>& draws);
   at::Tensor zeros_on_device(int64_t count) const;
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;
-  void check_overflow(StepResult& result, Progress& progress) const;
+  void check_overflow(StepResult& result, parallel::Progress& progress) const;
   Update update_for(const StepResult& result, StepHyperparameters hyperparameters);
 
   EngineConfig config_;
-  Communicator& world_;
-  const Device& device_;
-  const Kernels& kernels_;
-  Layout layout_;
-  const TrainState& state_;
+  parallel::Communicator& world_;
+  const kernels::Device& device_;
+  const kernels::Kernels& kernels_;
+  parallel::Layout layout_;
+  const parallel::TrainState& state_;
   Buffers buffers_;
   Executor executor_;
-  Program training_;
-  Program evaluation_;
-  DataLoader loader_;
+  parallel::Program training_;
+  parallel::Program evaluation_;
+  data::DataLoader loader_;
   Updater updater_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -8,9 +8,9 @@
 #include "parallel/nn/sequence_parallel.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::runtime {
 
-Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, PlanGroups groups)
+Executor::Executor(const Model& model, const parallel::Layout& layout, Buffers& buffers, PlanGroups groups)
     : model_(model),
       plan_(layout.plan()),
       buffers_(buffers),
@@ -18,14 +18,14 @@ Executor::Executor(const Model& model, const Layout& layout, Buffers& buffers, P
       place_(groups_.place),
       chunks_(plan_.chunks()) {}
 
-void Executor::run(const Program& program, const Batch& batch, const at::Tensor& loss,
+void Executor::run(const parallel::Program& program, const data::Batch& batch, const at::Tensor& loss,
                    const Options& options) {
   if (groups_.is_idle()) {
     return;
   }
-  const StageProgram& mine = program.stages[place_.stage];
+  const parallel::StageProgram& mine = program.stages[place_.stage];
   batch_ = &batch;
-  training_ = program.purpose == Purpose::train;
+  training_ = program.purpose == parallel::Purpose::train;
   options_ = options;
   loss_ = loss;
   transfers_.assign(mine.transfers, {});
@@ -36,7 +36,7 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
     buffers_.begin_step();
   }
 
-  for (const Action& action : mine.actions) {
+  for (const parallel::Action& action : mine.actions) {
     if (options.timer != nullptr) {
       options.timer->start_next();
     }
@@ -55,43 +55,46 @@ void Executor::run(const Program& program, const Batch& batch, const at::Tensor&
   }
 }
 
-void Executor::perform(const Action& action) {
-  mark_action(to_string(action.op == Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
-  const auto start = [&](Work transfer) { transfers_[action.transfer] = {&action, std::move(transfer)}; };
+void Executor::perform(const parallel::Action& action) {
+  mark_action(parallel::to_string(
+      action.op == parallel::Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
+  const auto start = [&](parallel::Work transfer) {
+    transfers_[action.transfer] = {&action, std::move(transfer)};
+  };
   switch (action.op) {
-    case Op::forward:
-    case Op::forward_no_save:
-    case Op::recompute:
-    case Op::backward:
+    case parallel::Op::forward:
+    case parallel::Op::forward_no_save:
+    case parallel::Op::recompute:
+    case parallel::Op::backward:
       return run_block(action, micro_batches_[action.micro_batch]);
-    case Op::weight_gradient:
+    case parallel::Op::weight_gradient:
       for (auto& task : micro_batches_[action.micro_batch].deferred[action.block]) {
         std::exchange(task, nullptr)();
       }
       return;
-    case Op::open_gradient:
+    case parallel::Op::open_gradient:
       return buffers_.open_gradient(action.bucket);
-    case Op::close_gradient:
+    case parallel::Op::close_gradient:
       return buffers_.close_gradient(action.bucket);
-    case Op::release:
+    case parallel::Op::release:
       return buffers_.release_weights(action.bucket);
-    case Op::gather:
+    case parallel::Op::gather:
       return start(groups_.shard->all_gather(buffers_.weights_to_gather(action.bucket)));
-    case Op::reduce:
+    case parallel::Op::reduce:
       return start(plan_.zero == 0 ? groups_.shard->all_reduce(buffers_.whole_gradient(action.bucket))
                                    : groups_.shard->reduce_scatter(buffers_.whole_gradient(action.bucket)));
-    case Op::reduce_across_replicas:
+    case parallel::Op::reduce_across_replicas:
       return start(groups_.copy->all_reduce(buffers_.held_gradient(action.bucket)));
-    case Op::reduce_tied_gradients:
+    case parallel::Op::reduce_tied_gradients:
       return start(groups_.tied.at(action.bucket)->all_reduce(buffers_.held_gradient(action.bucket)));
-    case Op::exchange:
+    case parallel::Op::exchange:
       return start(exchange(action.p2p_transfers));
-    case Op::await:
+    case parallel::Op::await:
       return transfers_[action.transfer].pending.wait();
   }
 }
 
-void Executor::run_block(const Action& action, MicroBatch& micro) {
+void Executor::run_block(const parallel::Action& action, MicroBatch& micro) {
   if (micro.samples.empty()) {
     return;
   }
@@ -101,9 +104,9 @@ void Executor::run_block(const Action& action, MicroBatch& micro) {
   const Context context = context_for(action.block, micro);
 
   // The stream is in parts only between blocks that divide positions. Its gradient takes the same form.
-  const bool backward = action.op == Op::backward;
+  const bool backward = action.op == parallel::Op::backward;
   const auto is_edge = [&](bool after) {
-    return context.divided_positions > 0 && action.op != Op::recompute &&
+    return context.divided_positions > 0 && action.op != parallel::Op::recompute &&
            !model_.spec().divides_across(action.block + (after != backward ? 1 : 0));
   };
   Values& moving = backward ? micro.gradients : micro.values;
@@ -124,9 +127,9 @@ void Executor::run_block(const Action& action, MicroBatch& micro) {
   }
 }
 
-void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& context) {
+void Executor::run_pass(const parallel::Action& action, MicroBatch& micro, const Context& context) {
   const Block& block = model_.block(action.block);
-  if (action.op == Op::backward) {
+  if (action.op == parallel::Op::backward) {
     const auto pass = [&] {
       std::move(micro.graphs.extract(action.block).mapped()).backward(micro.gradients);
     };
@@ -134,10 +137,10 @@ void Executor::run_pass(const Action& action, MicroBatch& micro, const Context& 
       return pass();
     }
     micro.deferred[action.block] = deferred_.collect(pass);
-  } else if (action.op == Op::recompute) {
+  } else if (action.op == parallel::Op::recompute) {
     Values inputs = std::move(micro.kept_inputs.extract(action.block).mapped());
     micro.graphs[action.block] = BlockGraph::record(block, inputs, context);
-  } else if (action.op == Op::forward) {
+  } else if (action.op == parallel::Op::forward) {
     micro.graphs[action.block] = BlockGraph::record(block, micro.values, context);
   } else {
     if (training_) {
@@ -163,18 +166,18 @@ void Executor::take_loss(MicroBatch& micro) {
   }
 }
 
-Work Executor::exchange(const std::vector<PipelineTransfer>& p2p_transfers) {
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  for (const PipelineTransfer& hop : p2p_transfers) {
+parallel::Work Executor::exchange(const std::vector<parallel::PipelineTransfer>& p2p_transfers) {
+  std::vector<parallel::Message> sends;
+  std::vector<parallel::Message> receives;
+  for (const parallel::PipelineTransfer& hop : p2p_transfers) {
     MicroBatch& micro = micro_batches_[hop.micro_batch];
     if (micro.samples.empty()) {
       continue;
     }
     Values& values = hop.gradient ? micro.gradients : micro.values;
     const int peer = hop.peer_stage;
-    std::vector<Message>& messages = hop.outgoing ? sends : receives;
-    const auto type = loss_.options().dtype(scalar_type(model_.spec().precision));
+    std::vector<parallel::Message>& messages = hop.outgoing ? sends : receives;
+    const auto type = loss_.options().dtype(kernels::scalar_type(model_.spec().precision));
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
       const Shape shape = batched(micro.samples.size(), sample_shape);
       if (name == stream_value && plan_.activation_memory().sequence_parallel &&
@@ -193,7 +196,7 @@ Work Executor::exchange(const std::vector<PipelineTransfer>& p2p_transfers) {
           micro.incomplete.push_back(padded);
         }
       }
-      const Range mine = p2p_part(size, {place_.tensor, plan_.tensor});
+      const Range mine = parallel::p2p_part(size, {place_.tensor, plan_.tensor});
       if (mine.empty()) {
         continue;
       }
@@ -235,4 +238,4 @@ Context Executor::context_for(int block, MicroBatch& micro) {
           .constants = &constants_};
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

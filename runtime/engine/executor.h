@@ -9,13 +9,13 @@
 #include "runtime/engine/plan_groups.h"
 #include "runtime/engine/step_timer.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Runs this rank's list of actions. It knows what each action does, and nothing of their order.
 class Executor {
  public:
   /// The model, the layout and the buffers must outlive it.
-  Executor(const Model& model, const Layout& layout, Buffers& buffers, PlanGroups groups);
+  Executor(const Model& model, const parallel::Layout& layout, Buffers& buffers, PlanGroups groups);
 
   struct Options {
     RandomKey key;  ///< For dropout.
@@ -27,7 +27,8 @@ class Executor {
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
   /// training program also leaves the gradient of the scaled mean loss in the buffers. It never waits for a
   /// GPU.
-  void run(const Program& program, const Batch& batch, const at::Tensor& loss, const Options& options);
+  void run(const parallel::Program& program, const data::Batch& batch, const at::Tensor& loss,
+           const Options& options);
 
  private:
   struct MicroBatch {
@@ -43,27 +44,27 @@ class Executor {
   };
 
   struct Underway {
-    const Action* start = nullptr;
-    Work pending;
+    const parallel::Action* start = nullptr;
+    parallel::Work pending;
   };
 
-  void perform(const Action& action);
-  void run_block(const Action& action, MicroBatch& micro);
-  void run_pass(const Action& action, MicroBatch& micro, const Context& context);
+  void perform(const parallel::Action& action);
+  void run_block(const parallel::Action& action, MicroBatch& micro);
+  void run_pass(const parallel::Action& action, MicroBatch& micro, const Context& context);
   void take_loss(MicroBatch& micro);
-  Work exchange(const std::vector<PipelineTransfer>& p2p_transfers);
+  parallel::Work exchange(const std::vector<parallel::PipelineTransfer>& p2p_transfers);
   Context context_for(int block, MicroBatch& micro);
 
   const Model& model_;
-  const Plan& plan_;
+  const parallel::Plan& plan_;
   Buffers& buffers_;
   PlanGroups groups_;
-  MeshCoordinate place_;
+  parallel::MeshCoordinate place_;
   std::vector<Range> chunks_;
   Values constants_;
 
   // These last for one run.
-  const Batch* batch_ = nullptr;
+  const data::Batch* batch_ = nullptr;
   bool training_ = false;
   Options options_;
   at::Tensor loss_;
@@ -72,4 +73,4 @@ class Executor {
   DeferredWeightGradients deferred_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -2,7 +2,7 @@
 
 #include "support/error.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// One node cannot give its ranks their GPUs. An elastic job may go on without it.
 class GpuError : public AgreedError {
@@ -15,4 +15,4 @@ class GpuError : public AgreedError {
   std::string node_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -14,12 +14,12 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 bool lacks_gpu(const RankDevices& seat) { return seat.gpus.uuids.empty(); }
 
-std::vector<RankDevices> gather_seats(const VisibleGpus& mine, Communicator& host) {
+std::vector<RankDevices> gather_seats(const kernels::VisibleGpus& mine, parallel::Communicator& host) {
   const std::vector<std::string> nodes = gather_text(host, node_name());
   const std::vector<std::string> processes = gather_text(host, process_id());
   const std::vector<std::string> uuids = gather_text(host, fmt::to_string(fmt::join(mine.uuids, " ")));
@@ -35,7 +35,7 @@ std::vector<RankDevices> gather_seats(const VisibleGpus& mine, Communicator& hos
   return seats;
 }
 
-void require_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice) {
+void require_gpus(const std::vector<RankDevices>& seats, config::DeviceChoice choice) {
   const auto seat = std::ranges::find_if(seats, lacks_gpu);
   if (seat == seats.end()) {
     return;
@@ -46,13 +46,13 @@ void require_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice) {
           : fmt::format("rank {} on {} has no GPU to use", seat - seats.begin(), seat->node);
   throw GpuError(
       bad_input(R"({}, but {}: {}. Mend that, or set train.device = "cpu")",
-                choice == DeviceChoice::cuda ? R"(train.device is "cuda")" : "some ranks have GPUs", who,
-                seat->gpus.why_none),
+                choice == config::DeviceChoice::cuda ? R"(train.device is "cuda")" : "some ranks have GPUs",
+                who, seat->gpus.why_none),
       seat->node);
 }
 
 // As `together`, but the error names the node of the rank that had it.
-void together_on_gpus(Communicator& host, const std::function<void()>& work) {
+void together_on_gpus(parallel::Communicator& host, const std::function<void()>& work) {
   std::string own_fault = node_name();
   try {
     together(host, [&] {
@@ -67,11 +67,11 @@ void together_on_gpus(Communicator& host, const std::function<void()>& work) {
 
 }  // namespace
 
-std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice) {
-  if (choice == DeviceChoice::cpu) {
+std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, config::DeviceChoice choice) {
+  if (choice == config::DeviceChoice::cpu) {
     return {};
   }
-  if (choice == DeviceChoice::automatic && std::ranges::all_of(seats, lacks_gpu)) {
+  if (choice == config::DeviceChoice::automatic && std::ranges::all_of(seats, lacks_gpu)) {
     return {};
   }
   require_gpus(seats, choice);
@@ -102,20 +102,20 @@ std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, DeviceChoice
   return indices;
 }
 
-Placement place_ranks(DeviceChoice choice, Communicator& host) {
-  VisibleGpus visible;
+Placement place_ranks(config::DeviceChoice choice, parallel::Communicator& host) {
+  kernels::VisibleGpus visible;
   together_on_gpus(host, [&] {
-    if (choice != DeviceChoice::cpu) {
-      visible = visible_gpus();
+    if (choice != config::DeviceChoice::cpu) {
+      visible = kernels::visible_gpus();
     }
   });
   const std::vector<RankDevices> seats = gather_seats(visible, host);
-  Placement placement{.device = {&cpu_device(), [](const Device* /*static*/) {}},
+  Placement placement{.device = {&kernels::cpu_device(), [](const kernels::Device* /*static*/) {}},
                       .world = first_ranks(host, host.size())};
   const std::vector<int> indices = assign_gpus(seats, choice);
   together_on_gpus(host, [&] {
     if (!indices.empty()) {
-      placement.device = open_gpu(indices[host.rank()]);
+      placement.device = kernels::open_gpu(indices[host.rank()]);
     }
   });
 
@@ -138,4 +138,4 @@ Placement place_ranks(DeviceChoice choice, Communicator& host) {
   return placement;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

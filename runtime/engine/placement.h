@@ -5,13 +5,13 @@
 #include "kernels/device.h"
 #include "parallel/comm/communicator.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// What one rank has to choose from.
 struct RankDevices {
   std::string node;
   std::string process;
-  VisibleGpus gpus;
+  kernels::VisibleGpus gpus;
 };
 
 /// For each rank, which of its visible GPUs it takes, or nothing at all if the job runs on CPUs.
@@ -19,17 +19,17 @@ struct RankDevices {
 /// Processes that see the same GPUs take them in order of rank, so one that sees a single GPU uses it.
 /// Threads of one process share a GPU. Two processes on one GPU are bad input, as are GPUs for only some
 /// ranks.
-std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, DeviceChoice choice);
+std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, config::DeviceChoice choice);
 
 struct Placement {
-  std::shared_ptr<const Device> device;
+  std::shared_ptr<const kernels::Device> device;
   /// The ranks of `host` again, as a group that also takes tensors on the device.
-  std::unique_ptr<Communicator> world;
+  std::unique_ptr<parallel::Communicator> world;
   int sharers = 1;  ///< The ranks, as threads of this process, that share the device and its allocator.
   std::string why_no_gpu;  ///< Set if the machine seems to have a GPU, and "auto" could not use it.
 };
 
 /// Opens each rank's device and connects them. Collective.
-Placement place_ranks(DeviceChoice choice, Communicator& host);
+Placement place_ranks(config::DeviceChoice choice, parallel::Communicator& host);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -7,13 +7,13 @@
 
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // NCCL chooses the same way for all transfers from this size on.
 constexpr int64_t largest_worth_trying = 256 * mebibyte;
 
-int64_t largest_transfer(const Layout& layout) {
+int64_t largest_transfer(const parallel::Layout& layout) {
   const ModelSpec& spec = layout.spec();
   int64_t bytes = 0;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
@@ -26,7 +26,8 @@ int64_t largest_transfer(const Layout& layout) {
 }
 
 // The halves of an all-reduce are a reduce-scatter and an all-gather.
-void try_collectives(Communicator* group, bool sums_whole, bool has_halves, const at::Tensor& zeros) {
+void try_collectives(parallel::Communicator* group, bool sums_whole, bool has_halves,
+                     const at::Tensor& zeros) {
   if (group == nullptr || group->size() == 1) {
     return;
   }
@@ -42,10 +43,10 @@ void try_collectives(Communicator* group, bool sums_whole, bool has_halves, cons
 }
 
 // A round for each direction. Only an interleaved pipeline goes from its last stage to its first.
-void try_neighbours(Communicator& stages, bool wraps, const at::Tensor& zeros) {
+void try_neighbours(parallel::Communicator& stages, bool wraps, const at::Tensor& zeros) {
   const std::vector<at::Tensor> halves = zeros.chunk(2);
   for (const int direction : {1, -1}) {
-    const auto with = [&](int peer, const at::Tensor& data) -> std::vector<Message> {
+    const auto with = [&](int peer, const at::Tensor& data) -> std::vector<parallel::Message> {
       if (!wraps && (peer < 0 || peer >= stages.size())) {
         return {};
       }
@@ -58,9 +59,9 @@ void try_neighbours(Communicator& stages, bool wraps, const at::Tensor& zeros) {
 
 }  // namespace
 
-PlanGroups::PlanGroups(const Layout& layout, Communicator& world)
+PlanGroups::PlanGroups(const parallel::Layout& layout, parallel::Communicator& world)
     : place(layout.plan().place_of(world.rank())) {
-  const Plan& plan = layout.plan();
+  const parallel::Plan& plan = layout.plan();
   if (!plan.uses(world.rank())) {
     return;
   }
@@ -72,12 +73,12 @@ PlanGroups::PlanGroups(const Layout& layout, Communicator& world)
   std::vector<int> stages(plan.pipeline);
   std::iota(stages.begin(), stages.end(), 0);
   pipeline = world.subgroup(plan.stage_group(place, stages));
-  std::map<std::vector<int>, std::shared_ptr<Communicator>> by_stages;
+  std::map<std::vector<int>, std::shared_ptr<parallel::Communicator>> by_stages;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     if (!layout.is_tied_on(place.stage, bucket)) {
       continue;
     }
-    std::shared_ptr<Communicator>& group = by_stages[layout.stages_of(bucket)];
+    std::shared_ptr<parallel::Communicator>& group = by_stages[layout.stages_of(bucket)];
     if (!group) {
       group = world.subgroup(plan.stage_group(place, layout.stages_of(bucket)));
     }
@@ -85,8 +86,8 @@ PlanGroups::PlanGroups(const Layout& layout, Communicator& world)
   }
 }
 
-void PlanGroups::warm_up(const Layout& layout, const Device& device) const {
-  const Plan& plan = layout.plan();
+void PlanGroups::warm_up(const parallel::Layout& layout, const kernels::Device& device) const {
+  const parallel::Plan& plan = layout.plan();
   if (is_idle() || plan.ranks() == 1) {
     return;
   }
@@ -108,4 +109,4 @@ void PlanGroups::warm_up(const Layout& layout, const Device& device) const {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

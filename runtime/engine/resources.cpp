@@ -18,7 +18,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 int64_t sharers_of(int core, const std::vector<std::vector<int>>& everyone) {
@@ -62,8 +62,8 @@ int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int
 }
 
 Resources claim_resources(const Placement& placement) {
-  Communicator& world = *placement.world;
-  const Device& device = *placement.device;
+  parallel::Communicator& world = *placement.world;
+  const kernels::Device& device = *placement.device;
   Resources resources{
       .nodes = gather_text(world, node_name()),
       .machines = gather_text(world, machine_id()),
@@ -138,7 +138,7 @@ Resources claim_resources(const Placement& placement) {
 
 std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
                                          const std::vector<std::filesystem::path>& folders) {
-  Communicator& world = *placement.world;
+  parallel::Communicator& world = *placement.world;
   const std::string& node = resources.nodes[world.rank()];
   const HealthRequirements demands{folders, world.size(),
                                    static_cast<int>(std::ranges::count(resources.nodes, node)),
@@ -161,4 +161,4 @@ std::vector<std::string> health_warnings(const Placement& placement, const Resou
   return warnings;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -6,7 +6,7 @@
 
 #include "runtime/engine/placement.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// What the ranks have to work with.
 struct Resources {
@@ -37,4 +37,4 @@ std::vector<std::string> health_warnings(const Placement& placement, const Resou
 /// machine's ranks is allowed on, itself included. A core that several may use counts as a fraction.
 int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int>>& everyone);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -6,19 +6,19 @@
 #include "runtime/engine/resources.h"
 #include "support/affinity.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// What a rank sets up once, and keeps for as long as it trains.
 struct Session {
-  Communicator& world() const { return *placement.world; }
+  parallel::Communicator& world() const { return *placement.world; }
 
-  Job job;
-  StartOptions start;
+  config::Job job;
+  checkpoints::StartOptions start;
   Placement placement;
   Resources resources;
   std::optional<Pin> affinity;
   std::unique_ptr<Model> model;
-  JobData data;
+  data::JobData data;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

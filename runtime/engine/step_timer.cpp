@@ -4,42 +4,43 @@
 
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 constexpr std::array closing_laps = {"gradient norm", "update"};
 
-double& part_for(Op op, Breakdown& parts) {
-  if (op == Op::forward || op == Op::forward_no_save) {
+double& part_for(parallel::Op op, Breakdown& parts) {
+  if (op == parallel::Op::forward || op == parallel::Op::forward_no_save) {
     return parts.forward;
   }
-  return op == Op::await || starts_transfer(op) ? parts.waiting : parts.backward;
+  return op == parallel::Op::await || parallel::starts_transfer(op) ? parts.waiting : parts.backward;
 }
 
-std::vector<Span> spans_of(const StageProgram& program, const ModelSpec& spec,
-                           const std::vector<double>& timer) {
-  std::vector<Span> spans;
-  std::vector<Span> queue;
+std::vector<planner::Span> spans_of(const parallel::StageProgram& program, const ModelSpec& spec,
+                                    const std::vector<double>& timer) {
+  std::vector<planner::Span> spans;
+  std::vector<planner::Span> queue;
   std::vector<size_t> places(program.transfers);
   size_t ended = 0;
   double now = 0;
   auto lap = timer.begin();
-  for (const Action& action : program.actions) {
+  for (const parallel::Action& action : program.actions) {
     const double start = std::exchange(now, now + *lap++);
-    if (action.op == Op::await) {
-      spans.push_back({Stream::compute, "wait: " + queue[places[action.transfer]].name, start, now - start});
+    if (action.op == parallel::Op::await) {
+      spans.push_back(
+          {planner::Stream::compute, "wait: " + queue[places[action.transfer]].name, start, now - start});
       for (; ended <= places[action.transfer]; ++ended) {
         queue[ended].seconds = now - queue[ended].start;
       }
-    } else if (starts_transfer(action.op)) {
+    } else if (parallel::starts_transfer(action.op)) {
       places[action.transfer] = queue.size();
-      queue.push_back({Stream::transfers, to_string(action, spec), start});
+      queue.push_back({planner::Stream::transfers, parallel::to_string(action, spec), start});
     } else {
-      spans.push_back({Stream::compute, to_string(action, spec), start, now - start});
+      spans.push_back({planner::Stream::compute, parallel::to_string(action, spec), start, now - start});
     }
   }
   for (const char* name : closing_laps) {
-    spans.push_back({Stream::compute, name, now, *lap});
+    spans.push_back({planner::Stream::compute, name, now, *lap});
     now += *lap++;
   }
   spans.insert(spans.end(), queue.begin(), queue.end());
@@ -59,11 +60,12 @@ void StepTimer::stop() {
   }
 }
 
-Breakdown StepTimer::breakdown(const Layout& layout, const Program& program, Communicator& world) const {
-  const Plan& plan = layout.plan();
+Breakdown StepTimer::breakdown(const parallel::Layout& layout, const parallel::Program& program,
+                               parallel::Communicator& world) const {
+  const parallel::Plan& plan = layout.plan();
   Breakdown mine;
   if (plan.uses(world.rank())) {
-    const std::vector<Action>& actions = program.stages[plan.place_of(world.rank()).stage].actions;
+    const std::vector<parallel::Action>& actions = program.stages[plan.place_of(world.rank()).stage].actions;
     for (size_t lap = 0; lap < timers_.size(); ++lap) {
       double& part = lap >= actions.size() ? mine.update : part_for(actions[lap].op, mine);
       part += timers_[lap]->seconds() / plan.ranks();
@@ -73,16 +75,17 @@ Breakdown StepTimer::breakdown(const Layout& layout, const Program& program, Com
   return {sums[0], sums[1], sums[2], sums[3]};
 }
 
-std::vector<Timeline> StepTimer::gather(const Layout& layout, const Program& program,
-                                        Communicator& world) const {
+std::vector<planner::Timeline> StepTimer::gather(const parallel::Layout& layout,
+                                                 const parallel::Program& program,
+                                                 parallel::Communicator& world) const {
   size_t most = 0;
-  for (const StageProgram& stage : program.stages) {
+  for (const parallel::StageProgram& stage : program.stages) {
     most = std::max(most, stage.actions.size());
   }
   std::vector<double> mine(most + closing_laps.size());
-  std::ranges::transform(timers_, mine.begin(), &Timer::seconds);
+  std::ranges::transform(timers_, mine.begin(), &kernels::Timer::seconds);
   const std::vector<std::vector<double>> all = gather_numbers(world, mine);
-  std::vector<Timeline> timelines;
+  std::vector<planner::Timeline> timelines;
   if (world.rank() != 0) {
     return timelines;
   }
@@ -93,4 +96,4 @@ std::vector<Timeline> StepTimer::gather(const Layout& layout, const Program& pro
   return timelines;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -5,7 +5,7 @@
 #include "parallel/plan/program.h"
 #include "planner/cost/timeline.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Where a step's time has gone, in seconds.
 struct Breakdown {
@@ -19,21 +19,23 @@ struct Breakdown {
 /// program, one for the gradient's norm, and one for the update.
 class StepTimer {
  public:
-  explicit StepTimer(const Device& device) : device_(device) {}
+  explicit StepTimer(const kernels::Device& device) : device_(device) {}
 
   void start_next();
   void stop();
 
   /// Collective. Gives rank 0 every working rank's intervals, with their names. A transfer is taken to last
   /// from when it was started until the rank knew that it had ended.
-  std::vector<Timeline> gather(const Layout& layout, const Program& program, Communicator& world) const;
+  std::vector<planner::Timeline> gather(const parallel::Layout& layout, const parallel::Program& program,
+                                        parallel::Communicator& world) const;
 
   /// Collective. The mean of the working ranks.
-  Breakdown breakdown(const Layout& layout, const Program& program, Communicator& world) const;
+  Breakdown breakdown(const parallel::Layout& layout, const parallel::Program& program,
+                      parallel::Communicator& world) const;
 
  private:
-  const Device& device_;
-  std::vector<std::unique_ptr<Timer>> timers_;
+  const kernels::Device& device_;
+  std::vector<std::unique_ptr<kernels::Timer>> timers_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -2,11 +2,11 @@
 
 #include <ATen/ops/zeros.h>
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // A piece's elements in its bucket's shards, at most `longest` at a time.
-std::vector<Range> runs_in(const Piece& piece, int64_t longest) {
+std::vector<Range> runs_in(const parallel::Piece& piece, int64_t longest) {
   std::vector<Range> runs;
   const int64_t end = piece.offset + piece.area.size();
   for (int64_t at = piece.offset; at < end; at = runs.back().end) {
@@ -17,8 +17,8 @@ std::vector<Range> runs_in(const Piece& piece, int64_t longest) {
 
 }  // namespace
 
-Updater::Updater(const OptimizerConfig& optimizer, int64_t batch, const Layout& layout,
-                 const TrainState& state, const Buffers& buffers, const Device& device)
+Updater::Updater(const config::OptimizerConfig& optimizer, int64_t batch, const parallel::Layout& layout,
+                 const parallel::TrainState& state, const Buffers& buffers, const kernels::Device& device)
     : optimizer_(optimizer),
       batch_(batch),
       layout_(layout),
@@ -28,20 +28,20 @@ Updater::Updater(const OptimizerConfig& optimizer, int64_t batch, const Layout& 
       kernels_(device.kernels(layout.spec().precision)),
       is_offloaded_(layout.plan().offload && device.is_gpu()) {}
 
-UpdateTarget Updater::target_of(int bucket, Range run) const {
+kernels::UpdateTarget Updater::target_of(int bucket, Range run) const {
   const auto part = [&](const at::Tensor& flat) {
     return flat.defined() ? flat.slice(0, run.begin, run.end) : flat;
   };
-  UpdateTarget target{.master = part(state_.slots.front()[bucket]),
-                      .gradient = part(buffers_.gradients()[bucket]),
-                      .working = part(buffers_.working_copy(bucket))};
+  kernels::UpdateTarget target{.master = part(state_.slots.front()[bucket]),
+                               .gradient = part(buffers_.gradients()[bucket]),
+                               .working = part(buffers_.working_copy(bucket))};
   for (size_t field = 1; field < state_.slots.size(); ++field) {
     target.moments.push_back(part(state_.slots[field][bucket]));
   }
   return target;
 }
 
-UpdateTarget Updater::on_device(UpdateTarget target) const {
+kernels::UpdateTarget Updater::on_device(kernels::UpdateTarget target) const {
   for (at::Tensor& moment : target.moments) {
     moment = moment.to(device_.id(), moment.scalar_type(), /*non_blocking=*/true);
   }
@@ -53,14 +53,14 @@ at::Tensor Updater::owned_trust_squares(const Update& update) const {
   const ModelSpec& spec = layout_.spec();
   at::Tensor sums = at::zeros({2 * std::ssize(spec.parameters)}, at::device(device_.id()).dtype(at::kDouble));
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    for (const Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
+    for (const parallel::Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
       const ParameterSpec& parameter = spec.parameters[piece.parameter];
       if (parameter.is_statistic) {
         continue;
       }
-      const UpdateRule<double> rule = update_rule(optimizer_, update, parameter);
-      for (const Range run : runs_in(piece, device_.is_gpu() ? offload_run : cached_run)) {
-        const UpdateTarget now = on_device(target_of(bucket, run));
+      const kernels::UpdateRule<double> rule = update_rule(optimizer_, update, parameter);
+      for (const Range run : runs_in(piece, device_.is_gpu() ? parallel::offload_run : cached_run)) {
+        const kernels::UpdateTarget now = on_device(target_of(bucket, run));
         const at::Tensor gradient = now.gradient.mul(rule.gradient_scale);
         const at::Tensor second =
             now.moments[1].mul(rule.keep_second).addcmul_(gradient, gradient, rule.add_second);
@@ -80,17 +80,17 @@ void Updater::apply(const Update& update) {
   timer_ = device_.start_timer();
   std::function<void()> finish_download = [] {};
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
-    for (const Piece& piece : buffers_.layout_of(bucket).held_pieces) {
+    for (const parallel::Piece& piece : buffers_.layout_of(bucket).held_pieces) {
       const ParameterSpec& parameter = layout_.spec().parameters[piece.parameter];
-      const UpdateRule<double> rule = update_rule(optimizer_, update, parameter,
-                                                  update.trust.empty() ? 1 : update.trust[piece.parameter]);
-      for (const Range run : runs_in(piece, is_offloaded_ ? offload_run / 2 : piece.area.size())) {
-        const UpdateTarget kept = target_of(bucket, run);
+      const kernels::UpdateRule<double> rule = update_rule(
+          optimizer_, update, parameter, update.trust.empty() ? 1 : update.trust[piece.parameter]);
+      for (const Range run : runs_in(piece, is_offloaded_ ? parallel::offload_run / 2 : piece.area.size())) {
+        const kernels::UpdateTarget kept = target_of(bucket, run);
         if (parameter.is_statistic) {
           update_statistic(kept);
           continue;
         }
-        const UpdateTarget target = on_device(kept);
+        const kernels::UpdateTarget target = on_device(kept);
         kernels_.update(target, rule);
         if (!is_offloaded_) {
           continue;
@@ -107,7 +107,7 @@ void Updater::apply(const Update& update) {
   }
 }
 
-void Updater::update_statistic(const UpdateTarget& target) const {
+void Updater::update_statistic(const kernels::UpdateTarget& target) const {
   constexpr double momentum = 0.1;
   const auto groups = static_cast<double>(ceil_div(batch_, layout_.spec().sample_group));
   target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
@@ -116,4 +116,4 @@ void Updater::update_statistic(const UpdateTarget& target) const {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

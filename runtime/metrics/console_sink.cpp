@@ -10,7 +10,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 
 // Not isatty: mpirun gives each rank a pseudo-terminal even when its own output goes to a log. Only the
 // user's real terminal has a foreground process group for this process to ask about. An agent, which passes
@@ -71,13 +71,13 @@ void ConsoleSink::show(const Resumed& event) {
 }
 
 void ConsoleSink::show(const PlanChosen& event) {
-  const Decision& decision = event.decision;
-  const Plan& plan = decision.choice.plan;
+  const planner::Decision& decision = event.decision;
+  const parallel::Plan& plan = decision.choice.plan;
   if (!decision.shortlist.empty()) {
     print_line(
         fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
   }
-  for (const Candidate& candidate : decision.shortlist) {
+  for (const planner::Candidate& candidate : decision.shortlist) {
     print_line(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds()),
                            format_bytes(candidate.memory.total()), to_string(candidate.plan)));
   }
@@ -186,7 +186,7 @@ void ConsoleSink::show(const LossDiverged& event) {
                           event.loss, event.step, event.trend.lowest, event.trend.last_good_step, advice)});
 }
 
-void ConsoleSink::show(const CheckpointSaved& event) {
+void ConsoleSink::show(const checkpoints::CheckpointSaved& event) {
   const bool is_in_background = event.pause_seconds < 0.99 * event.seconds;
   print_line(fmt::format("Saved step {} ({} in {}{}){}", event.step, format_bytes(event.bytes),
                          format_seconds(event.seconds),
@@ -194,7 +194,7 @@ void ConsoleSink::show(const CheckpointSaved& event) {
                          event.is_in_shared_dir ? ", in the shared folder too" : ""));
 }
 
-void ConsoleSink::show(const Preempted& event) {
+void ConsoleSink::show(const checkpoints::Preempted& event) {
   if (event.abandons_work) {
     show(Note{"the work in progress is abandoned, to stop within checkpoint.grace"});
   }
@@ -211,4 +211,4 @@ void ConsoleSink::show(const TrainingFinished& event) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

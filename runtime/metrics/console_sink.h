@@ -2,7 +2,7 @@
 
 #include "runtime/metrics/events.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Shows events to a person: the progress line and notes on standard output, and warnings on standard error.
 class ConsoleSink {
@@ -28,8 +28,8 @@ class ConsoleSink {
   void show(const StepTraced& event);
   void show(const Evaluated& event);
   void show(const LossDiverged& event);
-  void show(const CheckpointSaved& event);
-  void show(const Preempted& event);
+  void show(const checkpoints::CheckpointSaved& event);
+  void show(const checkpoints::Preempted& event);
   void show(const TrainingFinished& event);
   void show(const auto& /*event*/) {}
 
@@ -47,4 +47,4 @@ class ConsoleSink {
   Stopwatch since_start_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

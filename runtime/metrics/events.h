@@ -7,7 +7,7 @@
 #include "runtime/autotune/plan_controller.h"
 #include "runtime/engine/engine.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// The launcher has started a new set of workers.
 struct GenerationStarted {
@@ -47,7 +47,7 @@ struct Resumed {
 
 struct PlanChosen {
   int64_t step = 0;  ///< The last before the plan takes effect.
-  Decision decision;
+  planner::Decision decision;
   double planning_seconds = 0;  ///< The whole pause, the switch included.
   double switch_seconds = 0;
 };
@@ -66,7 +66,7 @@ struct AttentionChosen {
 
 struct StepFinished {
   StepResult result;
-  Plan plan;
+  parallel::Plan plan;
   int ranks = 1;
 };
 
@@ -89,7 +89,7 @@ struct Evaluated {
 struct LossDiverged {
   int64_t step = 0;
   double loss = 0;
-  LossTrend trend;
+  parallel::LossTrend trend;
   std::optional<int64_t> kept_step;  ///< Of the last checkpoint from before.
 };
 
@@ -98,9 +98,9 @@ struct TrainingFinished {
   std::filesystem::path metrics;
 };
 
-using Event =
-    std::variant<Note, Warning, ExitMessage, GenerationStarted, TrainingStarted, Restarted, Resumed,
-                 PlanChosen, PlanChecked, AttentionChosen, StepFinished, StepBrokenDown, StepTraced,
-                 Evaluated, LossDiverged, CheckpointSaved, CheckpointFailed, Preempted, TrainingFinished>;
+using Event = std::variant<Note, Warning, ExitMessage, GenerationStarted, TrainingStarted, Restarted, Resumed,
+                           PlanChosen, PlanChecked, AttentionChosen, StepFinished, StepBrokenDown, StepTraced,
+                           Evaluated, LossDiverged, checkpoints::CheckpointSaved,
+                           checkpoints::CheckpointFailed, checkpoints::Preempted, TrainingFinished>;
 
-}  // namespace braid
+}  // namespace braid::runtime

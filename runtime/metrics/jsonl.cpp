@@ -6,12 +6,12 @@
 #include "planner/json.h"
 #include "support/signals.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
-Json record_of(const auto& /*event*/) { return nullptr; }
+planner::Json record_of(const auto& /*event*/) { return nullptr; }
 
-Json record_of(const GenerationStarted& event) {
+planner::Json record_of(const GenerationStarted& event) {
   return {{"event", "generation"},
           {"number", event.number},
           {"reason", event.reason},
@@ -19,9 +19,9 @@ Json record_of(const GenerationStarted& event) {
           {"world", event.ranks}};
 }
 
-Json record_of(const Restarted& /*event*/) { return {{"event", "restart"}}; }
+planner::Json record_of(const Restarted& /*event*/) { return {{"event", "restart"}}; }
 
-Json record_of(const Resumed& event) {
+planner::Json record_of(const Resumed& event) {
   return {{"event", "resume"},
           {"step", event.step},
           {"world", event.ranks},
@@ -30,11 +30,11 @@ Json record_of(const Resumed& event) {
           {"branch", event.branch}};
 }
 
-Json record_of(const PlanChosen& event) {
-  const Decision& decision = event.decision;
+planner::Json record_of(const PlanChosen& event) {
+  const planner::Decision& decision = event.decision;
   return {{"event", "plan"},
           {"step", event.step},
-          {"plan", to_json(decision.choice.plan)},
+          {"plan", planner::to_json(decision.choice.plan)},
           {"reason", decision.reason},
           {"predicted_seconds", decision.choice.seconds()},
           {"predicted_peak_bytes", decision.choice.memory.total()},
@@ -44,26 +44,26 @@ Json record_of(const PlanChosen& event) {
           {"planning_seconds", event.planning_seconds}};
 }
 
-Json record_of(const PlanChecked& event) {
+planner::Json record_of(const PlanChecked& event) {
   return {{"event", "plan_check"},
           {"step", event.step},
           {"predicted_seconds", event.predicted_seconds},
           {"seconds", event.seconds}};
 }
 
-Json record_of(const StepFinished& event) {
+planner::Json record_of(const StepFinished& event) {
   const StepResult& result = event.result;
-  Json record{{"event", "step"},
-              {"step", result.step},
-              {"loss", result.loss},
-              {"grad_norm", result.grad_norm},
-              {"lr", result.lr},
-              {"seconds", result.seconds},
-              {"samples", result.samples},
-              {"tokens", result.targets},
-              {"world", event.ranks},
-              {"plan", to_json(event.plan)},
-              {"peak_bytes", result.peak_bytes}};
+  planner::Json record{{"event", "step"},
+                       {"step", result.step},
+                       {"loss", result.loss},
+                       {"grad_norm", result.grad_norm},
+                       {"lr", result.lr},
+                       {"seconds", result.seconds},
+                       {"samples", result.samples},
+                       {"tokens", result.targets},
+                       {"world", event.ranks},
+                       {"plan", planner::to_json(event.plan)},
+                       {"peak_bytes", result.peak_bytes}};
   if (result.loss_scale) {
     record.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
   }
@@ -73,7 +73,7 @@ Json record_of(const StepFinished& event) {
   return record;
 }
 
-Json record_of(const StepBrokenDown& event) {
+planner::Json record_of(const StepBrokenDown& event) {
   return {{"event", "breakdown"},
           {"step", event.step},
           {"forward_seconds", event.seconds.forward},
@@ -82,36 +82,36 @@ Json record_of(const StepBrokenDown& event) {
           {"update_seconds", event.seconds.update}};
 }
 
-Json record_of(const Evaluated& event) {
-  Json record{{"event", "eval"}, {"step", event.step}, {"loss", event.result.loss}};
+planner::Json record_of(const Evaluated& event) {
+  planner::Json record{{"event", "eval"}, {"step", event.step}, {"loss", event.result.loss}};
   if (event.result.accuracy) {
     record["accuracy"] = *event.result.accuracy;
   }
   return record;
 }
 
-Json record_of(const LossDiverged& event) {
-  Json record{{"event", "divergence"},
-              {"step", event.step},
-              {"loss", event.loss},
-              {"lowest_loss", event.trend.lowest}};
+planner::Json record_of(const LossDiverged& event) {
+  planner::Json record{{"event", "divergence"},
+                       {"step", event.step},
+                       {"loss", event.loss},
+                       {"lowest_loss", event.trend.lowest}};
   if (event.kept_step) {
     record["kept_step"] = *event.kept_step;
   }
   return record;
 }
 
-Json record_of(const CheckpointSaved& event) {
+planner::Json record_of(const checkpoints::CheckpointSaved& event) {
   return {{"event", "checkpoint"}, {"step", event.step},       {"pause_seconds", event.pause_seconds},
           {"bytes", event.bytes},  {"seconds", event.seconds}, {"shared_dir", event.is_in_shared_dir},
           {"branch", event.branch}};
 }
 
-Json record_of(const CheckpointFailed& event) {
+planner::Json record_of(const checkpoints::CheckpointFailed& event) {
   return {{"event", "checkpoint_failed"}, {"step", event.step}, {"error", event.cause}};
 }
 
-Json record_of(const Preempted& event) {
+planner::Json record_of(const checkpoints::Preempted& event) {
   return {{"event", "stop"},
           {"step", event.step},
           {"signal", stop_signal_name(event.signal)},
@@ -121,15 +121,15 @@ Json record_of(const Preempted& event) {
 }  // namespace
 
 std::string jsonl_line(const Event& event, const std::string& run) {
-  const Json record = std::visit([](const auto& each) { return record_of(each); }, event);
+  const planner::Json record = std::visit([](const auto& each) { return record_of(each); }, event);
   if (record.is_null()) {
     return "";
   }
   const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
-  Json line{{"event", record.at("event")}, {"time", time.count()}};
+  planner::Json line{{"event", record.at("event")}, {"time", time.count()}};
   line.update(record);
   line["run"] = run;
-  return line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return line.dump(-1, ' ', false, planner::Json::error_handler_t::replace) + "\n";
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

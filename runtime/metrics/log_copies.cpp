@@ -9,7 +9,7 @@
 #include "support/machine.h"
 #include "support/terminal.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 namespace fs = std::filesystem;
@@ -27,12 +27,13 @@ void attempt(const std::function<void()>& work) {
 }
 
 // Each node reads its own output folder. The latest comes first.
-std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
-                                        const std::vector<std::string>& nodes, Communicator& group) {
+std::vector<checkpoints::LoggedStep> logged_on_nodes(const std::function<checkpoints::LoggedStep()>& read,
+                                                     const std::vector<std::string>& nodes,
+                                                     parallel::Communicator& group) {
   const auto is_first_of_node = [&](int rank) {
     return std::ranges::find(nodes, nodes[rank]) - nodes.begin() == rank;
   };
-  LoggedStep mine;
+  checkpoints::LoggedStep mine;
   try {
     if (is_first_of_node(group.rank())) {
       mine = read();
@@ -40,34 +41,40 @@ std::vector<LoggedStep> logged_on_nodes(const std::function<LoggedStep()>& read,
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the other nodes have copies.
   }
   const auto numbers = gather_numbers(group, {static_cast<double>(mine.step), mine.time});
-  const std::vector<std::string> runs = gather_text(group, is_run_id(mine.run) ? mine.run : "");
-  const std::vector<std::string> branches = gather_text(group, is_run_id(mine.branch) ? mine.branch : "");
-  std::vector<LoggedStep> all;
+  const std::vector<std::string> runs = gather_text(group, checkpoints::is_run_id(mine.run) ? mine.run : "");
+  const std::vector<std::string> branches =
+      gather_text(group, checkpoints::is_run_id(mine.branch) ? mine.branch : "");
+  std::vector<checkpoints::LoggedStep> all;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (is_first_of_node(rank)) {
       all.push_back({static_cast<int64_t>(numbers[rank][0]), numbers[rank][1], runs[rank], branches[rank]});
     }
   }
-  std::ranges::stable_sort(all, std::greater(), &LoggedStep::time);
+  std::ranges::stable_sort(all, std::greater(), &checkpoints::LoggedStep::time);
   return all;
 }
 
-LoggedProgress read_progress(const fs::path& output_dir, const std::optional<RunFilter>& run,
-                             const std::vector<std::string>& nodes, Communicator& world) {
+checkpoints::LoggedProgress read_progress(const fs::path& output_dir, const std::optional<RunFilter>& run,
+                                          const std::vector<std::string>& nodes,
+                                          parallel::Communicator& world) {
   return {.steps = logged_on_nodes([&] { return last_trained_step(output_dir, run); }, nodes, world),
           .saves = logged_on_nodes([&] { return last_saved_step(output_dir, run); }, nodes, world)};
 }
 
 }  // namespace
 
-LoggedProgress read_logged_progress(const fs::path& output_dir, const std::vector<std::string>& nodes,
-                                    Communicator& world) {
+checkpoints::LoggedProgress read_logged_progress(const fs::path& output_dir,
+                                                 const std::vector<std::string>& nodes,
+                                                 parallel::Communicator& world) {
   return read_progress(output_dir, std::nullopt, nodes, world);
 }
 
-LoggedProgress progress_of_run(const RunFilter& run, const LoggedProgress& all, const fs::path& output_dir,
-                               const std::vector<std::string>& nodes, Communicator& world) {
-  const auto is_own = [&](const LoggedStep& logged) { return logged.time == 0 || logged.run == run.run; };
+checkpoints::LoggedProgress progress_of_run(const RunFilter& run, const checkpoints::LoggedProgress& all,
+                                            const fs::path& output_dir, const std::vector<std::string>& nodes,
+                                            parallel::Communicator& world) {
+  const auto is_own = [&](const checkpoints::LoggedStep& logged) {
+    return logged.time == 0 || logged.run == run.run;
+  };
   if (std::ranges::all_of(all.steps, is_own) && std::ranges::all_of(all.saves, is_own)) {
     return all;
   }
@@ -75,13 +82,14 @@ LoggedProgress progress_of_run(const RunFilter& run, const LoggedProgress& all, 
 }
 
 MetricsLogCopies::MetricsLogCopies(const fs::path& output_dir, const RunFilter& run, MetricsLog* own,
-                                   Communicator& world)
+                                   parallel::Communicator& world)
     : world_(world) {
   const std::vector<std::string> nodes = gather_text(world, node_name());
   if (std::ranges::count(nodes, nodes.front()) == world.size()) {
     return;
   }
-  if (first_rank_sharing_folder(output_dir, world)[world.rank()] == world.rank() && world.rank() > 0) {
+  if (checkpoints::first_rank_sharing_folder(output_dir, world)[world.rank()] == world.rank() &&
+      world.rank() > 0) {
     attempt([&] { copy_.emplace(output_dir, MetricsLog::Source::elsewhere); });
   }
   has_any_ = largest_of(world, {copy_ ? 1.0 : 0.0}).front() > 0;
@@ -126,4 +134,4 @@ void MetricsLogCopies::add(const std::string& lines) {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -3,7 +3,7 @@
 #include "parallel/comm/communicator.h"
 #include "runtime/metrics/metrics_log.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Keeps the run's history in every output folder that the nodes do not share, so that it outlives any of
 /// them. A folder that fails gets a warning, and training goes on. Every call is collective.
@@ -11,7 +11,7 @@ class MetricsLogCopies {
  public:
   /// Gives each folder all that any other has of the run. `own` is rank 0's log.
   MetricsLogCopies(const std::filesystem::path& output_dir, const RunFilter& run, MetricsLog* own,
-                   Communicator& world);
+                   parallel::Communicator& world);
 
   bool has_any() const { return has_any_; }
   /// Takes rank 0's `lines`.
@@ -20,17 +20,19 @@ class MetricsLogCopies {
  private:
   void pool(const std::filesystem::path& output_dir, const RunFilter& run, MetricsLog* metrics_log);
 
-  Communicator& world_;
+  parallel::Communicator& world_;
   bool has_any_ = false;
   std::optional<MetricsLog> copy_;
 };
 
 /// What every node's metrics say of all runs' progress. Collective. `nodes` is by rank.
-LoggedProgress read_logged_progress(const std::filesystem::path& output_dir,
-                                    const std::vector<std::string>& nodes, Communicator& world);
+checkpoints::LoggedProgress read_logged_progress(const std::filesystem::path& output_dir,
+                                                 const std::vector<std::string>& nodes,
+                                                 parallel::Communicator& world);
 /// The same for one run. It reads the files again only if `all` has a line that may be of another.
-LoggedProgress progress_of_run(const RunFilter& run, const LoggedProgress& all,
-                               const std::filesystem::path& output_dir, const std::vector<std::string>& nodes,
-                               Communicator& world);
+checkpoints::LoggedProgress progress_of_run(const RunFilter& run, const checkpoints::LoggedProgress& all,
+                                            const std::filesystem::path& output_dir,
+                                            const std::vector<std::string>& nodes,
+                                            parallel::Communicator& world);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -7,7 +7,7 @@
 
 #include "runtime/metrics/tensorboard.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 namespace fs = std::filesystem;
@@ -51,29 +51,29 @@ std::string joined_lines(const TimedLines& lines) {
 }
 
 // `kind` is the event that counts, besides resumes and restarts.
-std::optional<LoggedStep> logged_step_in(std::string_view line, std::string_view kind) {
+std::optional<checkpoints::LoggedStep> logged_step_in(std::string_view line, std::string_view kind) {
   for (const std::string_view wanted : {kind, std::string_view("resume"), std::string_view("restart")}) {
     if (line.find(wanted) == std::string_view::npos) {
       continue;  // This is much faster than parsing.
     }
     if (const LoggedEvent event(line); event.kind == wanted && event.step >= 0) {
-      return LoggedStep{.step = event.step,
-                        .time = time_of(line),
-                        .run = event.text("run"),
-                        .branch = event.text("branch")};
+      return checkpoints::LoggedStep{.step = event.step,
+                                     .time = time_of(line),
+                                     .run = event.text("run"),
+                                     .branch = event.text("branch")};
     }
   }
   return std::nullopt;
 }
 
-LoggedStep last_logged_in(const fs::path& path, std::string_view kind, const std::optional<RunFilter>& filter,
-                          bool is_in_order) {
+checkpoints::LoggedStep last_logged_in(const fs::path& path, std::string_view kind,
+                                       const std::optional<RunFilter>& filter, bool is_in_order) {
   if (std::error_code ignored; !fs::is_regular_file(path, ignored)) {
     return {};
   }
   const MappedFile file(path);
   std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
-  LoggedStep last;
+  checkpoints::LoggedStep last;
   for (int64_t lines = 1; !text.empty(); ++lines) {
     const size_t start = text.rfind('\n') + 1;  // Zero for the first line.
     const std::string_view line = text.substr(start);
@@ -93,11 +93,11 @@ LoggedStep last_logged_in(const fs::path& path, std::string_view kind, const std
 }
 
 // Copies may come in late, after newer lines.
-LoggedStep last_logged(const fs::path& output_dir, std::string_view kind,
-                       const std::optional<RunFilter>& filter) {
+checkpoints::LoggedStep last_logged(const fs::path& output_dir, std::string_view kind,
+                                    const std::optional<RunFilter>& filter) {
   return std::ranges::max(last_logged_in(metrics_in(output_dir), kind, filter, /*is_in_order=*/true),
                           last_logged_in(copies_in(output_dir), kind, filter, /*is_in_order=*/false), {},
-                          &LoggedStep::time);
+                          &checkpoints::LoggedStep::time);
 }
 
 }  // namespace
@@ -195,12 +195,13 @@ std::string RunFilter::apply(std::string_view lines) const {
   return joined_lines(taken);
 }
 
-LoggedStep last_saved_step(const fs::path& output_dir, const std::optional<RunFilter>& filter) {
+checkpoints::LoggedStep last_saved_step(const fs::path& output_dir, const std::optional<RunFilter>& filter) {
   return last_logged(output_dir, "checkpoint", filter);
 }
 
-LoggedStep last_trained_step(const fs::path& output_dir, const std::optional<RunFilter>& filter) {
+checkpoints::LoggedStep last_trained_step(const fs::path& output_dir,
+                                          const std::optional<RunFilter>& filter) {
   return last_logged(output_dir, "step", filter);
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

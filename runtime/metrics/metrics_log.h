@@ -7,7 +7,7 @@
 #include "runtime/metrics/retrying_appender.h"
 #include "support/json.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// What an output folder holds of a run: metrics.jsonl, with the lines that were recorded there;
 /// history.jsonl, with those that were recorded on other nodes; and both again for TensorBoard.
@@ -63,9 +63,9 @@ struct RunFilter {
 
 /// What the lines of a folder say of the last checkpoint that was saved or resumed, and of the last step that
 /// was trained or resumed. It is step 0 if there is none, or the job has been restarted since.
-LoggedStep last_saved_step(const std::filesystem::path& output_dir,
-                           const std::optional<RunFilter>& filter = {});
-LoggedStep last_trained_step(const std::filesystem::path& output_dir,
-                             const std::optional<RunFilter>& filter = {});
+checkpoints::LoggedStep last_saved_step(const std::filesystem::path& output_dir,
+                                        const std::optional<RunFilter>& filter = {});
+checkpoints::LoggedStep last_trained_step(const std::filesystem::path& output_dir,
+                                          const std::optional<RunFilter>& filter = {});
 
-}  // namespace braid
+}  // namespace braid::runtime

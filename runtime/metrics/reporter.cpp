@@ -2,7 +2,7 @@
 
 #include "runtime/metrics/jsonl.h"
 
-namespace braid {
+namespace braid::runtime {
 
 Reporter::Reporter(const std::filesystem::path& output_dir, bool is_first_rank) : output_dir_(output_dir) {
   if (is_first_rank) {
@@ -27,12 +27,13 @@ void Reporter::emit(const Event& event) {
   sinks_->console.handle(event);
 }
 
-CheckpointListener Reporter::checkpoint_listener() {
-  return
-      [this](const CheckpointEvent& event) { std::visit([this](const auto& each) { emit(each); }, event); };
+checkpoints::CheckpointListener Reporter::checkpoint_listener() {
+  return [this](const checkpoints::CheckpointEvent& event) {
+    std::visit([this](const auto& each) { emit(each); }, event);
+  };
 }
 
-void Reporter::begin_run(const RunFilter& run, Communicator& world) {
+void Reporter::begin_run(const RunFilter& run, parallel::Communicator& world) {
   const std::scoped_lock lock(mutex_);
   run_ = run.run;
   if (!output_dir_) {
@@ -70,4 +71,4 @@ void Reporter::finish(int64_t step) {
   emit(TrainingFinished{step, log.path()});
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -5,7 +5,7 @@
 #include "runtime/metrics/console_sink.h"
 #include "runtime/metrics/log_copies.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// Sends a run's events to its sinks: the console, and the metrics log, which writes JSONL and TensorBoard
 /// files. Only the first rank has sinks.
@@ -20,10 +20,10 @@ class Reporter {
 
   /// These may be called from any thread.
   void emit(const Event& event);
-  CheckpointListener checkpoint_listener();
+  checkpoints::CheckpointListener checkpoint_listener();
 
   /// Names the run in all later events, and gives every node's output folder the run's history. Collective.
-  void begin_run(const RunFilter& run, Communicator& world);
+  void begin_run(const RunFilter& run, parallel::Communicator& world);
   /// Copies the new lines of the metrics to the other nodes. Collective.
   void replicate();
   /// Flushes the metrics, and throws if they are kept nowhere.
@@ -45,4 +45,4 @@ class Reporter {
   std::string uncopied_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

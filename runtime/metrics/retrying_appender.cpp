@@ -4,7 +4,7 @@
 
 #include "support/first_error.h"
 
-namespace braid {
+namespace braid::runtime {
 
 std::optional<std::string> RetryingAppender::append(std::string_view bytes) {
   waiting_ += bytes;
@@ -41,4 +41,4 @@ void RetryingAppender::end_line() {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -4,7 +4,7 @@
 
 #include "support/files.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// A file that only grows. It is often on the same disk as the checkpoints, and training must outlast that
 /// being full. So what cannot be written is kept, and tried again with the next.
@@ -27,4 +27,4 @@ class RetryingAppender {
   bool is_behind_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -3,12 +3,12 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/metrics/traced_step.h"
 
-namespace braid {
+namespace braid::runtime {
 
-void StepTracer::trace_for_report(int64_t step, const Program& program) {
+void StepTracer::trace_for_report(int64_t step, const parallel::Program& program) {
   constexpr size_t most_actions = 20000;  // More would take time to gather, and make the report slow to open.
   size_t actions = 0;
-  for (const StageProgram& stage : program.stages) {
+  for (const parallel::StageProgram& stage : program.stages) {
     actions = std::max(actions, stage.actions.size());
   }
   report_step_ = !config_.trace_step && actions * world_.size() <= most_actions ? step : 0;
@@ -38,15 +38,16 @@ void StepTracer::end_step(int64_t step, const Engine& engine, const ClusterProfi
   if (!is_traced(step)) {
     return;
   }
-  std::vector<Timeline> measured = timer->gather(engine.layout(), engine.program(), world_);
+  std::vector<planner::Timeline> measured = timer->gather(engine.layout(), engine.program(), world_);
   on_first_rank(world_, [&] {
-    const Planner planner = profiler.planner({});
+    const planner::Planner planner = profiler.planner({});
     write_traces(step, std::move(measured),
-                 step_timelines(planner.workload(), planner.profile(), engine.layout().plan()));
+                 planner::step_timelines(planner.workload(), planner.profile(), engine.layout().plan()));
   });
 }
 
-void StepTracer::write_traces(int64_t step, std::vector<Timeline> measured, std::vector<Timeline> predicted) {
+void StepTracer::write_traces(int64_t step, std::vector<planner::Timeline> measured,
+                              std::vector<planner::Timeline> predicted) {
   const TracedStep traced{.step = step, .measured = std::move(measured), .predicted = std::move(predicted)};
   try {
     write_traced_step(config_.output_dir, traced);
@@ -54,10 +55,10 @@ void StepTracer::write_traces(int64_t step, std::vector<Timeline> measured, std:
     reporter_.emit(Warning{error.what()});
   }
   if (config_.trace_step == step) {
-    write_text(config_.output_dir / "trace-measured.json", trace_text(traced.measured));
-    write_text(config_.output_dir / "trace-predicted.json", trace_text(traced.predicted));
+    write_text(config_.output_dir / "trace-measured.json", planner::trace_text(traced.measured));
+    write_text(config_.output_dir / "trace-predicted.json", planner::trace_text(traced.predicted));
     reporter_.emit(StepTraced{step, config_.output_dir});
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

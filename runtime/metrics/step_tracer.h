@@ -2,7 +2,7 @@
 
 #include "runtime/metrics/reporter.h"
 
-namespace braid {
+namespace braid::runtime {
 
 struct TraceConfig {
   std::filesystem::path output_dir;
@@ -14,11 +14,12 @@ struct TraceConfig {
 /// for `braid report`. Every call is collective.
 class StepTracer {
  public:
-  StepTracer(TraceConfig config, const Device& device, Communicator& world, Reporter& reporter)
+  StepTracer(TraceConfig config, const kernels::Device& device, parallel::Communicator& world,
+             Reporter& reporter)
       : config_(std::move(config)), device_(device), world_(world), reporter_(reporter) {}
 
   /// Has `step` traced for the report, unless the program is too large.
-  void trace_for_report(int64_t step, const Program& program);
+  void trace_for_report(int64_t step, const parallel::Program& program);
 
   /// Null if nothing needs that step's times. It is valid until `end_step`.
   StepTimer* begin_step(int64_t step);
@@ -27,14 +28,15 @@ class StepTracer {
  private:
   bool is_traced(int64_t step) const;
   bool is_broken_down(int64_t step) const;
-  void write_traces(int64_t step, std::vector<Timeline> measured, std::vector<Timeline> predicted);
+  void write_traces(int64_t step, std::vector<planner::Timeline> measured,
+                    std::vector<planner::Timeline> predicted);
 
   TraceConfig config_;
-  const Device& device_;
-  Communicator& world_;
+  const kernels::Device& device_;
+  parallel::Communicator& world_;
   Reporter& reporter_;
   int64_t report_step_ = 0;
   std::unique_ptr<StepTimer> timer_;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -9,7 +9,7 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // The numbers of the fields, in TensorBoard's event.proto and summary.proto.
@@ -113,4 +113,4 @@ std::string event_records(std::string_view lines) {
   return records;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

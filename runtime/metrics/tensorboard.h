@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace braid {
+namespace braid::runtime {
 
 /// A name that TensorBoard looks for, and that sorts after those of earlier files.
 std::string new_event_file_name();
@@ -16,4 +16,4 @@ std::string event_file_header();
 /// that are trained again appear once.
 std::string event_records(std::string_view lines);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -6,15 +6,15 @@
 
 #include "planner/cost/timeline.h"
 
-namespace braid {
+namespace braid::runtime {
 
 struct TracedStep {
   int64_t step = 0;
-  std::vector<Timeline> measured;
-  std::vector<Timeline> predicted;
+  std::vector<planner::Timeline> measured;
+  std::vector<planner::Timeline> predicted;
 };
 
 void write_traced_step(const std::filesystem::path& output_dir, const TracedStep& traced);
 std::optional<TracedStep> read_traced_step(const std::filesystem::path& output_dir);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 struct Point {
@@ -21,16 +21,16 @@ double fraction_done(int64_t done, int64_t length, int64_t stairs) {
   return static_cast<double>(climbed) / static_cast<double>(stairs);
 }
 
-Point point_at(const ScheduleConfig& schedule, int64_t step, int64_t steps) {
+Point point_at(const config::ScheduleConfig& schedule, int64_t step, int64_t steps) {
   const int64_t at = std::max<int64_t>(0, step - schedule.delay_steps);
   const int64_t warmup = schedule.warmup_steps;
   if (at < warmup) {
-    return {schedule.start_lr, schedule.warmup_shape == WarmupShape::linear
+    return {schedule.start_lr, schedule.warmup_shape == config::WarmupShape::linear
                                    ? fraction_done(at, warmup, schedule.stairs[0])
                                    : std::log1p(at) / std::log(std::max<int64_t>(2, warmup))};
   }
   const int64_t start = schedule.decay_start.value_or(warmup);
-  if (schedule.type == ScheduleType::constant || at <= start) {
+  if (schedule.type == config::ScheduleType::constant || at <= start) {
     return {};
   }
   const int64_t end = std::max(start + 1, schedule.decay_steps.value_or(steps));
@@ -39,12 +39,12 @@ Point point_at(const ScheduleConfig& schedule, int64_t step, int64_t steps) {
   }
   const double left = fraction_done(end - at, end - start, schedule.stairs[1]);
   return {schedule.min_lr,
-          schedule.type == ScheduleType::linear ? left : (1 - std::cos(std::numbers::pi * left)) / 2};
+          schedule.type == config::ScheduleType::linear ? left : (1 - std::cos(std::numbers::pi * left)) / 2};
 }
 
 }  // namespace
 
-double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps) {
+double learning_rate(double peak, const config::ScheduleConfig& schedule, int64_t step, int64_t steps) {
   if (step == 1 && schedule.first_lr) {
     return *schedule.first_lr;
   }
@@ -53,8 +53,9 @@ double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, 
          (1 + schedule.tail_rate * point.steps_past_end);
 }
 
-StepHyperparameters next_hyperparameters(const OptimizerConfig& optimizer, const ScheduleConfig& schedule,
-                                         const Progress& progress, int64_t steps) {
+StepHyperparameters next_hyperparameters(const config::OptimizerConfig& optimizer,
+                                         const config::ScheduleConfig& schedule,
+                                         const parallel::Progress& progress, int64_t steps) {
   const int64_t step = 1 + (schedule.counts_updates ? progress.updates : progress.step);
   StepHyperparameters hyperparameters{learning_rate(optimizer.lr, schedule, step, steps), optimizer.betas[0]};
   if (!schedule.beta1 || step == 1) {
@@ -68,4 +69,4 @@ StepHyperparameters next_hyperparameters(const OptimizerConfig& optimizer, const
   return hyperparameters;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

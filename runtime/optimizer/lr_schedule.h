@@ -4,7 +4,7 @@
 #include "config/schema/training_config.h"
 #include "parallel/progress.h"
 
-namespace braid {
+namespace braid::runtime {
 
 struct StepHyperparameters {
   double lr = 0;
@@ -12,10 +12,11 @@ struct StepHyperparameters {
 };
 
 /// The rate for `step`, counted from 1, of a job of `steps` steps.
-double learning_rate(double peak, const ScheduleConfig& schedule, int64_t step, int64_t steps);
+double learning_rate(double peak, const config::ScheduleConfig& schedule, int64_t step, int64_t steps);
 
 /// For the step that follows `progress`.
-StepHyperparameters next_hyperparameters(const OptimizerConfig& optimizer, const ScheduleConfig& schedule,
-                                         const Progress& progress, int64_t steps);
+StepHyperparameters next_hyperparameters(const config::OptimizerConfig& optimizer,
+                                         const config::ScheduleConfig& schedule,
+                                         const parallel::Progress& progress, int64_t steps);
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-namespace braid {
+namespace braid::runtime {
 
-std::vector<std::string> field_names(const OptimizerConfig& optimizer) {
-  if (optimizer.type != OptimizerType::sgd) {
+std::vector<std::string> field_names(const config::OptimizerConfig& optimizer) {
+  if (optimizer.type != config::OptimizerType::sgd) {
     return {"weights", "first_moment", "second_moment"};
   }
   if (optimizer.momentum > 0) {
@@ -17,7 +17,7 @@ std::vector<std::string> field_names(const OptimizerConfig& optimizer) {
 
 double clip_factor(double norm, double clip) { return clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1; }
 
-LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window) {
+parallel::LossScale next_loss_scale(parallel::LossScale scale, bool overflowed, int64_t window) {
   if (window == 0) {
     return scale;
   }
@@ -27,14 +27,15 @@ LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window) {
   if (scale.clean_steps + 1 < window) {
     return {scale.value, scale.clean_steps + 1};
   }
-  return {std::min(2 * scale.value, largest_loss_scale), 0};
+  return {std::min(2 * scale.value, config::largest_loss_scale), 0};
 }
 
-double weight_decay_of(const OptimizerConfig& optimizer, const ParameterSpec& parameter) {
+double weight_decay_of(const config::OptimizerConfig& optimizer, const ParameterSpec& parameter) {
   return optimizer.decays_all || parameter.decays() ? optimizer.weight_decay : 0;
 }
 
-std::vector<double> trust_ratios(const OptimizerConfig& optimizer, const std::vector<double>& squares) {
+std::vector<double> trust_ratios(const config::OptimizerConfig& optimizer,
+                                 const std::vector<double>& squares) {
   const auto [least, most] = optimizer.trust_bounds;
   std::vector<double> ratios;
   for (size_t index = 0; index < squares.size(); index += 2) {
@@ -45,12 +46,12 @@ std::vector<double> trust_ratios(const OptimizerConfig& optimizer, const std::ve
   return ratios;
 }
 
-UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update,
-                               const ParameterSpec& parameter, double trust) {
+kernels::UpdateRule<double> update_rule(const config::OptimizerConfig& optimizer, const Update& update,
+                                        const ParameterSpec& parameter, double trust) {
   const double decay = weight_decay_of(optimizer, parameter);
   const auto [lr, beta1] = update.hyperparameters;
-  UpdateRule<double> rule{.gradient_scale = update.gradient_scale, .step_size = lr};
-  if (optimizer.type == OptimizerType::sgd) {
+  kernels::UpdateRule<double> rule{.gradient_scale = update.gradient_scale, .step_size = lr};
+  if (optimizer.type == config::OptimizerType::sgd) {
     rule.penalty = decay;
     rule.keep_first = optimizer.momentum;
     rule.looks_ahead = optimizer.nesterov;
@@ -67,20 +68,20 @@ UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& u
   rule.keep_second = beta2;
   rule.add_second = 1 - beta2;
   rule.epsilon = optimizer.eps;
-  if (optimizer.type == OptimizerType::lamb) {
+  if (optimizer.type == config::OptimizerType::lamb) {
     // The correction scales the whole step, where the trust ratio cannot cancel it.
     rule.step_size *= trust * std::sqrt(correction(beta2));
     rule.shrink = 1 - rule.step_size * decay;
     return rule;
   }
   rule.second_scale = 1 / std::sqrt(correction(beta2));
-  if (optimizer.type == OptimizerType::adam) {
+  if (optimizer.type == config::OptimizerType::adam) {
     rule.penalty = decay;
   }
-  if (optimizer.type == OptimizerType::adamw) {
+  if (optimizer.type == config::OptimizerType::adamw) {
     rule.shrink = 1 - lr * decay;
   }
   return rule;
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -6,12 +6,12 @@
 #include "parallel/train_state.h"
 #include "runtime/optimizer/lr_schedule.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// The names of the state's slots: the weights, then the moments that this optimizer keeps.
-std::vector<std::string> field_names(const OptimizerConfig& optimizer);
+std::vector<std::string> field_names(const config::OptimizerConfig& optimizer);
 
-inline int moment_count(const OptimizerConfig& optimizer) {
+inline int moment_count(const config::OptimizerConfig& optimizer) {
   return static_cast<int>(field_names(optimizer).size()) - 1;
 }
 
@@ -20,7 +20,7 @@ double clip_factor(double norm, double clip);
 
 /// The scale after a step: halved by an overflow, and doubled by `window` steps in a row without one. A
 /// window of 0 fixes it.
-LossScale next_loss_scale(LossScale scale, bool overflowed, int64_t window);
+parallel::LossScale next_loss_scale(parallel::LossScale scale, bool overflowed, int64_t window);
 
 struct Update {
   StepHyperparameters hyperparameters;
@@ -29,12 +29,13 @@ struct Update {
   std::vector<double> trust;  ///< Lamb's ratios, by parameter.
 };
 
-double weight_decay_of(const OptimizerConfig& optimizer, const ParameterSpec& parameter);
+double weight_decay_of(const config::OptimizerConfig& optimizer, const ParameterSpec& parameter);
 
 /// From the sums of squares of each whole parameter's weights and direction, in pairs.
-std::vector<double> trust_ratios(const OptimizerConfig& optimizer, const std::vector<double>& squares);
+std::vector<double> trust_ratios(const config::OptimizerConfig& optimizer,
+                                 const std::vector<double>& squares);
 
-UpdateRule<double> update_rule(const OptimizerConfig& optimizer, const Update& update,
-                               const ParameterSpec& parameter, double trust = 1);
+kernels::UpdateRule<double> update_rule(const config::OptimizerConfig& optimizer, const Update& update,
+                                        const ParameterSpec& parameter, double trust = 1);
 
-}  // namespace braid
+}  // namespace braid::runtime

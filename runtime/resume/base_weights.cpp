@@ -7,7 +7,7 @@
 #include "support/checksum.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 struct BaseWeights {
@@ -17,7 +17,7 @@ struct BaseWeights {
   bool operator==(const BaseWeights&) const = default;
 };
 
-std::optional<BaseWeights> base_named_in(const Job& job) {
+std::optional<BaseWeights> base_named_in(const config::Job& job) {
   const auto path = job.initial_weights ? job.initial_weights : job.model_folder;
   if (!path) {
     return std::nullopt;
@@ -26,7 +26,7 @@ std::optional<BaseWeights> base_named_in(const Job& job) {
                      std::filesystem::absolute(*path).lexically_normal()};
 }
 
-std::optional<BaseWeights> base_named_in(const Manifest& saved) {
+std::optional<BaseWeights> base_named_in(const checkpoints::Manifest& saved) {
   for (const char* key : {"model.weights", "model.from"}) {
     if (saved.job.contains(key)) {
       return BaseWeights{key, saved.job.at(key)};
@@ -35,15 +35,15 @@ std::optional<BaseWeights> base_named_in(const Manifest& saved) {
   return std::nullopt;
 }
 
-std::string identity_at(const BaseWeights& base, const Job& job, const ModelSpec& spec,
-                        const std::vector<std::string>& nodes, Communicator& world) {
+std::string identity_at(const BaseWeights& base, const config::Job& job, const ModelSpec& spec,
+                        const std::vector<std::string>& nodes, parallel::Communicator& world) {
   if (base.key == "model.weights") {
     return SourceCheckpoint(base.path, nodes, world).identity();
   }
-  std::optional<HuggingFaceWeights> weights;
+  std::optional<models::HuggingFaceWeights> weights;
   together(world, [&] {
     if (job.hub_model && base == base_named_in(job)) {
-      fetch_hub_weights(*job.hub_model);
+      models::fetch_hub_weights(*job.hub_model);
     }
     weights.emplace(base.path, job.model, spec);
   });
@@ -54,22 +54,23 @@ std::string identity_at(const BaseWeights& base, const Job& job, const ModelSpec
 bool is_expected_to_change(const BaseWeights& base) {
   const std::filesystem::path path = base.path;
   const std::string name = (path.has_filename() ? path : path.parent_path()).filename();
-  return base.key == "model.weights" && !step_named(split_off_run(name).first);
+  return base.key == "model.weights" && !checkpoints::step_named(checkpoints::split_off_run(name).first);
 }
 
 }  // namespace
 
 SourceCheckpoint::SourceCheckpoint(const std::filesystem::path& path, const std::vector<std::string>& nodes,
-                                   Communicator& world) try
+                                   parallel::Communicator& world) try
     : location(path, std::nullopt, nodes, world) {
   location.require_one_run("Name one step-… folder in it.");
-  found = require_intact(location);
+  found = checkpoints::require_intact(location);
 } catch (const AgreedError& error) {
   throw AgreedError(error.status(),
                     fmt::format("model.weights must name a checkpoint, but {}", error.what()));
 }
 
-std::string identity_of(const HuggingFaceWeights& weights, const ModelSpec& spec, Communicator& world) {
+std::string identity_of(const models::HuggingFaceWeights& weights, const ModelSpec& spec,
+                        parallel::Communicator& world) {
   std::string mine;
   together(world, [&] {
     for (int parameter = world.rank(); parameter < std::ssize(spec.parameters); parameter += world.size()) {
@@ -81,9 +82,9 @@ std::string identity_of(const HuggingFaceWeights& weights, const ModelSpec& spec
   return checksum_of(fmt::to_string(fmt::join(lines, "\n")));
 }
 
-std::string require_same_base(const Job& job, const Manifest& saved, const std::filesystem::path& path,
-                              const ModelSpec& spec, const std::vector<std::string>& nodes,
-                              Communicator& world) {
+std::string require_same_base(const config::Job& job, const checkpoints::Manifest& saved,
+                              const std::filesystem::path& path, const ModelSpec& spec,
+                              const std::vector<std::string>& nodes, parallel::Communicator& world) {
   const std::optional<BaseWeights> named = base_named_in(job);
   const std::optional<BaseWeights> original = base_named_in(saved);
   if (!named) {
@@ -121,7 +122,7 @@ std::string require_same_base(const Job& job, const Manifest& saved, const std::
       fmt::format("{} names other weights than the checkpoint {} was trained from:\n"
                   "  it began with {}, and {} is now {}\n"
                   "  A resume would not use them. Undo the change to resume. To train from them, {}.",
-                  named->key, path.string(), then, named->key, named->path, ways_to_start_afresh));
+                  named->key, path.string(), then, named->key, named->path, config::ways_to_start_afresh));
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

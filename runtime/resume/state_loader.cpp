@@ -13,7 +13,7 @@
 #include "runtime/optimizer/optimizer.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 std::string leaving_out(const std::vector<std::string>& tensors) {
@@ -28,11 +28,12 @@ std::string leaving_out(const std::vector<std::string>& tensors) {
 }
 
 // A sentence, if the next step's learning rate is not what the checkpoint's job would have used.
-std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& job, int64_t steps) {
+std::optional<std::string> learning_rate_jump(const checkpoints::Manifest& saved, const config::Job& job,
+                                              int64_t steps) {
   constexpr double least_jump = 0.01;  // Of the peak.
-  const TrainingSettings old = training_from_settings(saved.job);
+  const config::TrainingSettings old = config::training_from_settings(saved.job);
   const double before =
-      next_hyperparameters(old.optimizer, old.lr_schedule, saved.progress, saved_length(saved)).lr;
+      next_hyperparameters(old.optimizer, old.lr_schedule, saved.progress, config::saved_length(saved)).lr;
   const double after = next_hyperparameters(job.optimizer, job.lr_schedule, saved.progress, steps).lr;
   if (job.optimizer.lr == 0 || std::abs(after - before) <= least_jump * job.optimizer.lr) {
     return std::nullopt;
@@ -43,67 +44,67 @@ std::optional<std::string> learning_rate_jump(const Manifest& saved, const Job& 
 
 }  // namespace
 
-StateLoader::StateLoader(const Session& session, EarlierRun earlier, CheckpointManager* manager,
+StateLoader::StateLoader(const Session& session, EarlierRun earlier, checkpoints::CheckpointManager* manager,
                          Reporter& reporter)
     : session_(session),
       job_(session.job),
       earlier_(std::move(earlier)),
       manager_(manager),
       reporter_(reporter) {
-  if (const Search& search = earlier_.resume.search; search.found) {
-    inherit_privacy(*search.found, *search.storage, search.storage->path());
+  if (const checkpoints::Search& search = earlier_.resume.search; search.found) {
+    checkpoints::inherit_privacy(*search.found, *search.storage, search.storage->path());
     if (job_.initial_weights) {
-      inherited_ = ModelFiles(load_files(*search.found, *search.storage));
+      inherited_ = models::ModelFiles(checkpoints::load_files(*search.found, *search.storage));
     }
   } else if (job_.initial_weights) {
     const SourceCheckpoint& source =
         source_checkpoint_.emplace(*job_.initial_weights, session.resources.nodes, session.world());
-    inherited_ = ModelFiles(load_files(source.found, source.location.storage));
+    inherited_ = models::ModelFiles(checkpoints::load_files(source.found, source.location.storage));
   }
 }
 
-void StateLoader::check(const Manifest& now) {
-  if (const Manifest* saved = earlier_.resume.manifest()) {
+void StateLoader::check(const checkpoints::Manifest& now) {
+  if (const checkpoints::Manifest* saved = earlier_.resume.manifest()) {
     return check_resume(*saved, now);
   }
   point_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
-  point_.steps = step_count(job_.train, session_.data.train.size(), point_.progress);
+  point_.steps = config::step_count(job_.train, session_.data.train.size(), point_.progress);
   if (source_checkpoint_) {
-    require_same_model(source_checkpoint_->found.manifest, now, source_checkpoint_->folder());
+    config::require_same_model(source_checkpoint_->found.manifest, now, source_checkpoint_->folder());
     if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or(""))) {
-      require_models_tokenizer(job_.data, *own, "model.weights");
+      data::require_models_tokenizer(job_.data, *own, "model.weights");
     }
   } else if (job_.model_folder) {
     if (job_.hub_model) {
-      fetch_hub_weights(*job_.hub_model);
+      models::fetch_hub_weights(*job_.hub_model);
     }
     pretrained_fingerprint_ =
         pretrained_.emplace(*job_.model_folder, job_.model, session_.model->spec()).fingerprint();
   }
 }
 
-void StateLoader::check_resume(Manifest saved, const Manifest& now) {
+void StateLoader::check_resume(checkpoints::Manifest saved, const checkpoints::Manifest& now) {
   const std::filesystem::path& folder = earlier_.resume.folder;
-  is_read_differently_ = is_read_differently(saved, now, session_.data);
+  is_read_differently_ = config::is_read_differently(saved, now, session_.data);
   if (is_read_differently_) {
     saved.sources = now.sources;
   }
-  point_.progress = carry_over(saved, now, job_.train.seed, session_.start, folder);
-  point_.steps = step_count(job_.train, session_.data.train.size(), point_.progress);
+  point_.progress = config::carry_over(saved, now, job_.train.seed, session_.start, folder);
+  point_.steps = config::step_count(job_.train, session_.data.train.size(), point_.progress);
   if (point_.progress.cursors == saved.progress.cursors) {
     point_.loss_trend = saved.loss_trend;
   }
-  differences_ = differences_between(saved, now);
+  differences_ = config::differences_between(saved, now);
   // Later generations stay on the branch that the first has taken.
   if (session_.start.generation.run.empty()) {
     earlier_.run.branches = saved.run.branches;
-    const std::vector<std::string> changes = training_differences(saved, now);
-    if (!changes.empty() || point_.steps != saved_length(saved)) {
+    const std::vector<std::string> changes = config::training_differences(saved, now);
+    if (!changes.empty() || point_.steps != config::saved_length(saved)) {
       earlier_.run.branch_off(point_.progress.step, fmt::format("{} {}", point_.steps, changes));
     }
   }
   if (point_.progress.step >= point_.steps) {
-    return require_same_result(saved, now, point_.steps, folder);
+    return config::require_same_result(saved, now, point_.steps, folder);
   }
   if (auto jump = learning_rate_jump(saved, job_, point_.steps)) {
     differences_.push_back(std::move(*jump));
@@ -111,17 +112,17 @@ void StateLoader::check_resume(Manifest saved, const Manifest& now) {
 }
 
 bool StateLoader::is_evaluated(const std::string& validation_data) const {
-  const std::optional<CheckpointInfo>& found = earlier_.resume.search.found;
+  const std::optional<checkpoints::CheckpointInfo>& found = earlier_.resume.search.found;
   if (!found) {
     return true;
   }
-  const std::optional<ValidationLoss>& validation = found->validation;
+  const std::optional<checkpoints::ValidationLoss>& validation = found->validation;
   return validation ? validation->data == validation_data : !found->manifest.evaluation_is_pending;
 }
 
 std::string StateLoader::base_weights() const {
   const ModelSpec& spec = session_.model->spec();
-  if (const Manifest* saved = earlier_.resume.manifest()) {
+  if (const checkpoints::Manifest* saved = earlier_.resume.manifest()) {
     if (session_.start.generation.job_has_begun) {
       return saved->base_weights;
     }
@@ -134,9 +135,9 @@ std::string StateLoader::base_weights() const {
   return pretrained_ ? identity_of(*pretrained_, spec, session_.world()) : "";
 }
 
-TrainState StateLoader::load(const Layout& layout) {
+parallel::TrainState StateLoader::load(const parallel::Layout& layout) {
   const Stopwatch loading;
-  TrainState state = read_state(layout);
+  parallel::TrainState state = read_state(layout);
   state.progress = point_.progress;
   const double seconds = earlier_.resume.search_seconds + loading.seconds();
 
@@ -153,9 +154,9 @@ TrainState StateLoader::load(const Layout& layout) {
     manager_->rewind_to(earlier_.resume.search, earlier_.run, session_.start.restarts || session_.start.step);
   }
   report_start(seconds);
-  if (const Manifest* saved = earlier_.resume.manifest()) {
+  if (const checkpoints::Manifest* saved = earlier_.resume.manifest()) {
     // Only a manifest that names no run can be the end of a run without saying so.
-    if (saved->run.id.empty() && saved_length(*saved) == state.progress.step) {
+    if (saved->run.id.empty() && config::saved_length(*saved) == state.progress.step) {
       manager_->keep_permanently(state.progress.step);
     }
     mark_saved(state.progress.step);
@@ -164,35 +165,35 @@ TrainState StateLoader::load(const Layout& layout) {
   return state;
 }
 
-TrainState StateLoader::read_state(const Layout& layout) const {
-  Communicator& world = session_.world();
+parallel::TrainState StateLoader::read_state(const parallel::Layout& layout) const {
+  parallel::Communicator& world = session_.world();
   const int moments = moment_count(job_.optimizer);
   const at::Device device = session_.placement.device->id();
-  if (const Search& search = earlier_.resume.search; search.found) {
-    TrainState state = unwritten_state(layout, world.rank(), moments, device);
-    load_slots(state.slots, layout, *search.found, *search.storage);
+  if (const checkpoints::Search& search = earlier_.resume.search; search.found) {
+    parallel::TrainState state = parallel::unwritten_state(layout, world.rank(), moments, device);
+    checkpoints::load_slots(state.slots, layout, *search.found, *search.storage);
     return state;
   }
   if (source_checkpoint_) {
-    TrainState state = blank_state(layout, world.rank(), moments, device);
-    load_slots(std::span(state.slots).first(1), layout, source_checkpoint_->found,
-               source_checkpoint_->location.storage);
+    parallel::TrainState state = parallel::blank_state(layout, world.rank(), moments, device);
+    checkpoints::load_slots(std::span(state.slots).first(1), layout, source_checkpoint_->found,
+                            source_checkpoint_->location.storage);
     reporter_.emit(Note{"starting from the weights of " + source_checkpoint_->folder().string()});
     return state;
   }
   if (pretrained_) {
-    TrainState state = blank_state(layout, world.rank(), moments, device);
+    parallel::TrainState state = parallel::blank_state(layout, world.rank(), moments, device);
     together(world, [&, &source = *pretrained_] { source.load(state.weights(), layout, world.rank()); });
     reporter_.emit(
         Note{fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                          leaving_out(pretrained_->unused()))});
     return state;
   }
-  return initial_state(layout, world.rank(), moments, point_.progress.seed, device);
+  return parallel::initial_state(layout, world.rank(), moments, point_.progress.seed, device);
 }
 
 void StateLoader::report_start(double seconds) const {
-  const StartOptions& start = session_.start;
+  const checkpoints::StartOptions& start = session_.start;
   const bool resumes = earlier_.resume.manifest() != nullptr;
   if (start.restarts) {
     reporter_.emit(Restarted{});
@@ -219,4 +220,4 @@ void StateLoader::report_start(double seconds) const {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::runtime

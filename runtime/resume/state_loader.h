@@ -6,20 +6,20 @@
 #include "runtime/metrics/reporter.h"
 #include "runtime/resume/base_weights.h"
 
-namespace braid {
+namespace braid::runtime {
 
 /// What a job's checkpoint folders and metrics hold of its run.
 struct EarlierRun {
-  Run run;
-  ResumePoint resume;
+  checkpoints::Run run;
+  checkpoints::ResumePoint resume;
   int64_t trained_step = 0;     ///< The run's last, as the metrics have it.
   int64_t step_of_any_run = 0;  ///< The same, for whichever run wrote last.
 };
 
 /// How far a run has come at its start.
 struct StartingPoint {
-  Progress progress;
-  LossTrend loss_trend;
+  parallel::Progress progress;
+  parallel::LossTrend loss_trend;
   int64_t steps = 0;  ///< The job's length.
 };
 
@@ -28,41 +28,42 @@ struct StartingPoint {
 class StateLoader {
  public:
   /// Collective. `manager` is null if the job keeps no checkpoints. The arguments must outlive it.
-  StateLoader(const Session& session, EarlierRun earlier, CheckpointManager* manager, Reporter& reporter);
+  StateLoader(const Session& session, EarlierRun earlier, checkpoints::CheckpointManager* manager,
+              Reporter& reporter);
 
   /// Checks that the job, as `now` describes it, may start from here. It needs the session's model and data.
-  void check(const Manifest& now);
+  void check(const checkpoints::Manifest& now);
   const StartingPoint& starting_point() const { return point_; }
 
   /// Whether the first state needs no evaluation on that data, even if one is due.
   bool is_evaluated(const std::string& validation_data) const;
   /// What came with the weights in `model.weights`.
-  const ModelFiles& inherited_files() const { return inherited_; }
+  const models::ModelFiles& inherited_files() const { return inherited_; }
   /// Of the Hugging Face weights that `check` has opened, if any.
   std::string pretrained_fingerprint() const { return pretrained_fingerprint_; }
   /// For `Manifest::base_weights`. It is bad input if a resumed run began with others. Collective.
   std::string base_weights() const;
 
   /// Reads the state, and makes its checkpoint the newest. Collective.
-  TrainState load(const Layout& layout);
+  parallel::TrainState load(const parallel::Layout& layout);
 
  private:
-  void check_resume(Manifest saved, const Manifest& now);
-  TrainState read_state(const Layout& layout) const;
+  void check_resume(checkpoints::Manifest saved, const checkpoints::Manifest& now);
+  parallel::TrainState read_state(const parallel::Layout& layout) const;
   void report_start(double seconds) const;
 
   const Session& session_;
-  const Job& job_;
+  const config::Job& job_;
   EarlierRun earlier_;
-  CheckpointManager* manager_;
+  checkpoints::CheckpointManager* manager_;
   Reporter& reporter_;
   std::optional<SourceCheckpoint> source_checkpoint_;
-  std::optional<HuggingFaceWeights> pretrained_;
+  std::optional<models::HuggingFaceWeights> pretrained_;
   std::string pretrained_fingerprint_;
-  ModelFiles inherited_;
+  models::ModelFiles inherited_;
   StartingPoint point_;
   std::vector<std::string> differences_;
   bool is_read_differently_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::runtime

@@ -10,23 +10,23 @@
 #include "parallel/nn/model.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::checkpoints {
 
 inline constexpr const char* own_run = "0123456789abcdef";
 
 /// A state whose every element depends on the step, its field and its place in the whole model.
-inline TrainState state_at(int64_t step, const Layout& layout, int rank) {
-  TrainState state = initial_state(layout, rank, 0, step);
-  state.slots.push_back(initial_state(layout, rank, 0, step + 1000).weights());
+inline parallel::TrainState state_at(int64_t step, const parallel::Layout& layout, int rank) {
+  parallel::TrainState state = parallel::initial_state(layout, rank, 0, step);
+  state.slots.push_back(parallel::initial_state(layout, rank, 0, step + 1000).weights());
   state.progress = {.step = step,
                     .updates = step - 1,
                     .cursors = {step * 10, 7},
                     .seed = 99,
-                    .loss_scale = LossScale{512, 3}};
+                    .loss_scale = parallel::LossScale{512, 3}};
   return state;
 }
 
-inline Manifest manifest_of(const TrainState& state) {
+inline Manifest manifest_of(const parallel::TrainState& state) {
   return {.progress = state.progress,
           .sources = {{"books", 100, "a"}, {"code", 50, "b"}},
           .fields = {"weights", "momentum"}};
@@ -36,7 +36,7 @@ inline Manifest manifest_of(const TrainState& state) {
 /// folder.
 struct Rank {
   Rank(const std::filesystem::path& root, const std::string& nodes, const ModelSpec& spec,
-       Communicator& world)
+       parallel::Communicator& world)
       : number(world.rank()),
         layout(spec, {.data = world.size(), .zero = 1, .stage_blocks = {spec.block_count()}}),
         all_runs(Storage::on_nodes(root / nodes.substr(number, 1), names_of(nodes), world)),
@@ -57,7 +57,7 @@ struct Rank {
   }
 
   void save(Store& store, int64_t step, bool keeps_permanently = false) const {
-    const TrainState state = state_at(step, layout, number);
+    const parallel::TrainState state = state_at(step, layout, number);
     store.save(manifest_of(state), layout, owned_runs(state, layout, number), keeps_permanently);
   }
 
@@ -71,9 +71,9 @@ struct Rank {
     if (!found.is_intact()) {
       return false;
     }
-    TrainState state = unwritten_state(layout, number, 1);
+    parallel::TrainState state = parallel::unwritten_state(layout, number, 1);
     load_slots(state.slots, layout, found, storage);
-    const TrainState expected = state_at(found.manifest.progress.step, layout, number);
+    const parallel::TrainState expected = state_at(found.manifest.progress.step, layout, number);
     const auto same = [](const at::Tensor& a, const at::Tensor& b) { return !a.defined() || a.equal(b); };
     return found.manifest.progress == expected.progress &&
            std::ranges::equal(state.slots[0], expected.slots[0], same) &&
@@ -81,14 +81,14 @@ struct Rank {
   }
 
   int number;
-  Layout layout;
+  parallel::Layout layout;
   Storage all_runs;
   Storage storage;
 };
 
 inline void on_nodes(const std::filesystem::path& root, const std::string& nodes, const ModelSpec& spec,
                      const std::function<void(Rank&)>& body) {
-  run_in_process(static_cast<int>(nodes.size()), [&](Communicator& world) {
+  parallel::run_in_process(static_cast<int>(nodes.size()), [&](parallel::Communicator& world) {
     Rank rank(root, nodes, spec, world);
     body(rank);
   });
@@ -100,4 +100,4 @@ inline void flip_a_bit(const std::filesystem::path& path, int64_t from_end = 5) 
   std::ofstream(path, std::ios::binary) << text;
 }
 
-}  // namespace braid
+}  // namespace braid::checkpoints

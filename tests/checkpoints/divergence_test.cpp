@@ -7,12 +7,12 @@
 
 #include "support/random.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 // For each divergence, its step and the last good weights.
 std::vector<std::pair<int64_t, int64_t>> divergences_of(const std::function<double(int64_t)>& loss_at) {
-  LossTrend trend;
+  parallel::LossTrend trend;
   std::vector<std::pair<int64_t, int64_t>> found;
   for (int64_t step = 1; step <= 2000; ++step) {
     if (observe_loss(trend, step, loss_at(step))) {
@@ -54,4 +54,4 @@ TEST(Divergence, OfASlowClimbGoesBackToItsFoot) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

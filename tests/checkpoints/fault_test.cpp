@@ -4,7 +4,7 @@
 #include "long_run.h"
 #include "support/random.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -196,4 +196,4 @@ INSTANTIATE_TEST_SUITE_P(, Faults,
                          [](const auto& setup) { return setup.param.name; });
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -16,7 +16,7 @@
 
 #include "support/files.h"
 
-namespace braid::faulty_disk {
+namespace braid::checkpoints::faulty_disk {
 namespace {
 
 namespace fs = std::filesystem;
@@ -135,10 +135,10 @@ Image stop_watching() {
   return state().image;
 }
 
-}  // namespace braid::faulty_disk
+}  // namespace braid::checkpoints::faulty_disk
 
-using braid::faulty_disk::operate;
-using braid::faulty_disk::path_of;
+using braid::checkpoints::faulty_disk::operate;
+using braid::checkpoints::faulty_disk::path_of;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the C library's names are reserved.
 extern "C" {

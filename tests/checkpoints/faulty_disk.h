@@ -7,7 +7,7 @@
 #include <map>
 #include <string>
 
-namespace braid::faulty_disk {
+namespace braid::checkpoints::faulty_disk {
 
 /// A file's content, or a folder's entries as numbers of other nodes.
 struct Node {
@@ -38,4 +38,4 @@ void watch(const std::filesystem::path& folder, Hook before);
 Image image();
 Image stop_watching();
 
-}  // namespace braid::faulty_disk
+}  // namespace braid::checkpoints::faulty_disk

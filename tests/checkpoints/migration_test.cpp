@@ -4,7 +4,7 @@
 #include "checkpoints/format/manifest.h"
 #include "helpers.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 std::string format_1_manifest(const std::string& folder) {
@@ -24,7 +24,7 @@ TEST(Migration, KeysThatFormat1GainedLaterGetTheValuesThatTheirAbsenceMeant) {
   EXPECT_FALSE(manifest.is_node_local);
   EXPECT_FALSE(manifest.progress.loss_scale);
   EXPECT_EQ(manifest.loss_trend.steps, 0);
-  EXPECT_EQ(manifest.loss_trend.lowest, LossTrend().lowest);
+  EXPECT_EQ(manifest.loss_trend.lowest, parallel::LossTrend().lowest);
 }
 
 TEST(Migration, AnOldManifestIsWrittenBackUnchanged) {
@@ -55,4 +55,4 @@ TEST(Migration, AFormatThatNeverExistedIsDamage) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -4,7 +4,7 @@
 
 #include "helpers.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 TEST(StateLock, AllowsTheChangesThatAnotherRankHasBegunAndNoMore) {
@@ -57,4 +57,4 @@ TEST(Guarded, ChangesNothingWhileThePreemptionThreadBlocksIt) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

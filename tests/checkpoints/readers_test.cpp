@@ -3,12 +3,16 @@
 #include "helpers.h"
 #include "support/checksum.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 Manifest small_manifest() {
   return {.id = "0123",
-          .progress = {.step = 4, .updates = 3, .cursors = {40, 9}, .seed = 5, .loss_scale = LossScale{8, 2}},
+          .progress = {.step = 4,
+                       .updates = 3,
+                       .cursors = {40, 9},
+                       .seed = 5,
+                       .loss_scale = parallel::LossScale{8, 2}},
           .precision = "fp16",
           .job = {{"optimizer.lr", "0.1"}},
           .sources = {{"books", 100, "a"}, {"code", 50, "b"}},
@@ -105,4 +109,4 @@ TEST(Safetensors, RefusesDataOrAHeaderThatLiesOutsideTheFile) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

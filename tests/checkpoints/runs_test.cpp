@@ -1,7 +1,7 @@
 // Folders that hold the checkpoints of several runs.
 #include "checkpoints/cluster.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 constexpr const char* other_run = "fedcba9876543210";
@@ -26,7 +26,7 @@ class SeveralRuns : public testing::Test {
   // As a release whose manifests name no run would.
   void save_unnamed(const std::string& nodes, int64_t step, const std::string& lr) const {
     on(nodes, [&](Rank& rank) {
-      const TrainState state = state_at(step, rank.layout, rank.number);
+      const parallel::TrainState state = state_at(step, rank.layout, rank.number);
       Manifest manifest = manifest_of(state);
       manifest.time = step;
       manifest.job = {{"optimizer.lr", lr}};
@@ -36,7 +36,7 @@ class SeveralRuns : public testing::Test {
   }
 
   Scratch scratch_;
-  std::unique_ptr<Model> model_ = build_model(awkward_model("gpt2"), Precision::fp32);
+  std::unique_ptr<Model> model_ = models::build_model(awkward_model("gpt2"), Precision::fp32);
 };
 
 TEST_F(SeveralRuns, NoneTouchesAnothersCheckpointsEvenOfTheSameSteps) {
@@ -138,4 +138,4 @@ TEST_F(SeveralRuns, CheckpointsThatNameNoRunAreOneRunInOneFolderAndStaySo) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

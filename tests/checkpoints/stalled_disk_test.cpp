@@ -5,14 +5,14 @@
 #include "parallel/comm/in_process.h"
 #include "runtime/trainer.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 TEST(StalledDisk, TrainingGoesOnBesideASaveWhichStillHoldsItsOwnStep) {
   const Scratch scratch;
-  const auto world = single_rank_group();
-  Reporter silent;
-  Job job = awkward_job("gpt2");
+  const auto world = parallel::single_rank_group();
+  runtime::Reporter silent;
+  config::Job job = awkward_job("gpt2");
   job.checkpoint = {.dir = scratch / "checkpoints", .every = 2};
 
   std::latch step_3_has_ended(1);
@@ -24,7 +24,7 @@ TEST(StalledDisk, TrainingGoesOnBesideASaveWhichStillHoldsItsOwnStep) {
   });
   double unbroken = 0;
   {
-    Trainer trainer(job, *world, silent);
+    runtime::Trainer trainer(job, *world, silent);
     while (trainer.step() < 3) {
       unbroken = trainer.advance().step.loss;
     }
@@ -32,10 +32,10 @@ TEST(StalledDisk, TrainingGoesOnBesideASaveWhichStillHoldsItsOwnStep) {
   }
   faulty_disk::stop_watching();
 
-  Trainer resumed(job, *world, silent);
+  runtime::Trainer resumed(job, *world, silent);
   EXPECT_EQ(resumed.step(), 2);
   EXPECT_EQ(resumed.advance().step.loss, unbroken);
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

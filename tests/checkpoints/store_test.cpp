@@ -5,7 +5,7 @@
 #include "checkpoints/format/shards.h"
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::checkpoints {
 namespace {
 
 namespace fs = std::filesystem;
@@ -30,12 +30,12 @@ class Stores : public testing::Test {
   }
 
   Scratch scratch_;
-  std::unique_ptr<Model> model_ = build_model(awkward_model("gpt2"), Precision::fp32);
+  std::unique_ptr<Model> model_ = models::build_model(awkward_model("gpt2"), Precision::fp32);
 };
 
 TEST_F(Stores, EachElementIsWrittenOnceAndByAllRanksAlikeEvenWithoutZero) {
   on("aaa", [](Rank& rank) {
-    rank.layout = Layout(rank.layout.spec(), {.data = 3, .stage_blocks = {7}});
+    rank.layout = parallel::Layout(rank.layout.spec(), {.data = 3, .stage_blocks = {7}});
     Store store = rank.open();
     rank.save(store, 1);
     const CheckpointInfo found = rank.inspect_step(1);
@@ -68,15 +68,15 @@ TEST_F(Stores, ThreeReplicasOutlastTwoNodes) {
 }
 
 TEST_F(Stores, ShardsOfManyChunksArriveIntactAndLoadUnderOtherPlans) {
-  ModelConfig config = awkward_model("gpt2");
+  models::ModelConfig config = awkward_model("gpt2");
   config.layers = 1;
   config.mlp = 30'011;
-  model_ = build_model(config, Precision::fp32);
+  model_ = models::build_model(config, Precision::fp32);
   save_on("abc", {1});
   on("cdaa", [](Rank& rank) {
-    for (const Plan& plan : {Plan{.data = 2, .tensor = 2, .zero = 3, .stage_blocks = {3}},
-                             Plan{.pipeline = 3, .stage_blocks = {1, 1, 1}}}) {
-      rank.layout = Layout(rank.layout.spec(), plan);
+    for (const parallel::Plan& plan : {parallel::Plan{.data = 2, .tensor = 2, .zero = 3, .stage_blocks = {3}},
+                                       parallel::Plan{.pipeline = 3, .stage_blocks = {1, 1, 1}}}) {
+      rank.layout = parallel::Layout(rank.layout.spec(), plan);
       EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1)));
     }
   });
@@ -84,7 +84,7 @@ TEST_F(Stores, ShardsOfManyChunksArriveIntactAndLoadUnderOtherPlans) {
 
 TEST_F(Stores, LoadInAnotherPrecision) {
   save_on("a", {1});
-  model_ = build_model(awkward_model("gpt2"), Precision::fp64);
+  model_ = models::build_model(awkward_model("gpt2"), Precision::fp64);
   on("ab", [](Rank& rank) { EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1))); });
 }
 
@@ -184,7 +184,7 @@ TEST_F(Stores, ACommitThatAnyNodeHadFinishedCountsAndNoOtherDoes) {
 TEST_F(Stores, AStateThatIsNotFiniteIsNeverSaved) {
   on("ab", [](Rank& rank) {
     Store store = rank.open();
-    TrainState state = state_at(1, rank.layout, rank.number);
+    parallel::TrainState state = state_at(1, rank.layout, rank.number);
     if (rank.number == 1) {
       state.slots[1][3][5] = NAN;
     }
@@ -250,7 +250,7 @@ TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
 
 TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
   on("a", [&](Rank& rank) {
-    const TrainState state = state_at(1, rank.layout, 0);
+    const parallel::TrainState state = state_at(1, rank.layout, 0);
     const ShardImage image(manifest_of(state), rank.layout, 0, owned_runs(state, rank.layout, 0));
     EXPECT_EQ(image.write(scratch_ / "shard").checksum, image.write(std::nullopt).checksum);
     const std::string file = read_bytes(scratch_ / "shard");
@@ -266,7 +266,7 @@ TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
 TEST(Lease, OfJobsThatStartAtOnceOneGetsIt) {
   const Scratch scratch;
   std::atomic<int> holders = 0;
-  run_in_process(6, [&](Communicator& world) {
+  parallel::run_in_process(6, [&](parallel::Communicator& world) {
     std::optional<Lease> lease;
     barrier(world);
     try {
@@ -342,4 +342,4 @@ TEST(ShardWriter, WritesPiecesOfAnySizeAcrossItsBlocks) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::checkpoints

@@ -13,7 +13,7 @@
 #include "runtime/optimizer/optimizer.h"
 #include "support/files.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 constexpr const char* minimal_job = R"([model]
@@ -57,10 +57,10 @@ class JobReading : public testing::Test {
 
 TEST_F(JobReading, HasDefaultsAndPathsRelativeToItself) {
   const Job job = read("");
-  EXPECT_EQ(job.data.sources.at(0).train, Paths{scratch_ / "corpus.txt"});
+  EXPECT_EQ(job.data.sources.at(0).train, data::Paths{scratch_ / "corpus.txt"});
   EXPECT_EQ(job.output_dir, scratch_ / "runs/job");
   EXPECT_EQ(job.optimizer.type, OptimizerType::adamw);
-  EXPECT_TRUE(job.checkpoint.value_or(CheckpointConfig()).is_automatic);
+  EXPECT_TRUE(job.checkpoint.value_or(checkpoints::CheckpointConfig()).is_automatic);
   EXPECT_FALSE(read("[checkpoint]\nenabled = false\n").checkpoint);
 }
 
@@ -73,7 +73,7 @@ TEST_F(JobReading, SetTakesTomlValuesAndBareWords) {
   EXPECT_FALSE(job.train.steps);
   EXPECT_EQ(job.parallel.memory_limit, int64_t{2} << 30);
   EXPECT_EQ(job.output_dir, scratch_ / "2026-01-02");
-  EXPECT_EQ(job.checkpoint.value_or(CheckpointConfig()).every, 100);
+  EXPECT_EQ(job.checkpoint.value_or(checkpoints::CheckpointConfig()).every, 100);
   EXPECT_EQ(job.switches.at(0).constraints.zero, 3);
 }
 
@@ -138,7 +138,7 @@ TEST_F(JobReading, ABadValueNamesItselfAndTheRule) {
 
 TEST_F(JobReading, CheckpointsAreSpacedInStepsOrInTime) {
   const auto table = [&](const std::string& keys) {
-    return read("[checkpoint]\n" + keys).checkpoint.value_or(CheckpointConfig());
+    return read("[checkpoint]\n" + keys).checkpoint.value_or(checkpoints::CheckpointConfig());
   };
   EXPECT_EQ(table(R"(every = "10m")").every_seconds, 600);
   EXPECT_EQ(table("grace = 25").grace_seconds, 25);
@@ -175,8 +175,8 @@ TEST_F(JobReading, AJobOfDefaultsIsIdentifiedAsInStoredCheckpoints) {
                                  {"train.loss_scale", "65536"},
                                  {"train.loss_scale_window", "1000"},
                                  {"train.seed", "0"}};
-  EXPECT_EQ(settings_digest(resolved_settings(read(""), Precision::bf16)),
-            short_checksum(fmt::to_string(expected)));
+  EXPECT_EQ(checkpoints::settings_digest(resolved_settings(read(""), Precision::bf16)),
+            checkpoints::short_checksum(fmt::to_string(expected)));
 }
 
 TEST_F(JobReading, EachChangedKeyHasItsResumeRule) {
@@ -226,7 +226,7 @@ TEST_F(JobReading, RanksCompareWhetherAPathIsSetButNotItsValue) {
 
 TEST_F(JobReading, ATokenizerOfBytesCountsAsGiven) {
   EXPECT_FALSE(read("").data.is_tokenizer_given);
-  const DataConfig data = read("", {"data.tokenizer=bytes"}).data;
+  const data::DataConfig data = read("", {"data.tokenizer=bytes"}).data;
   EXPECT_TRUE(data.is_tokenizer_given);
   EXPECT_FALSE(data.tokenizer);
 }
@@ -317,7 +317,7 @@ TEST_F(JobReading, AKeyOfAnotherFamilyOrFormatIsRefused) {
 }
 
 TEST_F(JobReading, EveryPresetComesBackFromItsSettings) {
-  for (const auto& [name, preset] : presets()) {
+  for (const auto& [name, preset] : models::presets()) {
     const auto settings = model_settings(preset);
     EXPECT_EQ(model_settings(model_from_settings(settings, name)), settings) << name;
   }
@@ -327,7 +327,7 @@ TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
   const Scratch scratch;
   const auto file = scratch.write("job.toml", "[train]\nbatch = 1\n");
   const auto parameters = [&](const std::vector<std::string>& assignments) {
-    return spec_for(read_job(file, assignments, JobUse::plan).model, Precision::bf16, Hardware::gpu)
+    return cli::spec_for(read_job(file, assignments, JobUse::plan).model, Precision::bf16, cli::Hardware::gpu)
         ->parameter_count();
   };
   EXPECT_EQ(parameters({"model.preset=gpt2"}), 124'439'808);
@@ -344,7 +344,7 @@ TEST(Presets, HaveThePublishedSizesAndYieldToOtherKeys) {
 
 TEST(LearningRate, WarmsUpAndThenDecaysToItsFloor) {
   ScheduleConfig schedule{.type = ScheduleType::linear, .warmup_steps = 4, .decay_steps = 12, .min_lr = 0.2};
-  const auto rate = [&](int64_t step) { return learning_rate(1, schedule, step, 100); };
+  const auto rate = [&](int64_t step) { return runtime::learning_rate(1, schedule, step, 100); };
   EXPECT_DOUBLE_EQ(rate(1), 0.25);
   EXPECT_DOUBLE_EQ(rate(4), 1);
   EXPECT_DOUBLE_EQ(rate(6), 0.8);
@@ -358,4 +358,4 @@ TEST(LearningRate, WarmsUpAndThenDecaysToItsFloor) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::config

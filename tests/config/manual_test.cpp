@@ -11,7 +11,7 @@
 #include "support/files.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::config {
 namespace {
 
 using ManualRow = std::vector<std::string>;
@@ -110,4 +110,4 @@ TEST(JobFileManual, HasTheSameNamesInOtherToolsAsTheProgram) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::config

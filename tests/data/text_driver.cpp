@@ -21,8 +21,8 @@ json or_null(const std::optional<T>& value) {
   return value ? json(*value) : json();
 }
 
-json describe(const Tokenizer& tokenizer) {
-  const SpecialTokens& specials = tokenizer.specials();
+json describe(const data::Tokenizer& tokenizer) {
+  const data::SpecialTokens& specials = tokenizer.specials();
   return {{"size", tokenizer.size()},
           {"begin", or_null(specials.begin)},
           {"end", or_null(specials.end)},
@@ -36,14 +36,15 @@ json describe(const Tokenizer& tokenizer) {
           {"fingerprint", tokenizer.fingerprint()}};
 }
 
-text::jinja::Members members_of(const json& object) {
-  return text::jinja::from_json(object.dump()).as_members();
+data::text::jinja::Members members_of(const json& object) {
+  return data::text::jinja::from_json(object.dump()).as_members();
 }
 
-json chat(const std::string& verb, const json& request, const std::shared_ptr<const Tokenizer>& tokenizer) {
-  Chat chat{.variables = members_of(request.value("variables", json::object()))};
+json chat(const std::string& verb, const json& request,
+          const std::shared_ptr<const data::Tokenizer>& tokenizer) {
+  data::Chat chat{.variables = members_of(request.value("variables", json::object()))};
   for (json message : request.at("messages")) {
-    ChatMessage& added = chat.messages.emplace_back(ChatMessage{message.at("role")});
+    data::ChatMessage& added = chat.messages.emplace_back(data::ChatMessage{message.at("role")});
     if (message["content"].is_string()) {
       added.content = message["content"];
     }
@@ -51,12 +52,12 @@ json chat(const std::string& verb, const json& request, const std::shared_ptr<co
     message.erase("content");
     added.fields = members_of(message);
   }
-  const ChatTemplate chat_template(request.at("source"), "the template", tokenizer,
-                                   request.value("date", todays_date()));
+  const data::ChatTemplate chat_template(request.at("source"), "the template", tokenizer,
+                                         request.value("date", data::todays_date()));
   if (verb == "render") {
     return chat_template.render(chat, request.at("add_generation_prompt"));
   }
-  const EncodedChat marked = chat_template.encode(chat, std::nullopt);
+  const data::EncodedChat marked = chat_template.encode(chat, std::nullopt);
   if (verb == "mark") {
     return json::array({marked.tokens, marked.is_answer});
   }
@@ -66,8 +67,8 @@ json chat(const std::string& verb, const json& request, const std::shared_ptr<co
           {"loses_context", marked.loses_context}};
 }
 
-json encode_on_threads(const Tokenizer& tokenizer, const std::string& text) {
-  std::array<std::future<std::vector<Token>>, 4> threads;
+json encode_on_threads(const data::Tokenizer& tokenizer, const std::string& text) {
+  std::array<std::future<std::vector<data::Token>>, 4> threads;
   for (auto& thread : threads) {
     thread = std::async(std::launch::async, [&] { return tokenizer.encode(text); });
   }
@@ -78,11 +79,11 @@ json encode_on_threads(const Tokenizer& tokenizer, const std::string& text) {
   return results;
 }
 
-json answer(const json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
+json answer(const json& request, std::shared_ptr<const data::Tokenizer>& tokenizer) {
   const std::string verb = request.at("verb");
   if (verb == "open") {
     const std::string path = request.at("path");
-    tokenizer = path == "bytes" ? byte_tokenizer() : open_tokenizer(path);
+    tokenizer = path == "bytes" ? data::byte_tokenizer() : data::open_tokenizer(path);
     return describe(*tokenizer);
   }
   if (verb == "encode") {
@@ -95,7 +96,7 @@ json answer(const json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
     return encode_on_threads(*tokenizer, request.at("text"));
   }
   if (verb == "decode") {
-    return tokenizer->decode(request.at("ids").get<std::vector<Token>>(), false);
+    return tokenizer->decode(request.at("ids").get<std::vector<data::Token>>(), false);
   }
   if (verb == "render" || verb == "mark" || verb == "count") {
     return chat(verb, request, tokenizer);
@@ -118,7 +119,7 @@ json answer(const json& request, std::shared_ptr<const Tokenizer>& tokenizer) {
 }
 
 void serve() {
-  std::shared_ptr<const Tokenizer> tokenizer = byte_tokenizer();
+  std::shared_ptr<const data::Tokenizer> tokenizer = data::byte_tokenizer();
   for (std::string line; std::getline(std::cin, line);) {
     json reply;
     try {

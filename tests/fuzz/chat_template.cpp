@@ -20,18 +20,18 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace braid;
   const std::string input(reinterpret_cast<const char*>(data), size);
   const size_t end = std::min(input.find('\0'), size);
-  const Chat messages = {{{"system", "Be brief."},
-                          {"user", " Où? "},
-                          {"assistant", text::repair_utf8(input.substr(std::min(end + 1, size)))},
-                          {"user", "中文"},
-                          {"assistant", "\nThere. "}}};
+  const data::Chat messages = {{{"system", "Be brief."},
+                                {"user", " Où? "},
+                                {"assistant", data::text::repair_utf8(input.substr(std::min(end + 1, size)))},
+                                {"user", "中文"},
+                                {"assistant", "\nThere. "}}};
   try {
-    const ChatTemplate chat(input.substr(0, end), "", byte_tokenizer(), "2025-12-31");
+    const data::ChatTemplate chat(input.substr(0, end), "", data::byte_tokenizer(), "2025-12-31");
     const std::string rendered = chat.render(messages, true);
-    require(text::repair_utf8(rendered) == rendered);
-    const MaskedTokens marked = chat.encode(messages, std::nullopt);
+    require(data::text::repair_utf8(rendered) == rendered);
+    const data::MaskedTokens marked = chat.encode(messages, std::nullopt);
     require(marked.is_answer.size() == marked.tokens.size());
-    require(marked.tokens == byte_tokenizer()->encode(chat.render(messages, false)));
+    require(marked.tokens == data::byte_tokenizer()->encode(chat.render(messages, false)));
   } catch (const Error& error) {
     require(error.status() == ExitStatus::bad_input);
   }

@@ -7,12 +7,13 @@ namespace {
 
 void try_to_read(const std::string& content) {
   const auto path = fuzzed_file("images.bin", content);
-  for (const CorpusConfig& config :
-       {CorpusConfig{.format = DataFormat::cifar10}, CorpusConfig{.format = DataFormat::cifar100},
-        CorpusConfig{.format = DataFormat::cifar100, .coarse_labels = true}}) {
+  for (const data::CorpusConfig& config :
+       {data::CorpusConfig{.format = data::DataFormat::cifar10},
+        data::CorpusConfig{.format = data::DataFormat::cifar100},
+        data::CorpusConfig{.format = data::DataFormat::cifar100, .coarse_labels = true}}) {
     allow_bad_input([&] {
-      const auto images = open_cifar(path, config);
-      std::array<uint8_t, Images::bytes> pixels{};
+      const auto images = data::open_cifar(path, config);
+      std::array<uint8_t, data::Images::bytes> pixels{};
       for (int64_t index = 0; index < images->size(); ++index) {
         if (images->read(index, pixels) >= images->classes()) {
           std::abort();

@@ -7,9 +7,9 @@
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
-    const braid::Settings settings =
-        braid::parse_toml({reinterpret_cast<const char*>(data), size}, "cluster.toml");
-    for (const braid::NodeGroup& group : braid::cluster_from(settings, "cluster.toml")) {
+    const braid::config::Settings settings =
+        braid::config::parse_toml({reinterpret_cast<const char*>(data), size}, "cluster.toml");
+    for (const braid::planner::NodeGroup& group : braid::config::cluster_from(settings, "cluster.toml")) {
       if (group.count < 1 || group.devices < 1 || group.device.memory_bytes < 1) {
         std::abort();
       }

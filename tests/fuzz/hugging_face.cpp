@@ -6,8 +6,8 @@
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
-    const braid::ModelConfig model =
-        braid::parse_hugging_face_config({reinterpret_cast<const char*>(data), size}, "config.json");
+    const braid::models::ModelConfig model =
+        braid::models::parse_hugging_face_config({reinterpret_cast<const char*>(data), size}, "config.json");
     if (model.layers < 1 || model.hidden < 1 || model.heads < 1 || model.sequence < 1) {
       std::abort();
     }

@@ -6,13 +6,14 @@
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   try {
-    braid::Settings settings = braid::parse_toml({reinterpret_cast<const char*>(data), size}, "job.toml");
+    braid::config::Settings settings =
+        braid::config::parse_toml({reinterpret_cast<const char*>(data), size}, "job.toml");
     // These name files that would be read, as does data that has no format.
-    settings.try_emplace("data.format", braid::Setting{std::string("text")});
+    settings.try_emplace("data.format", braid::config::Setting{std::string("text")});
     std::erase_if(settings, [](const auto& setting) {
       return setting.first == "model.from" || setting.first.ends_with(".chat_template");
     });
-    const braid::Job job = braid::job_from(settings, "job.toml");
+    const braid::config::Job job = braid::config::job_from(settings, "job.toml");
     if (job.train.batch < 1 || job.train.steps.has_value() == job.train.epochs.has_value()) {
       std::abort();
     }

@@ -12,12 +12,12 @@ void require(bool condition) {
 }
 
 // What the rest of the engine relies on in a manifest that was accepted.
-void check(const Manifest& manifest) {
-  std::map<std::string, std::vector<Rectangle>> areas;
-  for (const Manifest::Shard& shard : manifest.shards) {
+void check(const checkpoints::Manifest& manifest) {
+  std::map<std::string, std::vector<parallel::Rectangle>> areas;
+  for (const checkpoints::Manifest::Shard& shard : manifest.shards) {
     require(shard.file.starts_with("shard-") && shard.file.find_first_of({'/', '\0'}) == std::string::npos);
     for (const auto& [parameter, area] : shard.pieces) {
-      for (const Rectangle& other : areas[parameter]) {
+      for (const parallel::Rectangle& other : areas[parameter]) {
         require(intersect(area, other).size() == 0);
       }
       areas[parameter].push_back(area);
@@ -25,20 +25,20 @@ void check(const Manifest& manifest) {
   }
   for (const auto& [parameter, shape] : manifest.shapes) {
     int64_t elements = 0;
-    for (const Rectangle& area : areas[parameter]) {
+    for (const parallel::Rectangle& area : areas[parameter]) {
       elements += area.size();
     }
     require(elements == element_count(shape));
   }
   require(manifest.bytes() >= 0 && manifest.progress.step >= 0);
-  const std::string text = to_json(manifest);
-  require(to_json(parse_manifest(text, "")) == text);
+  const std::string text = checkpoints::to_json(manifest);
+  require(checkpoints::to_json(checkpoints::parse_manifest(text, "")) == text);
 }
 
 void try_to_read(std::string_view text) {
-  std::optional<Manifest> manifest;
+  std::optional<checkpoints::Manifest> manifest;
   try {
-    manifest = parse_manifest(text, "");
+    manifest = checkpoints::parse_manifest(text, "");
   } catch (const Error&) {
     return;
   }
@@ -54,7 +54,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   braid::try_to_read(text);
   // No fuzzer would guess the checksum, so each input is also given the right one.
   if (const size_t comma = text.find(','); comma != std::string_view::npos) {
-    braid::try_to_read(braid::with_checksum(text.substr(comma)));
+    braid::try_to_read(braid::checkpoints::with_checksum(text.substr(comma)));
   }
   return 0;
 }

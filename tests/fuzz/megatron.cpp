@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // Each input is tried as a whole index, and as what follows the magic number and the version.
   for (const std::string& start : {std::string(), std::string("MMIDIDX\0\0\1\0\0\0\0\0\0\0", 17)}) {
     fuzzed_file("pair.idx", start + content);
-    allow_bad_input([&] { read_all(*open_megatron(prefix, std::nullopt, vocab), vocab); });
+    allow_bad_input([&] { read_all(*data::open_megatron(prefix, std::nullopt, vocab), vocab); });
   }
   return 0;
 }

@@ -11,7 +11,7 @@ namespace braid {
 namespace {
 
 // Whatever tensor a reader lists, it can read, whole and in part.
-void read_all(const SafetensorsReader& reader) {
+void read_all(const checkpoints::SafetensorsReader& reader) {
   for (const auto& [name, entry] : reader.entries()) {
     if (entry.shape.size() != 2 || element_count(entry.shape) == 0) {
       continue;
@@ -29,7 +29,7 @@ void try_to_read(std::string_view content) {
   if (::ftruncate(descriptor, 0) != 0 || ::pwrite(descriptor, content.data(), content.size(), 0) < 0) {
     std::abort();
   }
-  std::optional<SafetensorsReader> reader;
+  std::optional<checkpoints::SafetensorsReader> reader;
   try {
     reader.emplace("/proc/self/fd/" + std::to_string(descriptor));
   } catch (const Error&) {

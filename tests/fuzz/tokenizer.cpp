@@ -16,17 +16,17 @@ void require(bool condition) {
   }
 }
 
-void check(const Tokenizer& tokenizer, std::string_view text) {
-  const std::vector<Token> ids = tokenizer.encode(text);
-  for (const Token id : ids) {
+void check(const data::Tokenizer& tokenizer, std::string_view text) {
+  const std::vector<data::Token> ids = tokenizer.encode(text);
+  for (const data::Token id : ids) {
     require(id >= 0 && id < tokenizer.size());
   }
   require(tokenizer.encode(text) == ids);
 
-  std::vector<Token> any_ids(64);
+  std::vector<data::Token> any_ids(64);
   std::iota(any_ids.begin(), any_ids.end(), -2);
   for (const std::string& decoded : {tokenizer.decode(ids, false), tokenizer.decode(any_ids, true)}) {
-    require(text::repair_utf8(decoded) == decoded);
+    require(data::text::repair_utf8(decoded) == decoded);
   }
 }
 
@@ -39,8 +39,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   const size_t end = std::min(input.find('\0'), size);
   try {
-    const auto tokenizer =
-        text::assemble(text::parts_from_tokenizer_json(std::string(input.substr(0, end))), {}, "");
+    const auto tokenizer = data::text::assemble(
+        data::text::parts_from_tokenizer_json(std::string(input.substr(0, end))), {}, "");
     check(*tokenizer, sample);
     check(*tokenizer, input.substr(std::min(end + 1, size)));
   } catch (const Error& error) {

@@ -13,7 +13,7 @@
 #include "kernels/kernels.h"
 #include "kernels/reference.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -104,4 +104,4 @@ TEST(Fp16, ConvertsEveryValueAndEveryTieAsLibTorchDoes) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::kernels

@@ -7,7 +7,7 @@
 #include "support/random.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 at::Tensor bytes(int64_t count) { return at::empty({count}, at::kByte); }
@@ -52,4 +52,4 @@ TEST(MemoryPool, KeepsLiveTensorsIntactThroughChurnAndTrims) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::kernels

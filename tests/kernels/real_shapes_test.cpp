@@ -7,7 +7,7 @@
 #include "kernels/tuned.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -150,4 +150,4 @@ TEST_P(RealShapes, PredictGpt2sVocabulary) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::kernels

@@ -6,7 +6,7 @@
 
 namespace braid {
 
-inline const Kernels plain;
+inline const kernels::Kernels plain;
 
 /// A copy in fp64, on the host.
 inline at::Tensor exact(const at::Tensor& x) {

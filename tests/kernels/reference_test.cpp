@@ -8,7 +8,7 @@
 
 #include "kernels/reference.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -51,4 +51,4 @@ TEST(Dropout, DropsAtItsRateAndKeepsTheMean) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::kernels

@@ -13,9 +13,9 @@
 
 namespace braid {
 
-inline const Device& tested_device() {
-  static const std::unique_ptr<Device> gpu = testing_gpu() ? open_gpu(0) : nullptr;
-  return gpu ? *gpu : cpu_device();
+inline const kernels::Device& tested_device() {
+  static const std::unique_ptr<kernels::Device> gpu = testing_gpu() ? kernels::open_gpu(0) : nullptr;
+  return gpu ? *gpu : kernels::cpu_device();
 }
 
 inline at::Tensor placed(const at::Tensor& x) { return x.to(tested_device().id()); }
@@ -32,14 +32,14 @@ class TunedKernels : public testing::TestWithParam<std::tuple<Precision, int>> {
   void TearDown() override { at::set_num_threads(1); }
 
   static Precision precision() { return std::get<0>(GetParam()); }
-  static const Kernels& tuned() { return tested_device().kernels(precision()); }
+  static const kernels::Kernels& tuned() { return tested_device().kernels(precision()); }
   static at::Tensor random(at::IntArrayRef shape) {
-    return placed(at::randn(shape).to(scalar_type(precision())));
+    return placed(at::randn(shape).to(kernels::scalar_type(precision())));
   }
 
   /// With rows as far apart as the kernels keep them, and NaN in any padding.
   static at::Tensor empty_logits(int64_t rows, int64_t classes) {
-    const auto type = at::device(tested_device().id()).dtype(scalar_type(precision()));
+    const auto type = at::device(tested_device().id()).dtype(kernels::scalar_type(precision()));
     return at::full({rows, tuned().logits_stride(classes)}, NAN, type).narrow(1, 0, classes);
   }
 

@@ -9,7 +9,7 @@
 
 #include "kernels/tuned.h"
 
-namespace braid {
+namespace braid::kernels {
 namespace {
 
 using at::Tensor;
@@ -369,4 +369,4 @@ TEST_P(TunedKernels, PassOnValuesThatAreNotNumbers) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::kernels

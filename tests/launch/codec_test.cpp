@@ -4,7 +4,7 @@
 
 #include "launch/agent/agent_config.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 AgentReport sample_report() {
@@ -49,4 +49,4 @@ TEST(Codec, DeepNestingIsRejectedWithoutOverflowingTheStack) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::launch

@@ -11,7 +11,7 @@
 #include "support/stopwatch.h"
 #include "support/version.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 sockaddr_in loopback_address(int port) {
@@ -245,4 +245,4 @@ TEST(TlsSession, RefusesAServerThatPresentsACertificateInsteadOfTheKey) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::launch

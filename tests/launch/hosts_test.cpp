@@ -3,7 +3,7 @@
 #include "launch/hosts/slurm.h"
 #include "launch/rendezvous/backend.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 using Hosts = std::vector<Host>;
@@ -85,4 +85,4 @@ TEST(EtcdUrl, HasServersAndAJobAndNeverEchoesAPassword) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::launch

@@ -13,7 +13,7 @@
 #include "support/sanitizers.h"
 #include "support/stopwatch.h"
 
-namespace braid {
+namespace braid::launch {
 namespace {
 
 constexpr int port = 9500;
@@ -304,4 +304,4 @@ INSTANTIATE_TEST_SUITE_P(Each, RendezvousTest, testing::Values("embedded", "etcd
                          [](const auto& each) { return each.param; });
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::launch

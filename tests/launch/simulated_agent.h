@@ -3,7 +3,7 @@
 #include "launch/rendezvous/rendezvous.h"
 #include "support/machine.h"
 
-namespace braid {
+namespace braid::launch {
 
 /// A real rendezvous, with one simulated worker that obeys every order immediately.
 class SimulatedAgent {
@@ -78,4 +78,4 @@ class SimulatedAgent {
   bool is_slow_ = false;
 };
 
-}  // namespace braid
+}  // namespace braid::launch

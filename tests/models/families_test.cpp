@@ -4,22 +4,22 @@
 #include "helpers.h"
 #include "runtime/autotune/profile_store.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 using Assignments = std::vector<std::string>;
 
 ModelConfig model_with(const Assignments& assignments) {
-  Settings settings;
+  config::Settings settings;
   for (const std::string& assignment : assignments) {
-    apply_assignment(settings, "model." + assignment);
+    config::apply_assignment(settings, "model." + assignment);
   }
-  return read_model({settings, "model", "job.toml"});
+  return config::read_model({settings, "model", "job.toml"});
 }
 
 bool blocks_a_resume(const std::string& preset, const std::string& change) {
-  return fixed_model_keys_differ(model_settings(model_with({"preset=" + preset})),
-                                 model_settings(model_with({"preset=" + preset, change})));
+  return config::fixed_model_keys_differ(config::model_settings(model_with({"preset=" + preset})),
+                                         config::model_settings(model_with({"preset=" + preset, change})));
 }
 
 TEST(Families, HaveHelpAndADefaultOfTheRightTypeForEachKey) {
@@ -34,13 +34,13 @@ TEST(Families, HaveHelpAndADefaultOfTheRightTypeForEachKey) {
 
 TEST(Families, SaveTheirOwnKeysOnlyWhereTheyDifferFromTheDefault) {
   const auto settings =
-      model_settings(model_with({"preset=t5-small", "max_distance=99", "position_buckets=32"}));
+      config::model_settings(model_with({"preset=t5-small", "max_distance=99", "position_buckets=32"}));
   EXPECT_EQ(settings.at("model.max_distance"), "99");
   EXPECT_FALSE(settings.contains("model.position_buckets"));
 }
 
 TEST(Families, KeepOnlyTheKeysOfAnotherFamilysPresetThatTheyTake) {
-  EXPECT_EQ(model_settings(model_with({"preset=llama-3-8b", "family=qwen2"})).at("model.rope_theta"),
+  EXPECT_EQ(config::model_settings(model_with({"preset=llama-3-8b", "family=qwen2"})).at("model.rope_theta"),
             "500000");
   EXPECT_EQ(model_with({"preset=llama-3-8b", "family=GPT-Neo"}).kv_heads, 0);
 }
@@ -56,10 +56,10 @@ TEST(Families, SayWhichKeysAResumeMayChange) {
 
 TEST(Families, SayWhichKeysAProfileDependsOn) {
   const ModelConfig model = model_with({"preset=llama-3-8b", "layers=3", "rope_factor=2", "dropout=0.3"});
-  EXPECT_EQ(profile_subject(model, Precision::bf16),
+  EXPECT_EQ(runtime::profile_subject(model, Precision::bf16),
             "llama in bf16 with some dropout, heads 32, hidden 4096, kv_heads 8, mlp 14336, sequence 8192, "
             "vocab 128256");
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::models

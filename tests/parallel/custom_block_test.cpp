@@ -6,7 +6,7 @@
 #include "helpers.h"
 #include "parallel/nn/layer_support.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -67,7 +67,7 @@ TEST_F(CustomBlock, IsNeverGivenAnIdThatItsTableLacks) {
     }
   } const data;
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"has 5", "\"ids\"", "0 to 4"},
-                         [&] { load_sample({&data}, model_.spec()); }));
+                         [&] { data::load_sample({&data}, model_.spec()); }));
 }
 
 TEST_F(CustomBlock, MayNotReuseADropout) {
@@ -124,7 +124,7 @@ class NormedMlp {
   }
 
  private:
-  Mlp mlp_;
+  TransformerMlp mlp_;
   Norm norm_;
 };
 
@@ -143,4 +143,4 @@ TEST_F(CustomBlock, MayBeATransformerLayerWithAnotherMlp) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::parallel

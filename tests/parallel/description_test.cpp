@@ -12,7 +12,7 @@
 #include "parallel/nn/sequence_parallel.h"
 #include "planner/cost/memory.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -41,19 +41,19 @@ class RecordingGroup final : public Communicator {
   std::vector<Collective> seen_;
 };
 
-class CountingKernels final : public Kernels {
+class CountingKernels final : public kernels::Kernels {
  public:
   void matmul(const Tensor& out, const Tensor& a, const Tensor& b,
-              const MatmulOptions& options) const override {
+              const kernels::MatmulOptions& options) const override {
     flops += 2 * out.numel() * a.size(1);
-    Kernels::matmul(out, a, b, options);
+    kernels::Kernels::matmul(out, a, b, options);
   }
 
   // Two products, over the scores that the causal mask leaves.
-  Attention attention(const Tensor& qkv, const AttentionOptions& options) const override {
+  kernels::Attention attention(const Tensor& qkv, const kernels::AttentionOptions& options) const override {
     flops += qkv.size(0) * options.heads * (qkv.size(1) * options.keys(qkv) / (options.causal ? 2 : 1)) *
              options.head_size * 2 * 2;
-    return Kernels::attention(qkv, options);
+    return kernels::Kernels::attention(qkv, options);
   }
 
   mutable int64_t flops = 0;
@@ -69,13 +69,14 @@ struct Observed {
   int64_t deferred_bytes = 0;
 };
 
-Observed run_block(const Model& model, int block, BlockShape shape, const Kernels& kernels, Until until) {
+Observed run_block(const Model& model, int block, BlockShape shape, const kernels::Kernels& kernels,
+                   Until until) {
   const ModelSpec& spec = model.spec();
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
     const int64_t size = bucket_elements(spec, bucket, shape.tensor);
-    parameters.buffers(bucket) = {at::full({size}, 0.01, scalar_type(spec.precision)),
-                                  at::zeros({size}, scalar_type(master_of(spec.precision)))};
+    parameters.buffers(bucket) = {at::full({size}, 0.01, kernels::scalar_type(spec.precision)),
+                                  at::zeros({size}, kernels::scalar_type(master_of(spec.precision)))};
   }
   RecordingGroup group;
   const Values fields = model.blank_fields(shape.samples, at::kCPU);
@@ -91,16 +92,16 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   Values constants;
   context.constants = &constants;
 
-  int64_t before = memory_pool::usage().used_bytes;
-  memory_pool::reset_peak();
+  int64_t before = kernels::memory_pool::usage().used_bytes;
+  kernels::memory_pool::reset_peak();
   Values values;
   for (const auto& [name, sizes] : spec.live_values(block)) {
-    values[name] = at::full(batched(shape.samples, sizes), 1, scalar_type(spec.precision));
+    values[name] = at::full(batched(shape.samples, sizes), 1, kernels::scalar_type(spec.precision));
   }
   if (shape.activation_memory.sequence_parallel && spec.blocks[block].divides_positions) {
     context.divided_positions = values.at(stream_value).size(1);
     values[stream_value] = own_positions(values[stream_value], shape.tensor);
-    memory_pool::reset_peak();
+    kernels::memory_pool::reset_peak();
   }
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
   Observed observed{.forward_collectives = group.take()};
@@ -109,7 +110,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
   for (const auto& [name, constant] : constants) {
     before += static_cast<int64_t>(constant.nbytes());
   }
-  observed.saved_bytes = memory_pool::usage().used_bytes - before;
+  observed.saved_bytes = kernels::memory_pool::usage().used_bytes - before;
   for (const ValueSpec& output : spec.blocks[block].outputs) {
     observed.saved_bytes -= static_cast<int64_t>(values.at(output.name).nbytes());
   }
@@ -123,11 +124,11 @@ Observed run_block(const Model& model, int block, BlockShape shape, const Kernel
     } else {
       const DeferredWeightGradients::Tasks work = deferred.collect(pass);
       values.clear();
-      observed.deferred_bytes = memory_pool::usage().used_bytes - before;
+      observed.deferred_bytes = kernels::memory_pool::usage().used_bytes - before;
     }
   }
   observed.backward_collectives = group.take();
-  observed.peak_bytes = memory_pool::usage().peak_used_bytes - before;
+  observed.peak_bytes = kernels::memory_pool::usage().peak_used_bytes - before;
   return observed;
 }
 
@@ -153,7 +154,7 @@ class Gate final : public PlainBlock {
   RowLinear down_;
 };
 
-ModelConfig config_to_describe(const std::string& family) {
+models::ModelConfig config_to_describe(const std::string& family) {
   if (family == "basic") {
     return wideresnet_model(10, 2, {.dropout = 0.1, .classes = 10, .norm_group = 4});
   }
@@ -177,7 +178,7 @@ void for_each_block(std::initializer_list<const char*> families, std::initialize
                     const Check& check) {
   for (const char* family : families) {
     for (const Precision precision : precisions) {
-      const auto model = build_model(config_to_describe(family), precision);
+      const auto model = models::build_model(config_to_describe(family), precision);
       for (int block = 0; block < model->spec().block_count(); ++block) {
         for (const BlockShape shape :
              {BlockShape{8, {0, 1}}, BlockShape{7, {2, 3}}, BlockShape{3, {1, 3}, {true, true}}}) {
@@ -198,7 +199,7 @@ void expect_matches_the_run(const Model& model, int block, BlockShape shape,
   constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
   EXPECT_NEAR(actual.saved_bytes, predicted.saved_bytes, a_few_numbers_a_token);
   // Matrix products take a bounded working space, which the planner counts once for the whole rank.
-  const int64_t product_space = model.spec().precision == Precision::fp64 ? 0 : allocator_slack(0);
+  const int64_t product_space = model.spec().precision == Precision::fp64 ? 0 : planner::allocator_slack(0);
   EXPECT_LE(actual.peak_bytes, predicted.saved_bytes + predicted.scratch_bytes + product_space);
 }
 
@@ -216,9 +217,9 @@ TEST(Description, CountsWhatDeferredWeightGradientsKeep) {
 }
 
 TEST(Description, ShrinksWithSequenceParallelismAndSelectiveRecompute) {
-  ModelConfig config = config_to_describe("gpt2");
+  models::ModelConfig config = config_to_describe("gpt2");
   config.heads = config.kv_heads = 4;
-  const auto model = build_model(config, Precision::fp32);
+  const auto model = models::build_model(config, Precision::fp32);
   const auto rows_saved = [&](ActivationMemoryOptions activation_memory) {
     return static_cast<double>(model->spec().describe(1, {1, {0, 4}, activation_memory}).saved_bytes) /
            (128 * 160 * 4);
@@ -230,9 +231,9 @@ TEST(Description, ShrinksWithSequenceParallelismAndSelectiveRecompute) {
 }
 
 TEST(Description, OfAChunkedLossNeverHoldsAllTheLogits) {
-  ModelConfig config = config_to_describe("gpt2");
+  models::ModelConfig config = config_to_describe("gpt2");
   config.vocab = 16384;
-  const auto model = build_model(config, Precision::fp32);
+  const auto model = models::build_model(config, Precision::fp32);
   const int head = model->spec().block_count() - 1;
   const BlockShape shape{12, {}, {.selective_recompute = true}};
   const int64_t logits = 12 * config.sequence * config.vocab * 4;
@@ -272,4 +273,4 @@ TEST(Description, CountsTheArithmeticOfTheRealRun) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::parallel

@@ -7,7 +7,7 @@
 #include "helpers.h"
 #include "parallel/comm/agreement.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 TEST(InProcess, AFailureWakesTheOtherRanksAndIsTheCauseReported) {
@@ -65,4 +65,4 @@ TEST(InProcess, ATransferAdvancesWhileItsRankIsBusy) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::parallel

@@ -3,15 +3,15 @@
 #include "models/families.h"
 #include "parallel/nn/model.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 TEST(Layout, EveryElementHasExactlyOneOwner) {
   for (const char* family : {"gpt2", "llama"}) {
-    const auto model = build_model(awkward_model(family), Precision::fp32);
+    const auto model = models::build_model(awkward_model(family), Precision::fp32);
     const ModelSpec& spec = model->spec();
     for (int seed = 0; seed < 60; ++seed) {
-      const Layout layout(spec, random_plan(spec, 1 + seed % 12, 11, RandomKey(seed)));
+      const Layout layout(spec, cli::random_plan(spec, 1 + seed % 12, 11, RandomKey(seed)));
       std::vector<std::vector<int>> owners;
       owners.reserve(spec.parameters.size());
       for (const ParameterSpec& parameter : spec.parameters) {
@@ -39,7 +39,7 @@ TEST(Layout, EveryElementHasExactlyOneOwner) {
 // Replicas sum an element in an order that depends on where it lies, so otherwise its copies would drift
 // apart.
 TEST(Layout, AnUnsplitParameterLiesInTheSamePlaceOnEveryTensorRank) {
-  const auto model = build_model(awkward_model("gpt2"), Precision::fp32);
+  const auto model = models::build_model(awkward_model("gpt2"), Precision::fp32);
   const Layout layout(model->spec(), {.data = 3, .tensor = 3, .stage_blocks = {7}});
   const auto places = [&](int rank, int bucket) {
     const BucketLayout mine = layout.bucket(rank, bucket);
@@ -57,8 +57,8 @@ TEST(Layout, AnUnsplitParameterLiesInTheSamePlaceOnEveryTensorRank) {
 }
 
 TEST(Layout, ATiedWeightIsOneParameterOnTwoStages) {
-  const auto tied = build_model(awkward_model("gpt2", true), Precision::fp32);
-  const auto untied = build_model(awkward_model("gpt2", false), Precision::fp32);
+  const auto tied = models::build_model(awkward_model("gpt2", true), Precision::fp32);
+  const auto untied = models::build_model(awkward_model("gpt2", false), Precision::fp32);
   EXPECT_EQ(untied->spec().parameter_count() - tied->spec().parameter_count(), 53 * 21);
   const Layout layout(tied->spec(), {.pipeline = 3, .stage_blocks = {2, 3, 2}});
   EXPECT_EQ(layout.stages_of(0), (std::vector{0, 2}));
@@ -145,4 +145,4 @@ TEST(ModelSpec, AValueStaysLiveUntilItsLastReader) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::parallel

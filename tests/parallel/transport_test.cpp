@@ -9,7 +9,7 @@
 #include "ranks/ranks.h"
 #include "runtime/engine/placement.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -19,7 +19,7 @@ thread_local at::Device device = at::kCPU;
 // The group and the device are the ones that a job would have.
 void on_devices(int ranks, const std::function<void(Communicator&)>& body) {
   on_ranks(ranks, [&](Communicator& host) {
-    const Placement placement = place_ranks(device_choice(), host);
+    const runtime::Placement placement = runtime::place_ranks(device_choice(), host);
     device = placement.device->id();
     body(*placement.world);
   });
@@ -165,4 +165,4 @@ TEST(Agreement, OneRanksErrorIsThrownOnAll) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::parallel

@@ -8,7 +8,7 @@
 #include "models/families.h"
 #include "parallel/nn/model.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 void set_options(Plan& plan, RandomKey key) {
@@ -23,7 +23,7 @@ void set_options(Plan& plan, RandomKey key) {
 }
 
 TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
-  const auto model = build_model(
+  const auto model = models::build_model(
       {.family = "gpt2", .layers = 13, .hidden = 17, .heads = 17, .kv_heads = 17, .vocab = 53, .sequence = 5},
       Precision::bf16);
   const ModelSpec& spec = model->spec();
@@ -31,7 +31,7 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
   const int stride = is_long_run() ? 1 : 3;
   int index = 0;
   for (int ranks = 1; ranks <= 64; ++ranks) {
-    for (Plan plan : possible_degrees(spec, {}, ranks)) {
+    for (Plan plan : planner::possible_degrees(spec, {}, ranks)) {
       for (plan.zero = 0; plan.zero <= 3; ++plan.zero, ++index) {
         if (index % stride != 0) {
           continue;
@@ -59,7 +59,7 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
 }
 
 TEST(Verifier, PassesEachScheduleWithAnyNumberOfMicroBatches) {
-  const auto model = build_model(awkward_model("gpt2"), Precision::fp32);
+  const auto model = models::build_model(awkward_model("gpt2"), Precision::fp32);
   for (int stages = 2; stages <= 7; ++stages) {
     for (int rounds = 1; rounds <= 4; ++rounds) {
       const Layout layout(model->spec(),
@@ -89,7 +89,7 @@ class BrokenProgram : public testing::Test {
   }
 
   static constexpr int64_t batch = 10;
-  std::unique_ptr<Model> model_ = build_model(awkward_model("gpt2"), Precision::fp32);
+  std::unique_ptr<Model> model_ = models::build_model(awkward_model("gpt2"), Precision::fp32);
   Layout layout_{
       model_->spec(),
       {.data = 2, .tensor = 2, .pipeline = 3, .zero = 3, .recompute = 0.5, .stage_blocks = {3, 2, 2}}};
@@ -176,7 +176,7 @@ TEST_F(BrokenProgram, MayNotFreeAGradientInFlight) {
 }
 
 TEST(Program, OverlapsGathersAndReductionsWithCompute) {
-  const auto model = build_model(awkward_model("gpt2", false), Precision::fp32);
+  const auto model = models::build_model(awkward_model("gpt2", false), Precision::fp32);
   const Layout layout(model->spec(), {.data = 2, .zero = 3, .stage_blocks = {7}});
   const Program program = compile(layout, 2, Purpose::train);
   const std::vector<Action>& actions = program.stages[0].actions;
@@ -193,7 +193,7 @@ TEST(Program, OverlapsGathersAndReductionsWithCompute) {
 }
 
 TEST(Program, KeepsOneMicroBatchInFlightForEachRemainingStage) {
-  const auto model = build_model(awkward_model("gpt2"), Precision::fp32);
+  const auto model = models::build_model(awkward_model("gpt2"), Precision::fp32);
   const Layout layout(model->spec(), {.pipeline = 4, .stage_blocks = {2, 2, 2, 1}});
   const Program program = compile(layout, 9, Purpose::train);
   for (int stage = 0; stage < 4; ++stage) {
@@ -208,4 +208,4 @@ TEST(Program, KeepsOneMicroBatchInFlightForEachRemainingStage) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::parallel

@@ -10,10 +10,10 @@
 #include "planner/search/cuts.h"
 #include "planner/step_time_monitor.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
-Plan best(const Planner& planner) { return planner.candidates(1).front().plan; }
+parallel::Plan best(const Planner& planner) { return planner.candidates(1).front().plan; }
 
 TEST(DeviceCatalog, KnowsEachCardByItsDriversName) {
   for (const auto& [driver, entry] : {std::pair("NVIDIA H100 80GB HBM3", "H100"),
@@ -53,19 +53,19 @@ TEST_F(Planning, ReplicasAndStagesGetWorkInProportionToTheirSpeed) {
   set_batch(30);
   const Profile uneven = ideal(2).with_slowdowns({1, 2});
   EXPECT_EQ(best({workload_, uneven, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
-  const Plan staged = best({workload_, ideal(2).with_slowdowns({1, 3}), {.pipeline = 2}});
+  const parallel::Plan staged = best({workload_, ideal(2).with_slowdowns({1, 3}), {.pipeline = 2}});
   EXPECT_EQ(staged.stage_blocks.at(staged.place_of(1).stage), 2 + 1);
 }
 
 TEST_F(Planning, ASnapshotIsARanksShareOfTheStateAndWinsOnlyNearTies) {
-  const Plan fast = even({.data = 2, .zero = 0, .micro_batch = 1});
+  const parallel::Plan fast = even({.data = 2, .zero = 0, .micro_batch = 1});
   const int64_t share = spec().parameter_count() * 3 * 4 / 2;
   EXPECT_NEAR(largest_snapshot(workload_, fast), share, 1e4);
   const Planner planner(workload_, ideal(2), {.memory_limit = memory(fast).total() + share / 2});
   EXPECT_FALSE(with_snapshot(planner, planner.price(fast)).fits());
 
-  const Plan as_fast = even({.data = 2, .zero = 3, .micro_batch = 1});
-  const Plan slower = even({.data = 2, .zero = 3, .micro_batch = 1, .recompute = 1});
+  const parallel::Plan as_fast = even({.data = 2, .zero = 3, .micro_batch = 1});
+  const parallel::Plan slower = even({.data = 2, .zero = 3, .micro_batch = 1, .recompute = 1});
   for (const auto& [rival, winner] : {std::pair(as_fast, as_fast), {slower, fast}}) {
     std::vector candidates{planner.price(fast), planner.price(rival)};
     prefer_plan_with_snapshot(planner, candidates);
@@ -90,18 +90,19 @@ TEST_F(Planning, EveryCandidateKeepsTheConstraintsFitsAndVerifies) {
     EXPECT_EQ(candidate.plan.ranks(), 6);
     EXPECT_EQ(candidate.plan.zero, 2);
     EXPECT_LE(candidate.memory.total(), 700 * mebibyte);
-    const Layout layout(spec(), candidate.plan);
-    EXPECT_NO_THROW(
-        verify_program(layout, compile(layout, candidate.plan.micro_batch_count(32), Purpose::train), 32));
+    const parallel::Layout layout(spec(), candidate.plan);
+    EXPECT_NO_THROW(parallel::verify_program(
+        layout, parallel::compile(layout, candidate.plan.micro_batch_count(32), parallel::Purpose::train),
+        32));
   }
 }
 
 TEST_F(Planning, PinningEveryKeyLeavesOnePlanWithEvenCuts) {
-  const PlanConstraints constraints{
+  const parallel::PlanConstraints constraints{
       .data = 1, .tensor = 1, .pipeline = 3, .zero = 0, .micro_batch = 2, .recompute = 0};
   const auto candidates = Planner(workload_, ideal(3).with_slowdowns({9, 1, 1}), constraints).candidates(5);
   ASSERT_EQ(candidates.size(), 1);
-  EXPECT_EQ(candidates[0].plan, (Plan{.pipeline = 3, .micro_batch = 2, .stage_blocks = {4, 3, 3}}));
+  EXPECT_EQ(candidates[0].plan, (parallel::Plan{.pipeline = 3, .micro_batch = 2, .stage_blocks = {4, 3, 3}}));
 }
 
 TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
@@ -109,9 +110,9 @@ TEST_F(Planning, ARunIdlesARankOnlyIfNoPlanOnAllOfThemFits) {
   EXPECT_EQ(best({workload_, eleven, {}}).ranks(), 11);
   EXPECT_EQ(best({workload_, eleven, {}, Planner::Mode::advise}).ranks(), 1);
   // Eleven ranks can only be replicas, each with the whole state under ZeRO-0.
-  const Plan on_ten = best({workload_, eleven, {.zero = 0, .memory_limit = gibibyte}});
+  const parallel::Plan on_ten = best({workload_, eleven, {.zero = 0, .memory_limit = gibibyte}});
   EXPECT_EQ(on_ten.ranks(), 10);
-  EXPECT_EQ(best({workload_, eleven, PlanConstraints::exactly(on_ten)}), on_ten);
+  EXPECT_EQ(best({workload_, eleven, parallel::PlanConstraints::exactly(on_ten)}), on_ten);
 }
 
 TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
@@ -136,7 +137,9 @@ TEST_F(Planning, TheStartLeavesRoomAndASwitchMustSaveMoreThanItCosts) {
   const Planner limited(workload_, ideal(4, {0, 1e7}), {.memory_limit = gibibyte});
   EXPECT_LE(safe_start(limited).memory.total(), 3 * gibibyte / 4);
 
-  const auto taking = [&](const Plan& plan, double seconds) { return Candidate{even(plan), {{seconds}}}; };
+  const auto taking = [&](const parallel::Plan& plan, double seconds) {
+    return Candidate{even(plan), {{seconds}}};
+  };
   EXPECT_TRUE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
   EXPECT_FALSE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
   EXPECT_FALSE(
@@ -144,7 +147,7 @@ TEST_F(Planning, TheStartLeavesRoomAndASwitchMustSaveMoreThanItCosts) {
 }
 
 TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
-  const Plan from{.pipeline = 2, .stage_blocks = {5, 5}};
+  const parallel::Plan from{.pipeline = 2, .stage_blocks = {5, 5}};
   const Candidate to{even({.tensor = 2})};
   const int64_t peak = switch_memory(workload_, ideal(2), from, to.plan).total();
   EXPECT_TRUE(first_reachable({workload_, ideal(2), {.memory_limit = peak}}, from, {to}));
@@ -152,7 +155,7 @@ TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
 }
 
 TEST_F(Planning, AMeasuredStepCorrectsWhatItDependsOn) {
-  const Plan plan = even({.data = 2});
+  const parallel::Plan plan = even({.data = 2});
   for (const double rate : {1e3, 1e30}) {
     Profile profile = ideal(2, {0, rate});
     const double real = 1.5 * seconds(plan, profile);
@@ -169,22 +172,22 @@ TEST_F(Planning, WhenNothingFitsItSaysWhatIsShortAndWhatWouldHelp) {
 }
 
 TEST_F(Planning, DegreesThatFitOnlyWithTheLossInPartsAreSearched) {
-  const auto large_vocabulary = spec_for({.family = "llama",
-                                          .layers = 2,
-                                          .hidden = 64,
-                                          .heads = 2,
-                                          .kv_heads = 2,
-                                          .vocab = 50000,
-                                          .sequence = 4096},
-                                         Precision::fp32, Hardware::cpu);
+  const auto large_vocabulary = cli::spec_for({.family = "llama",
+                                               .layers = 2,
+                                               .hidden = 64,
+                                               .heads = 2,
+                                               .kv_heads = 2,
+                                               .vocab = 50000,
+                                               .sequence = 4096},
+                                              Precision::fp32, cli::Hardware::cpu);
   const Workload workload(*large_vocabulary, 2, 2);
-  const PlanConstraints constraints{.memory_limit = 480 * mebibyte, .selective_recompute = true};
+  const parallel::PlanConstraints constraints{.memory_limit = 480 * mebibyte, .selective_recompute = true};
   const std::vector<Candidate> candidates = Planner(workload, ideal(2), constraints).candidates(10);
   EXPECT_TRUE(std::ranges::any_of(candidates, [](const Candidate& each) { return each.plan.data == 2; }));
 }
 
 TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
-  const auto refused = [&](const PlanConstraints& constraints, int ranks,
+  const auto refused = [&](const parallel::PlanConstraints& constraints, int ranks,
                            std::initializer_list<std::string> words) {
     return fails_with(ExitStatus::bad_input, words, [&] { Planner(workload_, ideal(ranks), constraints); });
   };
@@ -204,7 +207,7 @@ TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
 
 TEST_F(Planning, APlanThatProvedSlowerIsRolledBackAndNotChosenAgain) {
   const Planner planner(workload_, ideal(1), {.micro_batch = 1});
-  const Plan wasteful = even({.recompute = 1});
+  const parallel::Plan wasteful = even({.recompute = 1});
   PlanPolicy policy(/*wants_snapshot=*/false, std::nullopt);
   policy.record_run(wasteful);
   EXPECT_FALSE(policy.can_roll_back());
@@ -243,42 +246,45 @@ TEST(Cuts, BalanceTheSlowestStage) {
 }
 
 TEST(PlanConstraints, ASwitchInheritsAllButTheDegreesThatItReplaces) {
-  const PlanConstraints earlier{.data = 2, .tensor = 2, .zero = 1, .micro_batch = 3};
-  const PlanConstraints new_degrees = PlanConstraints{.pipeline = 4}.over(earlier);
+  const parallel::PlanConstraints earlier{.data = 2, .tensor = 2, .zero = 1, .micro_batch = 3};
+  const parallel::PlanConstraints new_degrees = parallel::PlanConstraints{.pipeline = 4}.over(earlier);
   EXPECT_FALSE(new_degrees.data);
   EXPECT_EQ(new_degrees.micro_batch, 3);
-  const PlanConstraints new_zero = PlanConstraints{.zero = 3}.over(earlier);
+  const parallel::PlanConstraints new_zero = parallel::PlanConstraints{.zero = 3}.over(earlier);
   EXPECT_EQ(new_zero.tensor, 2);
   EXPECT_EQ(new_zero.zero, 3);
 }
 
 TEST(PlanConstraints, ASwitchInheritsNothingThatContradictsIt) {
-  const PlanConstraints earlier{
-      .recompute = 0.5, .stage_recompute = {{4, 0}}, .schedule = Schedule::interleaved, .virtual_stages = 3};
-  EXPECT_EQ(PlanConstraints{.zero = 1}.over(earlier).virtual_stages, 3);
-  EXPECT_FALSE(PlanConstraints{.schedule = Schedule::zero_bubble}.over(earlier).virtual_stages);
-  EXPECT_FALSE(PlanConstraints{.recompute = 1}.over(earlier).stage_recompute);
-  EXPECT_FALSE((PlanConstraints{.stage_recompute = {{1, 1}}}.over(earlier).recompute));
+  const parallel::PlanConstraints earlier{.recompute = 0.5,
+                                          .stage_recompute = {{4, 0}},
+                                          .schedule = parallel::Schedule::interleaved,
+                                          .virtual_stages = 3};
+  EXPECT_EQ(parallel::PlanConstraints{.zero = 1}.over(earlier).virtual_stages, 3);
+  EXPECT_FALSE(
+      parallel::PlanConstraints{.schedule = parallel::Schedule::zero_bubble}.over(earlier).virtual_stages);
+  EXPECT_FALSE(parallel::PlanConstraints{.recompute = 1}.over(earlier).stage_recompute);
+  EXPECT_FALSE((parallel::PlanConstraints{.stage_recompute = {{1, 1}}}.over(earlier).recompute));
 }
 
 TEST(PlanFields, KeepTheirStoredJsonAndTheirSummary) {
-  const Plan plan{.data = 4,
-                  .tensor = 2,
-                  .pipeline = 2,
-                  .zero = 1,
-                  .micro_batch = 3,
-                  .recompute = 0.5,
-                  .stage_blocks = {6, 4},
-                  .stage_recompute = {4, 0},
-                  .replica_batches = {9, 8, 8, 7},
-                  .placement = RankPlacement::pipeline_first,
-                  .rank_order = {{8, 16}, {0, 8}},
-                  .offload = true,
-                  .schedule = Schedule::interleaved,
-                  .virtual_stages = 2,
-                  .zero_group = 2,
-                  .sequence_parallel = true,
-                  .selective_recompute = true};
+  const parallel::Plan plan{.data = 4,
+                            .tensor = 2,
+                            .pipeline = 2,
+                            .zero = 1,
+                            .micro_batch = 3,
+                            .recompute = 0.5,
+                            .stage_blocks = {6, 4},
+                            .stage_recompute = {4, 0},
+                            .replica_batches = {9, 8, 8, 7},
+                            .placement = parallel::RankPlacement::pipeline_first,
+                            .rank_order = {{8, 16}, {0, 8}},
+                            .offload = true,
+                            .schedule = parallel::Schedule::interleaved,
+                            .virtual_stages = 2,
+                            .zero_group = 2,
+                            .sequence_parallel = true,
+                            .selective_recompute = true};
   EXPECT_EQ(to_json(plan).dump(),
             R"({"data":4,"tensor":2,"pipeline":2,"zero":1,"micro_batch":3,"recompute":0.5,)"
             R"("schedule":"interleaved","stage_blocks":[6,4],"stage_recompute":[4,0],)"
@@ -286,7 +292,7 @@ TEST(PlanFields, KeepTheirStoredJsonAndTheirSummary) {
             R"("offload":true,"virtual_stages":2,"zero_group":2,"sequence_parallel":true,)"
             R"("selective_recompute":true})");
   EXPECT_EQ(plan_from(to_json(plan), {}), plan);
-  EXPECT_EQ(to_json(Plan{.stage_blocks = {10}}).dump(),
+  EXPECT_EQ(to_json(parallel::Plan{.stage_blocks = {10}}).dump(),
             R"({"data":1,"tensor":1,"pipeline":1,"zero":0,"micro_batch":1,"recompute":0.0,)"
             R"("schedule":"1f1b","stage_blocks":[10]})");
   EXPECT_EQ(
@@ -338,7 +344,7 @@ TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {
   Profile profile = ideal(1);
   DeviceProfile& gpu = profile.devices.front();
   gpu.spare_host_bytes = 10 * gibibyte;
-  const auto best = [&](PlanConstraints constraints = {}) {
+  const auto best = [&](parallel::PlanConstraints constraints = {}) {
     constraints.selective_recompute = false;  // Which costs nothing on these ideal devices.
     return Planner(workload_, profile, constraints).candidates(1).front();
   };
@@ -366,4 +372,4 @@ TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::planner

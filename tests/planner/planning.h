@@ -6,22 +6,22 @@
 #include "planner/planner.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::planner {
 
 class Planning : public testing::Test {
  protected:
   const ModelSpec& spec() const { return *spec_; }
   void set_batch(int64_t batch) { workload_ = {spec(), batch, 2}; }
 
-  Plan even(Plan plan) const {
-    plan.stage_blocks = even_stage_blocks(spec(), plan.pipeline);
+  parallel::Plan even(parallel::Plan plan) const {
+    plan.stage_blocks = parallel::even_stage_blocks(spec(), plan.pipeline);
     return plan;
   }
 
-  MemoryUse memory(const Plan& plan) const {
+  MemoryUse memory(const parallel::Plan& plan) const {
     return price(workload_, ideal(plan.ranks()), even(plan)).memory;
   }
-  double seconds(const Plan& plan, const Profile& profile) const {
+  double seconds(const parallel::Plan& plan, const Profile& profile) const {
     return price(workload_, profile, even(plan)).seconds();
   }
 
@@ -45,15 +45,15 @@ class Planning : public testing::Test {
     return profile;
   }
 
-  std::shared_ptr<const ModelSpec> spec_ = spec_for({.family = "llama",
-                                                     .layers = 8,
-                                                     .hidden = 1024,
-                                                     .heads = 8,
-                                                     .kv_heads = 4,
-                                                     .vocab = 1000,
-                                                     .sequence = 512},
-                                                    Precision::fp32, Hardware::cpu);
+  std::shared_ptr<const ModelSpec> spec_ = cli::spec_for({.family = "llama",
+                                                          .layers = 8,
+                                                          .hidden = 1024,
+                                                          .heads = 8,
+                                                          .kv_heads = 4,
+                                                          .vocab = 1000,
+                                                          .sequence = 512},
+                                                         Precision::fp32, cli::Hardware::cpu);
   Workload workload_{*spec_, 32, 2};
 };
 
-}  // namespace braid
+}  // namespace braid::planner

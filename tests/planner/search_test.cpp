@@ -11,7 +11,7 @@
 #include "support/random.h"
 #include "support/sanitizers.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 struct Case {
@@ -33,14 +33,14 @@ struct Case {
 
   std::shared_ptr<const ModelSpec> random_spec(int64_t layers) const {
     const int64_t heads = pick("heads", 16);
-    return spec_for({.family = pick("family", 2) == 1 ? "gpt2" : "llama",
-                     .layers = pick("layers", layers),
-                     .hidden = heads * (int64_t{32} << pick("width", 4)),
-                     .heads = heads,
-                     .kv_heads = heads,
-                     .vocab = pick("vocab", 60000),
-                     .sequence = int64_t{128} << pick("sequence", 6)},
-                    pick("precision", 3) == 1 ? Precision::fp32 : Precision::bf16, Hardware::gpu);
+    return cli::spec_for({.family = pick("family", 2) == 1 ? "gpt2" : "llama",
+                          .layers = pick("layers", layers),
+                          .hidden = heads * (int64_t{32} << pick("width", 4)),
+                          .heads = heads,
+                          .kv_heads = heads,
+                          .vocab = pick("vocab", 60000),
+                          .sequence = int64_t{128} << pick("sequence", 6)},
+                         pick("precision", 3) == 1 ? Precision::fp32 : Precision::bf16, cli::Hardware::gpu);
   }
 
   RandomKey key;
@@ -50,7 +50,7 @@ struct Case {
 };
 
 // Tries every count of recomputed layers in each stage from `counts.size()` on.
-void try_recompute(const Planner& planner, Plan& plan, std::vector<int> counts, double& best) {
+void try_recompute(const Planner& planner, parallel::Plan& plan, std::vector<int> counts, double& best) {
   if (std::ssize(counts) == plan.pipeline) {
     plan.recompute_by_stage(counts);
     const Candidate candidate = planner.price(plan);
@@ -59,8 +59,8 @@ void try_recompute(const Planner& planner, Plan& plan, std::vector<int> counts, 
     }
     return;
   }
-  const Range layers =
-      layers_among(plan.blocks_of(static_cast<int>(counts.size())), planner.workload().spec().block_count());
+  const Range layers = parallel::layers_among(plan.blocks_of(static_cast<int>(counts.size())),
+                                              planner.workload().spec().block_count());
   for (counts.push_back(0); counts.back() <= layers.size(); ++counts.back()) {
     try_recompute(planner, plan, counts, best);
   }
@@ -70,10 +70,10 @@ double brute_force(const Planner& planner) {
   const ModelSpec& spec = planner.workload().spec();
   double best = std::numeric_limits<double>::infinity();
   for (int ranks = 1; ranks <= planner.profile().rank_count(); ++ranks) {
-    for (Plan plan : possible_degrees(spec, {}, ranks)) {
+    for (parallel::Plan plan : possible_degrees(spec, {}, ranks)) {
       for (int64_t choice = 0; choice < 8 * ceil_div(planner.workload().batch(), plan.data); ++choice) {
         plan.zero = static_cast<int>(choice % 4);
-        plan.placement = static_cast<RankPlacement>(choice / 4 % 2);
+        plan.placement = static_cast<parallel::RankPlacement>(choice / 4 % 2);
         plan.micro_batch = 1 + choice / 8;
         if (plan.data == 1 && choice % 8 > 0) {
           continue;
@@ -93,11 +93,11 @@ TEST(Search, EqualsBruteForceInSmallCases) {
   for (int seed = 0; seed < 120; ++seed) {
     const Case small(seed, 5, 12, 3, 2, 1);
     // Half the cases have a limit that their fastest plan passes.
-    PlanConstraints constraints{.memory_limit = 1000 * gibibyte,
-                                .schedule = Schedule::one_f_one_b,
-                                .zero_group = 0,
-                                .sequence_parallel = false,
-                                .selective_recompute = false};
+    parallel::PlanConstraints constraints{.memory_limit = 1000 * gibibyte,
+                                          .schedule = parallel::Schedule::one_f_one_b,
+                                          .zero_group = 0,
+                                          .sequence_parallel = false,
+                                          .selective_recompute = false};
     const MemoryUse use = Planner(small.workload, small.profile, constraints, Planner::Mode::advise)
                               .candidates(1)
                               .front()
@@ -128,7 +128,7 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
   for (int seed = 0; seed < cases; ++seed) {
     SCOPED_TRACE(seed);
     const Case any(seed, 60, 300, 5, 8, 4);
-    const PlanConstraints limit{
+    const parallel::PlanConstraints limit{
         .memory_limit = seed % 3 == 0 ? std::optional(any.pick("limit", 6000) * mebibyte) : std::nullopt};
     const Planner planner(any.workload, any.profile, limit,
                           seed % 2 == 0 ? Planner::Mode::run : Planner::Mode::advise);
@@ -141,7 +141,8 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
     ++planned;
     const Candidate& best = found.front();
     EXPECT_TRUE(best.fits() && best.seconds() > 0 && std::isfinite(best.seconds()));
-    PlanConstraints constraints = PlanConstraints::exactly(plan_from(to_json(best.plan), {}));
+    parallel::PlanConstraints constraints =
+        parallel::PlanConstraints::exactly(plan_from(to_json(best.plan), {}));
     constraints.memory_limit = limit.memory_limit;
     const Candidate again =
         Planner(any.workload, any.profile, constraints, Planner::Mode::advise).candidates(1).front();
@@ -160,4 +161,4 @@ TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::planner

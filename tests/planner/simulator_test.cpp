@@ -1,6 +1,6 @@
 #include "planner/planning.h"
 
-namespace braid {
+namespace braid::planner {
 namespace {
 
 TEST_F(Planning, APipelineTakesItsWorkPlusItsBubble) {
@@ -15,18 +15,20 @@ TEST_F(Planning, APipelineTakesItsWorkPlusItsBubble) {
 TEST_F(Planning, InterleavingDividesTheBubble) {
   for (const int batch : {4, 8, 200}) {
     set_batch(batch);
-    const Plan plan{.pipeline = 4, .schedule = Schedule::interleaved, .virtual_stages = 2};
+    const parallel::Plan plan{
+        .pipeline = 4, .schedule = parallel::Schedule::interleaved, .virtual_stages = 2};
     EXPECT_NEAR(seconds(plan, ideal(4)), (batch + 3 / 2.0) * 2 * 3, 1e-6);
   }
 }
 
 TEST_F(Planning, ALongRingOfInterleavedStagesWaitsOnlyToFillAndDrain) {
-  spec_ = spec_for(
+  spec_ = cli::spec_for(
       {.family = "llama", .layers = 32, .hidden = 64, .heads = 2, .kv_heads = 2, .vocab = 100, .sequence = 8},
-      Precision::fp32, Hardware::cpu);
+      Precision::fp32, cli::Hardware::cpu);
   set_batch(64);
   for (const int rounds : {2, 4}) {
-    const Plan plan{.pipeline = 8, .schedule = Schedule::interleaved, .virtual_stages = rounds};
+    const parallel::Plan plan{
+        .pipeline = 8, .schedule = parallel::Schedule::interleaved, .virtual_stages = rounds};
     EXPECT_NEAR(seconds(plan, ideal(8)), (64 + 7.0 / rounds) * 4 * 3, 1e-6);
   }
 }
@@ -38,7 +40,7 @@ TEST_F(Planning, DeferredWeightGradientsFillPartOfTheBubble) {
   for (const int batch : {8, 200}) {
     set_batch(batch);
     // Each stage before the last waits for one forward and one backward pass, less twice what is deferred.
-    EXPECT_NEAR(seconds({.pipeline = 4, .schedule = Schedule::zero_bubble}, profile),
+    EXPECT_NEAR(seconds({.pipeline = 4, .schedule = parallel::Schedule::zero_bubble}, profile),
                 2 * (batch * 3 + 3 * (3 - 2 * weights)), 1e-6);
   }
 }
@@ -46,24 +48,24 @@ TEST_F(Planning, DeferredWeightGradientsFillPartOfTheBubble) {
 TEST_F(Planning, ShardingWithinNodesSendsTheGradientBetweenThemOnce) {
   const Profile profile = ideal(2, {0, 1e3}, 4);
   const double whole_model = 4.0 * static_cast<double>(spec().parameter_count()) / 1e3;
-  const Plan grouped{.data = 8, .zero = 3, .zero_group = 4};
+  const parallel::Plan grouped{.data = 8, .zero = 3, .zero_group = 4};
   EXPECT_NEAR(seconds(grouped, profile) / whole_model, 1, 0.01);
   EXPECT_GT(seconds({.data = 8, .zero = 3}, profile) / whole_model, 8);
   EXPECT_NEAR(memory(grouped).optimizer, 2 * memory({.data = 8, .zero = 3}).optimizer, mebibyte);
 }
 
 TEST_F(Planning, ThePlannerTakesTheOptionsThatHelp) {
-  const auto best = [&](const Profile& profile, const PlanConstraints& constraints) {
+  const auto best = [&](const Profile& profile, const parallel::PlanConstraints& constraints) {
     return Planner(workload_, profile, constraints).candidates(1).front();
   };
   set_batch(8);
-  EXPECT_NE(best(ideal(4), {.pipeline = 4}).plan.schedule, Schedule::one_f_one_b);
-  EXPECT_EQ(best(ideal(4), {.pipeline = 4, .schedule = Schedule::one_f_one_b}).plan.schedule,
-            Schedule::one_f_one_b);
+  EXPECT_NE(best(ideal(4), {.pipeline = 4}).plan.schedule, parallel::Schedule::one_f_one_b);
+  EXPECT_EQ(best(ideal(4), {.pipeline = 4, .schedule = parallel::Schedule::one_f_one_b}).plan.schedule,
+            parallel::Schedule::one_f_one_b);
   EXPECT_EQ(best(ideal(2, {0, 1e8}, 4), {.data = 8, .zero = 3}).plan.zero_group, 4);
 
-  const Plan divided{.tensor = 4, .micro_batch = 8, .sequence_parallel = true};
-  Plan low_memory = divided;
+  const parallel::Plan divided{.tensor = 4, .micro_batch = 8, .sequence_parallel = true};
+  parallel::Plan low_memory = divided;
   low_memory.selective_recompute = true;
   EXPECT_EQ(best(ideal(4), {.tensor = 4, .micro_batch = 8}).plan.activation_memory(),
             ActivationMemoryOptions());
@@ -90,7 +92,8 @@ TEST_F(Planning, RanksThatShareCoresFillEachOthersBubbles) {
 TEST_F(Planning, GroupsThatLeaveANodeShareItsNetwork) {
   set_batch(2);
   const LinkSpeed slow{0, 1e3};
-  const Plan side_by_side{.data = 2, .pipeline = 2, .placement = RankPlacement::pipeline_first};
+  const parallel::Plan side_by_side{
+      .data = 2, .pipeline = 2, .placement = parallel::RankPlacement::pipeline_first};
   const double whole_model = 4.0 * static_cast<double>(spec().parameter_count()) / slow.bytes_per_second;
   // Each stage has half the gradients, but both send through the one link, as do both tensor ranks.
   EXPECT_NEAR(seconds(side_by_side, ideal(2, slow, 2)) / whole_model, 1, 0.01);
@@ -99,7 +102,7 @@ TEST_F(Planning, GroupsThatLeaveANodeShareItsNetwork) {
 
 TEST_F(Planning, ATimelineNamesEachActionAndEndsWithTheStep) {
   set_batch(3);
-  const Plan plan = even({.pipeline = 2});
+  const parallel::Plan plan = even({.pipeline = 2});
   const std::vector<Timeline> timelines = step_timelines(workload_, ideal(2), plan);
   const auto span = std::ranges::find(timelines.at(0).spans, "forward layer.3 micro-batch 1", &Span::name);
   ASSERT_NE(span, timelines[0].spans.end());
@@ -123,4 +126,4 @@ TEST_F(Planning, RecomputeTradesTimeForActivations) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::planner

@@ -14,10 +14,10 @@
 namespace braid {
 namespace {
 
-Communicator* processes = nullptr;
+parallel::Communicator* processes = nullptr;
 SuiteSetting this_run;
 
-int run_suite(Communicator& world) {
+int run_suite(parallel::Communicator& world) {
   // Threads are the cheapest ranks, so they try the most plans, and MPI and UCX try different ones. NCCL
   // takes a second to make each group.
   if (testing_gpu()) {
@@ -27,7 +27,7 @@ int run_suite(Communicator& world) {
     processes = &world;
     this_run = {.most_ranks = std::min(8, world.size()),
                 .plans_to_try = is_long_run() && !testing_gpu() ? 2 : 1,
-                .first_seed = detect_launch().kind == Launch::Kind::mpi ? 2 : 0,
+                .first_seed = launch::detect_launch().kind == launch::Launch::Kind::mpi ? 2 : 0,
                 .ranks_have_own_allocators = true};
   }
   // Threads run every case. By default, processes repeat those in which the transport matters most.
@@ -37,7 +37,8 @@ int run_suite(Communicator& world) {
   this_run.repeats_every_bit = !testing_gpu();
   this_run.memory_scale = testing_gpu() ? 64 : 1;
   this_run.has_bf16 =
-      claim_resources(place_ranks(device_choice(), world)).fastest_precision != Precision::fp16;
+      runtime::claim_resources(runtime::place_ranks(device_choice(), world)).fastest_precision !=
+      Precision::fp16;
   // An error on one rank must stop them all, not leave the rest waiting in a collective.
   GTEST_FLAG_SET(catch_exceptions, world.size() == 1);
   return RUN_ALL_TESTS();
@@ -47,12 +48,12 @@ int run_suite(Communicator& world) {
 
 const SuiteSetting& setting() { return this_run; }
 
-void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
+void on_ranks(int ranks, const std::function<void(parallel::Communicator&)>& body) {
   if (ranks > this_run.most_ranks) {
     GTEST_SKIP() << "it needs " << ranks << " ranks";
   }
   if (processes == nullptr) {
-    return run_in_process(ranks, body);
+    return parallel::run_in_process(ranks, body);
   }
   on_first_ranks(*processes, ranks, body);
 }
@@ -61,16 +62,16 @@ void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
 
 int main(int argc, char** argv) try {
   using namespace braid;
-  memory_pool::install();
+  kernels::memory_pool::install();
   if (argc >= 3 && std::string(argv[1]) == "launch") {
-    return launch_locally(std::stoi(argv[2]), {argv + 3, argv + argc});
+    return launch::launch_locally(std::stoi(argv[2]), {argv + 3, argv + argc});
   }
   testing::InitGoogleTest(&argc, argv);
-  return run_as_rank([](Communicator& world) {
+  return launch::run_as_rank([](parallel::Communicator& world) {
     if (run_suite(world) != 0) {
       throw failure("a test failed");
     }
   });
 } catch (const std::exception& error) {
-  return braid::report(error);
+  return braid::launch::report(error);
 }

@@ -23,6 +23,6 @@ const SuiteSetting& setting();
 
 /// Runs `body` on a group of that many ranks, or skips the test if there are too few. Under a launcher they
 /// are its first processes, and otherwise they are threads.
-void on_ranks(int ranks, const std::function<void(Communicator&)>& body);
+void on_ranks(int ranks, const std::function<void(parallel::Communicator&)>& body);
 
 }  // namespace braid

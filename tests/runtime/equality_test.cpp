@@ -9,41 +9,42 @@
 #include "ranks/ranks.h"
 #include "support/sanitizers.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // Runs a trial, and hands `check` its differences from one CPU's run, on rank 0.
 template <class Check>
-void compare_with_one_rank(const Job& job, const Trial& trial, const Check& check) {
+void compare_with_one_rank(const config::Job& job, const cli::Trial& trial, const Check& check) {
   int ranks = 1;
-  for (const Leg& leg : trial) {
+  for (const cli::Leg& leg : trial) {
     ranks = std::max(ranks, leg.plan.working_ranks().back() + 1);
   }
-  on_ranks(ranks, [&](Communicator& world) {
+  on_ranks(ranks, [&](parallel::Communicator& world) {
     SCOPED_TRACE(job.model.family + "\n" + to_string(trial));
     const Scratch scratch;
     const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
-    Job on_cpu = job;
-    on_cpu.train.device = DeviceChoice::cpu;
-    const Record expected = run_on_one_rank(on_cpu, trial.back().last_step, world);
-    const Record actual = run_trial(job, trial, shared_folder, world);
+    config::Job on_cpu = job;
+    on_cpu.train.device = config::DeviceChoice::cpu;
+    const cli::Record expected = cli::run_on_one_rank(on_cpu, trial.back().last_step, world);
+    const cli::Record actual = cli::run_trial(job, trial, shared_folder, world);
     if (world.rank() != 0) {
       return;
     }
     EXPECT_GT(expected.grad_norms.at(0), job.train.clip) << "clipping must bite";
     EXPECT_FALSE(expected.validation_losses.empty());
     EXPECT_EQ(actual.exact_handovers, std::ssize(trial) - 1);
-    check(compare(build_model(job.model, Precision::fp64)->spec(), expected, actual));
+    check(cli::compare(models::build_model(job.model, Precision::fp64)->spec(), expected, actual));
   });
 }
 
-void expect_equal(const Job& job, const Trial& trial) {
-  compare_with_one_rank(
-      job, trial, [](const Differences& found) { EXPECT_LE(found.largest(), 1e-9) << to_string(found); });
+void expect_equal(const config::Job& job, const cli::Trial& trial) {
+  compare_with_one_rank(job, trial, [](const cli::Differences& found) {
+    EXPECT_LE(found.largest(), 1e-9) << to_string(found);
+  });
 }
 
 // Reads JSONL as bytes. The answers, and the sources, are of unequal lengths, and some are cut.
-Job with_records(Job job, const std::string& name, const std::vector<std::string>& fields) {
+config::Job with_records(config::Job job, const std::string& name, const std::vector<std::string>& fields) {
   static const Scratch scratch;
   std::string lines;
   for (int record = 0; record < 43; ++record) {
@@ -60,19 +61,20 @@ Job with_records(Job job, const std::string& name, const std::vector<std::string
   job.model.vocab = 257;
   job.data.cache = scratch / "cache";
   const auto path = std::filesystem::exists(scratch / name) ? scratch / name : scratch.write(name, lines);
-  job.data.sources[0] = {
-      .corpus = {.format = DataFormat::jsonl, .pack = false}, .train = {path}, .validation_fraction = 0.32};
+  job.data.sources[0] = {.corpus = {.format = data::DataFormat::jsonl, .pack = false},
+                         .train = {path},
+                         .validation_fraction = 0.32};
   return job;
 }
 
 // Every family, tied and untied, and every kind of data.
-const std::vector<Job>& varied_jobs() {
-  static const std::vector<Job> jobs = [] {
+const std::vector<config::Job>& varied_jobs() {
+  static const std::vector<config::Job> jobs = [] {
     const std::vector<std::string> pair{"prompt", "completion"};
-    Job mix = with_records(awkward_job("llama", /*tied=*/true), "pairs", pair);
+    config::Job mix = with_records(awkward_job("llama", /*tied=*/true), "pairs", pair);
     mix.data.sources.push_back({.validation_fraction = 0.5, .samples = 5, .weight = 0.7});
     mix.data.sources.push_back({.samples = 17, .weight = 0.4});
-    Job basic = awkward_job("wideresnet");
+    config::Job basic = awkward_job("wideresnet");
     basic.model = wideresnet_model(10, 1, {.dropout = 0.15, .classes = 5, .image_size = 5, .norm_group = 2});
     return std::vector{awkward_job("gpt2"),
                        awkward_job("mistral", /*tied=*/false),
@@ -89,11 +91,11 @@ const std::vector<Job>& varied_jobs() {
   return jobs;
 }
 
-Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
+config::Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
 
-Trial trial_for(const Job& job, int ranks, int seed) {
-  return random_trial(build_model(job.model, Precision::fp64)->spec(), ranks, setting().most_ranks,
-                      job.train.batch, 5, RandomKey(seed).with(ranks));
+cli::Trial trial_for(const config::Job& job, int ranks, int seed) {
+  return cli::random_trial(models::build_model(job.model, Precision::fp64)->spec(), ranks,
+                           setting().most_ranks, job.train.batch, 5, RandomKey(seed).with(ranks));
 }
 
 auto seeds(int most) {
@@ -107,17 +109,17 @@ INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
   for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
-    const Job job = varied_job(seed + 4 * GetParam());
+    const config::Job job = varied_job(seed + 4 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
   }
 }
 
 TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
   for (const int seed : seeds(is_long_run() ? 4 : 2)) {
-    Job job = varied_job(seed + 4 * GetParam() + 1);
+    config::Job job = varied_job(seed + 4 * GetParam() + 1);
     job.train.precision = Precision::fp32;
     compare_with_one_rank(job, {{trial_for(job, GetParam(), 100 + seed).front().plan, 1}},
-                          [](const Differences& found) {
+                          [](const cli::Differences& found) {
                             EXPECT_LE(found.gradient, 1e-4);
                             EXPECT_LE(found.loss, 1e-6);
                           });
@@ -129,12 +131,12 @@ Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precis
 
 TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
   for (const int seed : seeds(is_long_run() ? 3 : 1)) {
-    Job job = varied_job(seed + 3 * GetParam());
+    config::Job job = varied_job(seed + 3 * GetParam());
     job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
     job.train.loss_scale = 1024;
     job.train.loss_scale_window = 2;
     compare_with_one_rank(job, trial_for(job, GetParam(), 200 + seed),
-                          [](const Differences& found) { EXPECT_LE(found.loss, 1e-2); });
+                          [](const cli::Differences& found) { EXPECT_LE(found.loss, 1e-2); });
   }
 }
 
@@ -142,10 +144,11 @@ TEST(Equality, HoldsInSizesThatSuitAGpu) {
   for (const char* family : {"gpt2", "llama"}) {
     for (const auto& [precision, tolerance] :
          {std::pair(Precision::fp32, 1e-4), {Precision::fp16, 1e-2}, {narrow(Precision::bf16), 1e-1}}) {
-      for (const Plan& plan : {Plan{1, 2, 1, 0, 4, 0.5, {4}}, Plan{2, 1, 1, 3, 3, 0, {4}}}) {
+      for (const parallel::Plan& plan :
+           {parallel::Plan{1, 2, 1, 0, 4, 0.5, {4}}, parallel::Plan{2, 1, 1, 3, 3, 0, {4}}}) {
         compare_with_one_rank(
             aligned_job(family, precision), {{plan, 1}},
-            [most = tolerance](const Differences& found) { EXPECT_LE(found.gradient, most); });
+            [most = tolerance](const cli::Differences& found) { EXPECT_LE(found.gradient, most); });
       }
     }
   }
@@ -153,7 +156,7 @@ TEST(Equality, HoldsInSizesThatSuitAGpu) {
 
 TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
   for (const char* family : {"gpt2", "t5"}) {
-    Trial trial;
+    cli::Trial trial;
     for (int zero = 0; zero <= 3; ++zero) {
       trial.push_back({{2, 2, 2, zero, 2, 0.5, {zero + 2, 5 - zero}}, zero + 1});
     }
@@ -162,14 +165,16 @@ TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
 }
 
 TEST(Equality, HoldsWithIdleRanksThroughASwitchAndASave) {
-  const Plan without_the_first{1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, RankPlacement::data_first, {{3, 5}, {1, 3}}};
-  const Plan on_two{2, 1, 1, 3, 4, 0, {7}, {}, {3, 8}, RankPlacement::data_first, {{4, 5}, {1, 2}}};
+  const parallel::Plan without_the_first{
+      1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, parallel::RankPlacement::data_first, {{3, 5}, {1, 3}}};
+  const parallel::Plan on_two{
+      2, 1, 1, 3, 4, 0, {7}, {}, {3, 8}, parallel::RankPlacement::data_first, {{4, 5}, {1, 2}}};
   expect_equal(awkward_job("gpt2"),
                {{without_the_first, 1}, {on_two, 3}, {{1, 1, 1, 0, 11, 0, {7}}, 4, true}});
 }
 
 TEST(Equality, ReplicasWithNoSamplesStillJoinEveryCollective) {
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.train.batch = 3;
   job.train.eval_samples = 2;
   expect_equal(job,
@@ -182,7 +187,7 @@ TEST(Equality, APipelineMayHaveFewerMicroBatchesThanStages) {
 }
 
 TEST(Equality, AResumeAtOrAfterAnEpochsEndKeepsItsPlace) {
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.data.sources[0].samples = 22;
   expect_equal(job, {{{3, 1, 1, 1, 2, 0, {7}}, 2},
                      {{1, 2, 1, 0, 3, 0, {7}}, 3, true},
@@ -193,30 +198,32 @@ TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
   if (!setting().repeats_every_bit) {
     GTEST_SKIP() << "two runs on this device differ by rounding";
   }
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.train.precision = Precision::fp32;
   // Attention is 40% of a layer on one tensor rank and 25% on the other. In their order of declaration, the
   // norm and the bias that follow it would lie in different replicas' thirds, and be summed differently.
   job.model.heads = job.model.kv_heads = 3;
   job.model.mlp = 4 * job.model.hidden;
-  const Plan plan{3, 2, 1, 1, 2, 0, {7}};
-  on_ranks(6, [&](Communicator& world) {
+  const parallel::Plan plan{3, 2, 1, 1, 2, 0, {7}};
+  on_ranks(6, [&](parallel::Communicator& world) {
     const Scratch scratch;
     const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
-    const Record unbroken = run_trial(job, {{plan, 8}}, shared_folder, world);
-    const Record resumed = run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
+    const cli::Record unbroken = cli::run_trial(job, {{plan, 8}}, shared_folder, world);
+    const cli::Record resumed = cli::run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
     if (world.rank() == 0) {
-      EXPECT_EQ(compare(build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(), 0);
+      EXPECT_EQ(
+          cli::compare(models::build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(),
+          0);
     }
   });
 }
 
 TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
-  Job job = awkward_job("gpt2");
-  job.optimizer.type = OptimizerType::lamb;
-  const Plan resident{2, 1, 1, 1, 3, 0, {7}};
-  Plan offloaded = resident;
-  Plan moved{1, 1, 2, 0, 3, 0, {3, 4}};
+  config::Job job = awkward_job("gpt2");
+  job.optimizer.type = config::OptimizerType::lamb;
+  const parallel::Plan resident{2, 1, 1, 1, 3, 0, {7}};
+  parallel::Plan offloaded = resident;
+  parallel::Plan moved{1, 1, 2, 0, 3, 0, {3, 4}};
   offloaded.offload = moved.offload = true;
   expect_equal(job, {{resident, 1, false},
                      {offloaded, 2, false},
@@ -227,20 +234,22 @@ TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
 
 TEST(Equality, HoldsUnderEachScheduleAndWayToSaveMemory) {
   for (const char* family : {"gpt2", "t5"}) {
-    const Job job = awkward_job(family);
-    const std::vector<int> cuts = even_stage_blocks(build_model(job.model, Precision::fp64)->spec(), 2);
+    const config::Job job = awkward_job(family);
+    const std::vector<int> cuts =
+        parallel::even_stage_blocks(models::build_model(job.model, Precision::fp64)->spec(), 2);
     const std::vector<int> whole{cuts[0] + cuts[1]};
-    const Plan divided{
+    const parallel::Plan divided{
         .tensor = 2, .pipeline = 2, .micro_batch = 2, .stage_blocks = cuts, .sequence_parallel = true};
-    Plan interleaved = divided;
-    interleaved.schedule = Schedule::interleaved;
+    parallel::Plan interleaved = divided;
+    interleaved.schedule = parallel::Schedule::interleaved;
     interleaved.virtual_stages = 3;
     interleaved.recompute = 0.5;
-    Plan postponing = divided;
-    postponing.schedule = Schedule::zero_bubble;
+    parallel::Plan postponing = divided;
+    postponing.schedule = parallel::Schedule::zero_bubble;
     postponing.selective_recompute = true;
-    const Plan grouped{.data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = whole, .zero_group = 2};
-    Plan lean = grouped;
+    const parallel::Plan grouped{
+        .data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = whole, .zero_group = 2};
+    parallel::Plan lean = grouped;
     lean.zero = 3;
     lean.selective_recompute = true;
     expect_equal(job, {{interleaved, 1}, {grouped, 2}, {postponing, 3, true}, {lean, 4}, {divided, 5}});
@@ -248,27 +257,28 @@ TEST(Equality, HoldsUnderEachScheduleAndWayToSaveMemory) {
 }
 
 TEST(Equality, HoldsWithTheHeadInParts) {
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.model.sequence = 131;
-  const std::vector<int> cuts = even_stage_blocks(build_model(job.model, Precision::fp64)->spec(), 2);
-  const Plan sharded{.data = 2,
-                     .tensor = 2,
-                     .zero = 3,
-                     .micro_batch = 5,
-                     .stage_blocks = {cuts[0] + cuts[1]},
-                     .selective_recompute = true};
-  const Plan postponing{.tensor = 2,
-                        .pipeline = 2,
-                        .micro_batch = 5,
-                        .stage_blocks = cuts,
-                        .schedule = Schedule::zero_bubble,
-                        .selective_recompute = true};
+  const std::vector<int> cuts =
+      parallel::even_stage_blocks(models::build_model(job.model, Precision::fp64)->spec(), 2);
+  const parallel::Plan sharded{.data = 2,
+                               .tensor = 2,
+                               .zero = 3,
+                               .micro_batch = 5,
+                               .stage_blocks = {cuts[0] + cuts[1]},
+                               .selective_recompute = true};
+  const parallel::Plan postponing{.tensor = 2,
+                                  .pipeline = 2,
+                                  .micro_batch = 5,
+                                  .stage_blocks = cuts,
+                                  .schedule = parallel::Schedule::zero_bubble,
+                                  .selective_recompute = true};
   expect_equal(job, {{sharded, 2}, {postponing, 4}});
 }
 
 TEST(Equality, HoldsWhereRanksTakeFeaturesInBlocksOfEight) {
   for (const char* family : {"gpt2", "bert"}) {
-    Job job = awkward_job(family);
+    config::Job job = awkward_job(family);
     job.model.layers = 1;
     job.model.vocab = 523;
     job.model.mlp = 517;
@@ -277,16 +287,18 @@ TEST(Equality, HoldsWhereRanksTakeFeaturesInBlocksOfEight) {
 }
 
 TEST(Equality, HoldsForEachOptimizer) {
-  for (const OptimizerConfig& optimizer :
-       {OptimizerConfig{.type = OptimizerType::adam, .lr = 1e-2, .weight_decay = 0.1},
-        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5},
-        OptimizerConfig{.type = OptimizerType::sgd, .lr = 0.5, .momentum = 0.9, .nesterov = true},
-        OptimizerConfig{.type = OptimizerType::lamb, .lr = 5e-2, .weight_decay = 0.1, .decays_all = true}}) {
-    Job job = awkward_job("gpt2");
+  for (const config::OptimizerConfig& optimizer :
+       {config::OptimizerConfig{.type = config::OptimizerType::adam, .lr = 1e-2, .weight_decay = 0.1},
+        config::OptimizerConfig{.type = config::OptimizerType::sgd, .lr = 0.5},
+        config::OptimizerConfig{
+            .type = config::OptimizerType::sgd, .lr = 0.5, .momentum = 0.9, .nesterov = true},
+        config::OptimizerConfig{
+            .type = config::OptimizerType::lamb, .lr = 5e-2, .weight_decay = 0.1, .decays_all = true}}) {
+    config::Job job = awkward_job("gpt2");
     job.optimizer = optimizer;
     expect_equal(job, trial_for(job, 4, 300));
   }
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::runtime

@@ -11,21 +11,21 @@
 #include "support/sanitizers.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 // Sets a limit a little above what the job's plan is predicted to need, and returns the part of it left for
 // tensors.
-int64_t bring_near_limit(Job& job, Communicator& host) {
+int64_t bring_near_limit(config::Job& job, parallel::Communicator& host) {
   const Placement placement = place_ranks(job.train.device, host);
   const Resources resources = claim_resources(placement);
-  const auto model = build_model(job.model, Precision::fp32);
+  const auto model = models::build_model(job.model, Precision::fp32);
   model->place_on(*placement.device);
   // What earlier tests have freed would count here, but not after a dry run has trimmed it. The plan would
   // then seem far from the limit.
   placement.device->trim_memory();
   const PlanController controller(*model, autotune_config(job, *model), resources, {0, 2}, *placement.world);
-  const MemoryUse predicted = controller.first_decision().choice.memory;
+  const planner::MemoryUse predicted = controller.first_decision().choice.memory;
   // Under a sanitizer a process is not seen to grow, and so seems smaller than predicted once it has run.
   const int64_t limit = predicted.total() / 10 * (is_sanitized ? 11 : 13);
   job.parallel.memory_limit = limit + resources.memory_bytes.front() - predicted.limit;  // With the reserve.
@@ -34,22 +34,22 @@ int64_t bring_near_limit(Job& job, Communicator& host) {
 
 struct Training {
   std::vector<double> grad_norms;
-  std::vector<Plan> plans;
+  std::vector<parallel::Plan> plans;
 };
 
 // Given the `room` that the limit leaves for tensors, the last rank gets too little of it. A CPU's allocator
 // is capped, and on a GPU something else takes the rest.
-Training run_with(const Job& job, std::optional<int64_t> room, Communicator& world) {
+Training run_with(const config::Job& job, std::optional<int64_t> room, parallel::Communicator& world) {
   const int64_t tight =
       26 * mebibyte * setting().memory_scale;  // Without recompute, activations alone take 32.
-  const auto lift = c10::make_scope_exit([] { memory_pool::set_capacity(INT64_MAX); });
+  const auto lift = c10::make_scope_exit([] { kernels::memory_pool::set_capacity(INT64_MAX); });
   const at::Device device = place_ranks(job.train.device, world).device->id();
   at::Tensor ballast;
   if (room && world.rank() == world.size() - 1) {
     if (testing_gpu()) {
       ballast = at::empty({*room - tight}, at::device(device).dtype(at::kByte));
     } else {
-      memory_pool::set_capacity(memory_pool::usage().used_bytes + tight);
+      kernels::memory_pool::set_capacity(kernels::memory_pool::usage().used_bytes + tight);
     }
   }
   Reporter silent;
@@ -72,8 +72,8 @@ void expect_same_training(const Training& actual, const Training& expected) {
 }
 
 TEST(MemoryDryRun, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
-  on_ranks(ranks(), [](Communicator& world) {
-    Job job = activation_heavy_job(world.size(), setting().memory_scale);
+  on_ranks(ranks(), [](parallel::Communicator& world) {
+    config::Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
     const Training ample = run_with(job, {}, world);
     EXPECT_EQ(ample.plans.front().recompute, 0);
@@ -85,16 +85,16 @@ TEST(MemoryDryRun, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
 }
 
 TEST(MemoryDryRun, ThatFailsCostsAPlanItsSnapshotFirst) {
-  Job job = awkward_job("gpt2");
-  job.train.device = DeviceChoice::cpu;
+  config::Job job = awkward_job("gpt2");
+  job.train.device = config::DeviceChoice::cpu;
   job.checkpoint = {.every = 1};
-  on_ranks(1, [&](Communicator& host) {
-    const Placement placement = place_ranks(DeviceChoice::cpu, host);
-    const auto model = build_model(job.model, Precision::fp64);
+  on_ranks(1, [&](parallel::Communicator& host) {
+    const Placement placement = place_ranks(config::DeviceChoice::cpu, host);
+    const auto model = models::build_model(job.model, Precision::fp64);
     PlanController controller(*model, autotune_config(job, *model), claim_resources(placement), {0, 2},
                               *placement.world);
-    const Decision first = controller.first_decision();
-    const Decision second = controller.fall_back(first, 0, false);
+    const planner::Decision first = controller.first_decision();
+    const planner::Decision second = controller.fall_back(first, 0, false);
     EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);
     EXPECT_EQ(second.choice.plan, first.choice.plan);
     EXPECT_EQ(second.choice.memory.total(), first.choice.memory.total() - first.snapshot_bytes);
@@ -102,8 +102,8 @@ TEST(MemoryDryRun, ThatFailsCostsAPlanItsSnapshotFirst) {
 }
 
 TEST(MemoryDryRun, BeforeASwitchLeavesTheStateIntact) {
-  on_ranks(ranks(), [](Communicator& world) {
-    Job job = activation_heavy_job(world.size(), setting().memory_scale);
+  on_ranks(ranks(), [](parallel::Communicator& world) {
+    config::Job job = activation_heavy_job(world.size(), setting().memory_scale);
     const int64_t room = bring_near_limit(job, world);
     const Training ample = run_with(job, {}, world);
     job.parallel.micro_batch = 8;
@@ -118,8 +118,8 @@ TEST(MemoryDryRun, BeforeASwitchLeavesTheStateIntact) {
 }
 
 TEST(MemoryDryRun, OfAPinnedPlanEndsEveryRankWithTheCause) {
-  on_ranks(ranks(), [](Communicator& world) {
-    Job job = activation_heavy_job(world.size(), setting().memory_scale);
+  on_ranks(ranks(), [](parallel::Communicator& world) {
+    config::Job job = activation_heavy_job(world.size(), setting().memory_scale);
     job.parallel.zero = 3;
     job.parallel.recompute = 0;
     const int64_t room = bring_near_limit(job, world);
@@ -130,4 +130,4 @@ TEST(MemoryDryRun, OfAPinnedPlanEndsEveryRankWithTheCause) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::runtime

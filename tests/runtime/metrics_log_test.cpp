@@ -3,7 +3,7 @@
 #include "helpers.h"
 #include "runtime/metrics/tensorboard.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 std::string line(const std::string& event, int time, int step) {
@@ -46,4 +46,4 @@ TEST(MetricsLog, KeepsTheLinesOfRunsApart) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::runtime

@@ -2,7 +2,7 @@
 
 #include "helpers.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
 using Indices = std::vector<int>;
@@ -18,7 +18,7 @@ std::vector<RankDevices> processes(const std::vector<std::vector<std::string>>& 
 }
 
 Indices assigned(const std::vector<std::vector<std::string>>& views) {
-  return assign_gpus(processes(views), DeviceChoice::automatic);
+  return assign_gpus(processes(views), config::DeviceChoice::automatic);
 }
 
 TEST(Placement, RanksTakeTheGpusThatTheySeeInOrder) {
@@ -38,17 +38,17 @@ TEST(Placement, TwoProcessesOnOneGpuAreRefusedWhateverItsNumber) {
 
 TEST(Placement, ThreadsOfOneProcessShareAGpu) {
   const RankDevices thread{"node", "one process", {{"a", "b"}, ""}};
-  EXPECT_EQ(assign_gpus({thread, thread, thread}, DeviceChoice::cuda), (Indices{0, 0, 0}));
+  EXPECT_EQ(assign_gpus({thread, thread, thread}, config::DeviceChoice::cuda), (Indices{0, 0, 0}));
 }
 
 TEST(Placement, CpusAreUsedOnlyIfAskedForOrIfNoRankHasAGpu) {
   EXPECT_EQ(assigned({{}, {}}), Indices());
-  EXPECT_EQ(assign_gpus(processes({{"a"}, {"a"}}), DeviceChoice::cpu), Indices());
+  EXPECT_EQ(assign_gpus(processes({{"a"}, {"a"}}), config::DeviceChoice::cpu), Indices());
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"some ranks have GPUs", "rank 1 on node", "no driver"},
                          [] { assigned({{"a"}, {}}); }));
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"train.device", "no driver"},
-                         [] { assign_gpus(processes({{}}), DeviceChoice::cuda); }));
+                         [] { assign_gpus(processes({{}}), config::DeviceChoice::cuda); }));
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::runtime

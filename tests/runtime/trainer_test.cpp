@@ -5,17 +5,19 @@
 #include "models/families.h"
 #include "parallel/comm/in_process.h"
 
-namespace braid {
+namespace braid::runtime {
 namespace {
 
-Record alone(const Job& job) { return run_on_one_rank(job, 3, *single_rank_group()); }
+cli::Record alone(const config::Job& job) {
+  return cli::run_on_one_rank(job, 3, *parallel::single_rank_group());
+}
 
 TEST(Trainer, EpochsAreRoundedUpToWholeBatches) {
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.train.steps.reset();
   job.train.epochs = 2;
   Reporter silent;
-  const auto world = single_rank_group();
+  const auto world = parallel::single_rank_group();
   Trainer trainer(job, *world, silent);
   while (!trainer.finished()) {
     trainer.advance();
@@ -24,13 +26,13 @@ TEST(Trainer, EpochsAreRoundedUpToWholeBatches) {
 }
 
 TEST(Trainer, DropoutChangesWithEachStepButIsOffInEvaluation) {
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.optimizer.lr = job.lr_schedule.min_lr = 0;
   job.data.sources[0].samples = job.train.batch;
   job.data.shuffle = false;
-  const Record with_dropout = alone(job);
+  const cli::Record with_dropout = alone(job);
   job.model.dropout = 0;
-  const Record without = alone(job);
+  const cli::Record without = alone(job);
   EXPECT_EQ(without.losses[0], without.losses[1]);
   EXPECT_NE(with_dropout.losses[0], with_dropout.losses[1]);
   EXPECT_EQ(with_dropout.validation_losses, without.validation_losses);
@@ -38,8 +40,8 @@ TEST(Trainer, DropoutChangesWithEachStepButIsOffInEvaluation) {
 
 TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"rank 1", "another job"}, [] {
-    run_in_process(2, [](Communicator& world) {
-      Job job = awkward_job("gpt2");
+    parallel::run_in_process(2, [](parallel::Communicator& world) {
+      config::Job job = awkward_job("gpt2");
       job.train.seed = world.rank();
       Reporter silent;
       const Trainer trainer(job, world, silent);
@@ -49,27 +51,27 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
 
 // The controller is told what each step took, so no real step's time matters.
 TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
-  const Job job = awkward_job("gpt2");
-  const auto host = single_rank_group();
-  const Placement placement = place_ranks(DeviceChoice::cpu, *host);
+  const config::Job job = awkward_job("gpt2");
+  const auto host = parallel::single_rank_group();
+  const Placement placement = place_ranks(config::DeviceChoice::cpu, *host);
   const Resources resources = claim_resources(placement);
-  const auto model = build_model(job.model, Precision::fp64);
+  const auto model = models::build_model(job.model, Precision::fp64);
   PlanController controller(*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world);
   int64_t step = 0;
-  const auto next_decision = [&](const Plan& plan, double seconds) {
+  const auto next_decision = [&](const parallel::Plan& plan, double seconds) {
     do {
       controller.observe(seconds, {});
       ++step;
     } while (!controller.has_decision_after(step) && step < 100);
     return controller.decide(step, plan);
   };
-  const Plan wasteful{.recompute = 1, .stage_blocks = {7}};
-  const Plan better = next_decision(wasteful, 1).choice.plan;
+  const parallel::Plan wasteful{.recompute = 1, .stage_blocks = {7}};
+  const parallel::Plan better = next_decision(wasteful, 1).choice.plan;
   EXPECT_EQ(better.recompute, 0);
-  const Decision back = next_decision(better, 2);
+  const planner::Decision back = next_decision(better, 2);
   EXPECT_EQ(step, 3 + 6);
   EXPECT_EQ(back.choice.plan, wasteful);
-  EXPECT_EQ(back.cause, DecisionCause::rolled_back);
+  EXPECT_EQ(back.cause, planner::DecisionCause::rolled_back);
   for (int steady = 0; steady < 20; ++steady) {
     controller.observe(1, {});
   }
@@ -78,20 +80,20 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
 
 TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePredicts) {
   const Scratch folder;
-  run_in_process(2, [&](Communicator& host) {
-    Job job = awkward_job("gpt2");
+  parallel::run_in_process(2, [&](parallel::Communicator& host) {
+    config::Job job = awkward_job("gpt2");
     job.profile_cache = folder / "cache";
-    const Placement placement = place_ranks(DeviceChoice::cpu, host);
+    const Placement placement = place_ranks(config::DeviceChoice::cpu, host);
     const Resources resources = claim_resources(placement);
-    const auto model = build_model(job.model, Precision::fp64);
+    const auto model = models::build_model(job.model, Precision::fp64);
     ClusterProfiler first(*model, autotune_config(job, *model), resources, *placement.world);
-    const Plan plan = first.planner({.data = 2}).candidates(1).front().plan;
+    const parallel::Plan plan = first.planner({.data = 2}).candidates(1).front().plan;
     first.measure(plan, 0.1, {});
     if (host.rank() == 0) {
       first.save(folder / "profile.json");
     }
     const auto latency = [](const ClusterProfiler& profiler) {
-      const Profile profile = profiler.planner({}).profile();
+      const planner::Profile profile = profiler.planner({}).profile();
       return profile.collectives.empty() ? 0 : profile.collectives.begin()->second.latency;
     };
     EXPECT_GT(latency(first), 0);
@@ -106,22 +108,22 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
 }
 
 TEST(LossScale, HalvesOnOverflowAndDoublesAfterACleanWindow) {
-  EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (LossScale{512, 0}));
-  EXPECT_EQ(next_loss_scale({1024, 0}, true, 0), (LossScale{1024, 0}));
-  EXPECT_EQ(next_loss_scale({1024, 7}, false, 9), (LossScale{1024, 8}));
-  EXPECT_EQ(next_loss_scale({1024, 8}, false, 9), (LossScale{2048, 0}));
-  EXPECT_EQ(next_loss_scale({largest_loss_scale, 8}, false, 9).value, largest_loss_scale);
+  EXPECT_EQ(next_loss_scale({1024, 7}, true, 9), (parallel::LossScale{512, 0}));
+  EXPECT_EQ(next_loss_scale({1024, 0}, true, 0), (parallel::LossScale{1024, 0}));
+  EXPECT_EQ(next_loss_scale({1024, 7}, false, 9), (parallel::LossScale{1024, 8}));
+  EXPECT_EQ(next_loss_scale({1024, 8}, false, 9), (parallel::LossScale{2048, 0}));
+  EXPECT_EQ(next_loss_scale({config::largest_loss_scale, 8}, false, 9).value, config::largest_loss_scale);
 }
 
 TEST(LossScale, IsDividedOutOfTheNormAndTheUpdate) {
-  Job job = awkward_job("gpt2");
-  job.optimizer = {.type = OptimizerType::sgd, .lr = 0.5};
+  config::Job job = awkward_job("gpt2");
+  job.optimizer = {.type = config::OptimizerType::sgd, .lr = 0.5};
   job.train.clip = 0;
-  const Record expected = alone(job);
+  const cli::Record expected = alone(job);
   job.train.precision = Precision::fp16;
   job.train.loss_scale = 256;
   job.train.loss_scale_window = 1;
-  const Record actual = alone(job);
+  const cli::Record actual = alone(job);
   for (int step = 0; step < 3; ++step) {
     EXPECT_NEAR(actual.grad_norms[step] / expected.grad_norms[step], 1, 1e-2);
     EXPECT_NEAR(actual.losses[step] / expected.losses[step], 1, 1e-3);
@@ -129,15 +131,15 @@ TEST(LossScale, IsDividedOutOfTheNormAndTheUpdate) {
 }
 
 TEST(Comparison, SeesOneWrongTensorOrNumber) {
-  const Job job = awkward_job("gpt2");
-  const auto model = build_model(job.model, Precision::fp64);
-  const Record expected = alone(job);
-  Record actual = alone(job);
-  EXPECT_EQ(compare(model->spec(), expected, actual).largest(), 0);
+  const config::Job job = awkward_job("gpt2");
+  const auto model = models::build_model(job.model, Precision::fp64);
+  const cli::Record expected = alone(job);
+  cli::Record actual = alone(job);
+  EXPECT_EQ(cli::compare(model->spec(), expected, actual).largest(), 0);
   actual.gradients[1][3].narrow(0, 0, 21).mul_(1 + 1e-6);
   actual.weights[2][0] = NAN;
   actual.validation_losses.pop_back();
-  const Differences differences = compare(model->spec(), expected, actual);
+  const cli::Differences differences = cli::compare(model->spec(), expected, actual);
   EXPECT_GT(differences.gradient, 1e-8);
   EXPECT_EQ(differences.weights, INFINITY);
   EXPECT_EQ(differences.validation_loss, INFINITY);
@@ -152,4 +154,4 @@ TEST(Resources, CoresAreDividedAmongTheRanksThatMayUseThem) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::runtime

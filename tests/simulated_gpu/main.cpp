@@ -28,8 +28,8 @@ class Inspector final : public testing::EmptyTestEventListener {
 
 const SuiteSetting& setting() { return this_run; }
 
-void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
-  run_in_process(ranks, [&](Communicator& world) {
+void on_ranks(int ranks, const std::function<void(parallel::Communicator&)>& body) {
+  parallel::run_in_process(ranks, [&](parallel::Communicator& world) {
     simulated::show_gpus({this_run.ranks_have_own_allocators ? world.rank() : 0});
     body(world);
   });
@@ -38,7 +38,7 @@ void on_ranks(int ranks, const std::function<void(Communicator&)>& body) {
 }  // namespace braid
 
 int main(int argc, char** argv) {
-  braid::memory_pool::install();
+  braid::kernels::memory_pool::install();
   testing::InitGoogleTest(&argc, argv);
   if (argc > 1 && std::string_view(argv[1]) == "--one-gpu") {
     braid::this_run.ranks_have_own_allocators = false;

@@ -19,9 +19,9 @@ Tensor ones(int64_t count, at::ScalarType type = at::kFloat) {
 }
 
 // A first transfer waits for its peers, so each group has had one.
-void on_two_gpus(const std::function<void(Communicator&)>& body) {
-  on_ranks(2, [&](Communicator& host) {
-    const Placement placement = place_ranks(DeviceChoice::cuda, host);
+void on_two_gpus(const std::function<void(parallel::Communicator&)>& body) {
+  on_ranks(2, [&](parallel::Communicator& host) {
+    const runtime::Placement placement = runtime::place_ranks(config::DeviceChoice::cuda, host);
     placement.world->all_reduce(ones(1)).wait();
     barrier(host);
     body(*placement.world);
@@ -41,19 +41,19 @@ void set_on_own_gpu(bool simulated::Gpu::* trouble) {
   simulated::current_gpu().*trouble = true;
 }
 
-void train_two_steps(const Plan& plan) {
-  on_ranks(plan.ranks(), [&](Communicator& world) {
-    Job job = awkward_job("gpt2");
-    job.parallel = PlanConstraints::exactly(plan);
-    Reporter silent;
-    Trainer trainer(job, world, silent);
+void train_two_steps(const parallel::Plan& plan) {
+  on_ranks(plan.ranks(), [&](parallel::Communicator& world) {
+    config::Job job = awkward_job("gpt2");
+    job.parallel = parallel::PlanConstraints::exactly(plan);
+    runtime::Reporter silent;
+    runtime::Trainer trainer(job, world, silent);
     trainer.advance();
     trainer.advance();
   });
 }
 
 TEST(Nccl, NeitherStartingNorAwaitingATransferStopsTheHost) {
-  on_two_gpus([](Communicator& group) {
+  on_two_gpus([](parallel::Communicator& group) {
     const Tensor data = ones(4);
     // Rank 1 starts its half only once rank 0 has come through both calls.
     if (group.rank() == 1) {
@@ -69,20 +69,20 @@ TEST(Nccl, NeitherStartingNorAwaitingATransferStopsTheHost) {
 
 TEST(SimulatedNccl, FailsOnAMismatchedCountTypeOrCall) {
   expect_fault("mismatch", [] {
-    on_two_gpus([](Communicator& group) { group.all_reduce(ones(4 + group.rank())).wait(); });
+    on_two_gpus([](parallel::Communicator& group) { group.all_reduce(ones(4 + group.rank())).wait(); });
   });
   expect_fault("mismatch", [] {
-    on_two_gpus([](Communicator& group) {
+    on_two_gpus([](parallel::Communicator& group) {
       group.all_reduce(ones(4, group.rank() == 0 ? at::kHalf : at::kBFloat16)).wait();
     });
   });
   expect_fault("mismatch", [] {
-    on_two_gpus([](Communicator& group) {
+    on_two_gpus([](parallel::Communicator& group) {
       (group.rank() == 0 ? group.all_gather(ones(4)) : group.reduce_scatter(ones(4))).wait();
     });
   });
   expect_fault("mismatch", [] {
-    on_two_gpus([](Communicator& group) {
+    on_two_gpus([](parallel::Communicator& group) {
       group.exchange({{1 - group.rank(), ones(4)}}, {{1 - group.rank(), ones(5)}}).wait();
     });
   });
@@ -90,15 +90,15 @@ TEST(SimulatedNccl, FailsOnAMismatchedCountTypeOrCall) {
 
 TEST(SimulatedNccl, FailsOnAMismatchedOrder) {
   expect_fault("different orders", [] {
-    on_two_gpus([](Communicator& group) {
+    on_two_gpus([](parallel::Communicator& group) {
       const auto other = group.subgroup({1, 0});
-      const Work first = (group.rank() == 0 ? group : *other).all_reduce(ones(4));
+      const parallel::Work first = (group.rank() == 0 ? group : *other).all_reduce(ones(4));
       (group.rank() == 0 ? *other : group).all_reduce(ones(4)).wait();
     });
   });
   expect_fault("different orders", [] {
-    on_two_gpus([](Communicator& group) {
-      const Work sent = group.exchange({{1 - group.rank(), ones(4)}}, {});
+    on_two_gpus([](parallel::Communicator& group) {
+      const parallel::Work sent = group.exchange({{1 - group.rank(), ones(4)}}, {});
       group.exchange({}, {{1 - group.rank(), ones(4)}}).wait();
     });
   });
@@ -106,16 +106,16 @@ TEST(SimulatedNccl, FailsOnAMismatchedOrder) {
 
 TEST(SimulatedNccl, FailsOnABufferTouchedInFlight) {
   expect_fault("touched in flight", [] {
-    on_two_gpus([](Communicator& group) {
+    on_two_gpus([](parallel::Communicator& group) {
       const Tensor data = ones(4);
-      const Work sum = group.all_reduce(data);
+      const parallel::Work sum = group.all_reduce(data);
       data.add_(1);
     });
   });
 }
 
 TEST(SimulatedNccl, FailsTrainingThatLacksEitherEventWait) {
-  const Plan plan{2, 1, 1, 3, 3, 0, {7}};
+  const parallel::Plan plan{2, 1, 1, 3, 3, 0, {7}};
   machine().transfers_ignore_events = true;
   expect_fault("before compute is done", [&] { train_two_steps(plan); });
   machine().compute_ignores_events = true;
@@ -125,13 +125,13 @@ TEST(SimulatedNccl, FailsTrainingThatLacksEitherEventWait) {
 
 TEST(Nccl, ANetworkErrorAbortsEveryGroupAndSavesNothingMore) {
   const Scratch scratch;
-  Job job = awkward_job("gpt2");
-  job.parallel = PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}});
+  config::Job job = awkward_job("gpt2");
+  job.parallel = parallel::PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}});
   job.checkpoint = {.dir = scratch / "checkpoints", .every = 1};
   EXPECT_TRUE(fails_with(ExitStatus::failed, {"NCCL could not finish a transfer", "NCCL_DEBUG"}, [&] {
-    on_ranks(4, [&](Communicator& world) {
-      Reporter silent;
-      Trainer trainer(job, world, silent);
+    on_ranks(4, [&](parallel::Communicator& world) {
+      runtime::Reporter silent;
+      runtime::Trainer trainer(job, world, silent);
       trainer.advance();
       barrier(world);
       if (world.rank() == 2) {
@@ -145,7 +145,7 @@ TEST(Nccl, ANetworkErrorAbortsEveryGroupAndSavesNothingMore) {
 }
 
 TEST(Nccl, WhatAnAbortedTransferLeftIsNeverAgreedOn) {
-  EXPECT_ANY_THROW(on_two_gpus([](Communicator& group) {
+  EXPECT_ANY_THROW(on_two_gpus([](parallel::Communicator& group) {
     const Tensor data = ones(1);
     group.all_reduce(data).wait();
     barrier(group);
@@ -158,17 +158,17 @@ TEST(Nccl, WhatAnAbortedTransferLeftIsNeverAgreedOn) {
 
 struct Stepped {
   double grad_norm;
-  Plan plan;
+  parallel::Plan plan;
   int64_t nccl_bytes;
 };
 
 // Rank 0's steps. No step may make NCCL allocate, as it would do so at the peak of its memory.
-std::vector<Stepped> train_without_new_connections(const Job& job, int ranks) {
+std::vector<Stepped> train_without_new_connections(const config::Job& job, int ranks) {
   std::vector<Stepped> steps;
-  on_ranks(ranks, [&](Communicator& world) {
+  on_ranks(ranks, [&](parallel::Communicator& world) {
     const simulated::Gpu& gpu = simulated::current_gpu();
-    Reporter silent;
-    Trainer trainer(job, world, silent);
+    runtime::Reporter silent;
+    runtime::Trainer trainer(job, world, silent);
     while (!trainer.finished()) {
       trainer.replan();
       const int64_t connections = gpu.connections_made;
@@ -183,38 +183,38 @@ std::vector<Stepped> train_without_new_connections(const Job& job, int ranks) {
 }
 
 TEST(Nccl, EveryGroupIsConnectedBeforeAPlansFirstStep) {
-  const Plan interleaved{.pipeline = 3,
-                         .micro_batch = 2,
-                         .stage_blocks = {2, 3, 2},
-                         .schedule = Schedule::interleaved,
-                         .virtual_stages = 2};
-  const Plan grouped{.data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = {7}, .zero_group = 2};
-  const Plan divided{.data = 2,
-                     .tensor = 2,
-                     .pipeline = 2,
-                     .micro_batch = 2,
-                     .stage_blocks = {3, 4},
-                     .sequence_parallel = true};
-  for (const Plan& plan : {interleaved, grouped, divided}) {
-    Job job = awkward_job("gpt2");
+  const parallel::Plan interleaved{.pipeline = 3,
+                                   .micro_batch = 2,
+                                   .stage_blocks = {2, 3, 2},
+                                   .schedule = parallel::Schedule::interleaved,
+                                   .virtual_stages = 2};
+  const parallel::Plan grouped{.data = 4, .zero = 1, .micro_batch = 2, .stage_blocks = {7}, .zero_group = 2};
+  const parallel::Plan divided{.data = 2,
+                               .tensor = 2,
+                               .pipeline = 2,
+                               .micro_batch = 2,
+                               .stage_blocks = {3, 4},
+                               .sequence_parallel = true};
+  for (const parallel::Plan& plan : {interleaved, grouped, divided}) {
+    config::Job job = awkward_job("gpt2");
     job.train.steps = 1;
-    job.parallel = PlanConstraints::exactly(plan);
+    job.parallel = parallel::PlanConstraints::exactly(plan);
     EXPECT_EQ(train_without_new_connections(job, plan.ranks()).size(), 1);
   }
 }
 
 // The move takes 9 GiB for three peers, and the new plan as much for its groups. There is room for only one.
 TEST(Nccl, ASwitchNearTheMemoryLimitSurvives) {
-  Job job = awkward_job("gpt2");
+  config::Job job = awkward_job("gpt2");
   job.train.steps = 2;
-  job.parallel = PlanConstraints::exactly({4, 1, 1, 3, 3, 0, {7}});
+  job.parallel = parallel::PlanConstraints::exactly({4, 1, 1, 3, 3, 0, {7}});
   const std::vector<Stepped> expected = train_without_new_connections(job, 4);
 
   machine().connection_bytes = 3 * gibibyte;
   for (simulated::Gpu& gpu : machine().gpus) {
     gpu.memory_bytes = 10 * gibibyte;
   }
-  job.switches = {{1, PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}})}};
+  job.switches = {{1, parallel::PlanConstraints::exactly({2, 2, 1, 1, 3, 0, {7}})}};
   const std::vector<Stepped> steps = train_without_new_connections(job, 4);
   ASSERT_EQ(steps.size(), 2);
   EXPECT_EQ(steps[0].nccl_bytes, 3 * gibibyte);
@@ -224,7 +224,7 @@ TEST(Nccl, ASwitchNearTheMemoryLimitSurvives) {
 }
 
 TEST(Nccl, GroupsThatTakeMoreThanWasPlannedLeadToAPlanThatNeedsLess) {
-  Job job = activation_heavy_job(2);
+  config::Job job = activation_heavy_job(2);
   job.parallel.zero = 0;
   job.parallel.micro_batch = 8;
   job.switches = {{1, {.micro_batch = 32}}};
@@ -248,9 +248,9 @@ TEST(Nccl, AStalledTransferEndsAndNamesItsRanks) {
   ::setenv("BRAID_NCCL_TIMEOUT", "2s", 1);
   const auto restore = c10::make_scope_exit([] { ::unsetenv("BRAID_NCCL_TIMEOUT"); });
   std::array<std::string, 3> errors;
-  on_ranks(3, [&](Communicator& host) {
+  on_ranks(3, [&](parallel::Communicator& host) {
     try {
-      const Placement placement = place_ranks(DeviceChoice::cuda, host);
+      const runtime::Placement placement = runtime::place_ranks(config::DeviceChoice::cuda, host);
       if (host.rank() == 1) {
         return;
       }
@@ -275,10 +275,11 @@ TEST(Nccl, AStalledTransferEndsAndNamesItsRanks) {
 }
 
 TEST(Nccl, ARankThatFailsAloneLeavesWithoutItsPeer) {
-  EXPECT_ANY_THROW(on_two_gpus([](Communicator& group) {
+  EXPECT_ANY_THROW(on_two_gpus([](parallel::Communicator& group) {
     const auto other = group.subgroup({1, 0});
     other->all_reduce(ones(1)).wait();
-    const Work never_met = (group.rank() == 0 ? *other : group).all_reduce(ones(group.rank() == 0 ? 4 : 0));
+    const parallel::Work never_met =
+        (group.rank() == 0 ? *other : group).all_reduce(ones(group.rank() == 0 ? 4 : 0));
     if (group.rank() == 0) {
       throw failure("on one rank");
     }

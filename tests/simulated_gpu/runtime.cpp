@@ -191,7 +191,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   return cudaSuccess;
 }
 
-namespace braid::cuda {
+namespace braid::kernels::cuda {
 
 // LibTorch sees one device, and the calling thread decides which GPU that is.
 c10::Device select_device(int index) {
@@ -216,4 +216,4 @@ void cap_reserved_memory(double fraction_of_gpu) {
 
 void empty_cache() {}
 
-}  // namespace braid::cuda
+}  // namespace braid::kernels::cuda

@@ -23,15 +23,15 @@ constexpr int head_block = 2;
 
 // Measures the block's second run, when its constants are cached. Weights and their gradients do not
 // count.
-Traffic traffic_of(const ModelConfig& config, int block, BlockShape shape) {
-  const std::unique_ptr<Device> gpu = open_gpu(0);
-  const auto model = build_model(config, gpu->fastest_precision());
+Traffic traffic_of(const models::ModelConfig& config, int block, BlockShape shape) {
+  const std::unique_ptr<kernels::Device> gpu = kernels::open_gpu(0);
+  const auto model = models::build_model(config, gpu->fastest_precision());
   model->place_on(*gpu);
   const ModelSpec& spec = model->spec();
-  const auto type = at::device(gpu->id()).dtype(scalar_type(spec.precision));
+  const auto type = at::device(gpu->id()).dtype(kernels::scalar_type(spec.precision));
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
-    const int64_t size = bucket_elements(spec, bucket, shape.tensor);
+    const int64_t size = parallel::bucket_elements(spec, bucket, shape.tensor);
     parameters.buffers(bucket) = {at::full({size}, 0.01, type), at::full({size}, 0, type.dtype(at::kFloat))};
   }
   const Values fields = model->blank_fields(shape.samples, gpu->id());
@@ -62,7 +62,7 @@ double in_units_of(int64_t elements, const Traffic& traffic) {
          static_cast<double>(2 * elements);
 }
 
-ModelConfig one_layer(const char* family, int64_t hidden, int64_t heads, int64_t sequence) {
+models::ModelConfig one_layer(const char* family, int64_t hidden, int64_t heads, int64_t sequence) {
   return {.family = family, .layers = 1, .hidden = hidden, .heads = heads, .vocab = 64, .sequence = sequence};
 }
 
@@ -87,7 +87,7 @@ TEST(Traffic, WindowsAndPaddingNeverAllocateTheScoreMatrix) {
     simulated::current_gpu().capability = capability;
     for (const char* family : {"mistral", "bert"}) {
       for (const double dropout : {0.0, 0.1}) {
-        ModelConfig config = one_layer(family, 16, 2, sequence);
+        models::ModelConfig config = one_layer(family, 16, 2, sequence);
         config.dropout = dropout;
         if (config.family == "mistral") {
           config.window = 100;
@@ -105,7 +105,7 @@ void expect_no_padded_copy(const Traffic& traffic) {
 }
 
 TEST(Traffic, AnOddVocabularyIsNeitherCopiedNorMultipliedUnaligned) {
-  ModelConfig config = one_layer("gpt2", 264, 3, 256);
+  models::ModelConfig config = one_layer("gpt2", 264, 3, 256);
   config.vocab = 1001;
   for (const Share tensor : {Share{0, 1}, {0, 3}, {1, 3}, {2, 3}}) {
     SCOPED_TRACE(fmt::format("rank {} of {}", tensor.index, tensor.parts));
@@ -118,7 +118,7 @@ TEST(Traffic, AnOddVocabularyIsNeitherCopiedNorMultipliedUnaligned) {
 
 TEST(Traffic, ThreeTensorRanksDivideAnMlpWithoutPaddedCopies) {
   for (const char* family : {"gpt2", "llama"}) {
-    ModelConfig config = one_layer(family, 264, 3, 256);
+    models::ModelConfig config = one_layer(family, 264, 3, 256);
     config.mlp = 1024;
     for (int rank = 0; rank < 3; ++rank) {
       expect_no_padded_copy(traffic_of(config, layer_block, {.tensor = {rank, 3}}));

@@ -12,11 +12,11 @@ namespace {
 
 using simulated::machine;
 
-Precision train_to_the_end(const Job& job, int ranks) {
+Precision train_to_the_end(const config::Job& job, int ranks) {
   Precision precision{};
-  on_ranks(ranks, [&](Communicator& world) {
-    Reporter silent;
-    Trainer trainer(job, world, silent);
+  on_ranks(ranks, [&](parallel::Communicator& world) {
+    runtime::Reporter silent;
+    runtime::Trainer trainer(job, world, silent);
     while (!trainer.finished()) {
       trainer.advance();
     }
@@ -29,14 +29,15 @@ Precision train_to_the_end(const Job& job, int ranks) {
 
 TEST(GpuTraining, WaitsForTheGpuOnceAStep) {
   for (const Precision precision : {Precision::fp32, Precision::bf16, Precision::fp16}) {
-    for (const Plan& plan : {Plan{1, 1, 1, 0, 4, 0, {4}}, Plan{2, 2, 2, 3, 2, 0.5, {2, 2}}}) {
-      Job job = aligned_job(precision == Precision::bf16 ? "llama" : "gpt2", precision);
+    for (const parallel::Plan& plan :
+         {parallel::Plan{1, 1, 1, 0, 4, 0, {4}}, parallel::Plan{2, 2, 2, 3, 2, 0.5, {2, 2}}}) {
+      config::Job job = aligned_job(precision == Precision::bf16 ? "llama" : "gpt2", precision);
       job.model.dropout = 0.1;
       job.data.sources[0].validation_fraction = 0;
-      job.parallel = PlanConstraints::exactly(plan);
-      on_ranks(plan.ranks(), [&](Communicator& world) {
-        Reporter silent;
-        Trainer trainer(job, world, silent);
+      job.parallel = parallel::PlanConstraints::exactly(plan);
+      on_ranks(plan.ranks(), [&](parallel::Communicator& world) {
+        runtime::Reporter silent;
+        runtime::Trainer trainer(job, world, silent);
         const int64_t before = simulated::current_gpu().host_waits;
         for (int step = 0; step < 3; ++step) {
           trainer.advance();
@@ -48,10 +49,10 @@ TEST(GpuTraining, WaitsForTheGpuOnceAStep) {
 }
 
 TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
-  on_ranks(2, [](Communicator& world) {
-    Reporter silent;
-    Trainer trainer(aligned_job("gpt2", Precision::bf16), world, silent);
-    StepResult last;
+  on_ranks(2, [](parallel::Communicator& world) {
+    runtime::Reporter silent;
+    runtime::Trainer trainer(aligned_job("gpt2", Precision::bf16), world, silent);
+    runtime::StepResult last;
     while (!trainer.finished()) {
       trainer.replan();
       last = trainer.advance().step;
@@ -62,8 +63,8 @@ TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
 }
 
 TEST(GpuTraining, PredictsThePeakWithAnOddVocabulary) {
-  on_ranks(1, [](Communicator& world) {
-    Job job = aligned_job("gpt2", Precision::bf16);
+  on_ranks(1, [](parallel::Communicator& world) {
+    config::Job job = aligned_job("gpt2", Precision::bf16);
     job.model = {.family = "gpt2",
                  .layers = 1,
                  .hidden = 256,
@@ -74,16 +75,16 @@ TEST(GpuTraining, PredictsThePeakWithAnOddVocabulary) {
                  .mlp = 64};
     job.train.batch = 16;
     job.parallel.micro_batch = 16;
-    Reporter silent;
-    Trainer trainer(job, world, silent);
+    runtime::Reporter silent;
+    runtime::Trainer trainer(job, world, silent);
     trainer.advance();
-    const Layout& layout = trainer.engine().layout();
+    const parallel::Layout& layout = trainer.engine().layout();
     const int64_t predicted =
-        price(Workload(layout.spec(), job.train.batch, 2),
-              {.devices = {{.memory_bytes = gibibyte}}, .nodes = {{}}, .ranks = {{}}}, layout.plan())
+        planner::price(planner::Workload(layout.spec(), job.train.batch, 2),
+                       {.devices = {{.memory_bytes = gibibyte}}, .nodes = {{}}, .ranks = {{}}}, layout.plan())
             .memory.tensors();
     const int64_t peak = simulated::current_gpu().peak_bytes;
-    const int64_t excess = predicted - (peak + allocator_slack(peak));
+    const int64_t excess = predicted - (peak + planner::allocator_slack(peak));
     EXPECT_GE(excess, 0);
     EXPECT_LE(excess, (peak + 16 * mebibyte) / 20);
   });
@@ -93,16 +94,17 @@ TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
   const Scratch scratch;
   std::map<bool, std::pair<double, int64_t>> outcomes;
   for (const bool offloads : {false, true}) {
-    Job job = aligned_job("gpt2", Precision::bf16);
-    job.parallel = PlanConstraints::exactly({.micro_batch = 4, .stage_blocks = {4}, .offload = offloads});
+    config::Job job = aligned_job("gpt2", Precision::bf16);
+    job.parallel =
+        parallel::PlanConstraints::exactly({.micro_batch = 4, .stage_blocks = {4}, .offload = offloads});
     job.checkpoint = {.dir = scratch / fmt::to_string(offloads), .every = 1};
     job.train.steps = 2;
     job.lr_schedule.decay_steps = 5;
     train_to_the_end(job, 1);
     job.train.steps = 4;
-    on_ranks(1, [&](Communicator& world) {
-      Reporter silent;
-      Trainer trainer(job, world, silent);
+    on_ranks(1, [&](parallel::Communicator& world) {
+      runtime::Reporter silent;
+      runtime::Trainer trainer(job, world, silent);
       while (!trainer.finished()) {
         outcomes[offloads].first = trainer.advance().step.loss;
       }
@@ -117,24 +119,24 @@ TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
 }
 
 TEST(GpuTraining, AttentionTakesTheFastestBackEndThatIsSafeForEachCall) {
-  const auto back_ends_of = [](const ModelConfig& model) {
+  const auto back_ends_of = [](const models::ModelConfig& model) {
     std::vector<std::string> names;
-    on_ranks(1, [&](Communicator& world) {
-      Job job = aligned_job("gpt2", Precision::fp16);
+    on_ranks(1, [&](parallel::Communicator& world) {
+      config::Job job = aligned_job("gpt2", Precision::fp16);
       job.model = model;
       const Scratch scratch;
-      Reporter reporter(job.output_dir = scratch / "out");
+      runtime::Reporter reporter(job.output_dir = scratch / "out");
       testing::internal::CaptureStdout();
-      Trainer(job, world, reporter).advance();
+      runtime::Trainer(job, world, reporter).advance();
       names = split_at(testing::internal::GetCapturedStdout(), "\n");
     });
     std::erase_if(names, [](const std::string& line) { return !line.starts_with("Attention runs on "); });
     return names.size() == 1 ? names.front().substr(std::strlen("Attention runs on ")) : "";
   };
-  const ModelConfig plain = aligned_job("gpt2", Precision::fp16).model;
-  ModelConfig dropping = plain;
+  const models::ModelConfig plain = aligned_job("gpt2", Precision::fp16).model;
+  models::ModelConfig dropping = plain;
   dropping.dropout = 0.1;
-  ModelConfig alternating = aligned_job("gpt_neo", Precision::fp16).model;
+  models::ModelConfig alternating = aligned_job("gpt_neo", Precision::fp16).model;
   alternating.window = 4;
   EXPECT_EQ(back_ends_of(dropping), "flash attention");
   EXPECT_EQ(back_ends_of(plain), "cuDNN");
@@ -147,13 +149,13 @@ TEST(GpuTraining, AttentionTakesTheFastestBackEndThatIsSafeForEachCall) {
 
 TEST(GpuTraining, WarnsOnceOfAnAllocatorThatKeepsRetrying) {
   const Scratch scratch;
-  Reporter reporter(scratch / "out");
+  runtime::Reporter reporter(scratch / "out");
   testing::internal::CaptureStderr();
-  on_ranks(1, [&](Communicator& world) {
-    Job job = aligned_job("gpt2", Precision::bf16);
+  on_ranks(1, [&](parallel::Communicator& world) {
+    config::Job job = aligned_job("gpt2", Precision::bf16);
     job.train.steps = 7;
     job.output_dir = scratch / "out";
-    Trainer trainer(job, world, reporter);
+    runtime::Trainer trainer(job, world, reporter);
     simulated::current_gpu().retries_each_allocation = true;
     while (!trainer.finished()) {
       EXPECT_GT(trainer.advance().step.allocator_retries, 0);
@@ -166,22 +168,24 @@ TEST(GpuTraining, WarnsOnceOfAnAllocatorThatKeepsRetrying) {
 
 TEST(GpuTraining, PricesAnUnknownCardByItsProperties) {
   machine().gpus[0].capability = 86;
-  on_ranks(1, [](Communicator& host) {
-    const Profile profile =
-        survey(claim_resources(place_ranks(DeviceChoice::cuda, host)), true, Precision::bf16);
-    const Rates& rates = profile.devices.front().rates;
-    EXPECT_NEAR(rates.flops / CostConstants().matmul_efficiency, 125e12, 1e12);
-    EXPECT_NEAR(rates.memory_bytes / CostConstants().memory_efficiency, 600e9, 1e9);
+  on_ranks(1, [](parallel::Communicator& host) {
+    const planner::Profile profile =
+        runtime::survey(runtime::claim_resources(runtime::place_ranks(config::DeviceChoice::cuda, host)),
+                        true, Precision::bf16);
+    const planner::Rates& rates = profile.devices.front().rates;
+    EXPECT_NEAR(rates.flops / planner::CostConstants().matmul_efficiency, 125e12, 1e12);
+    EXPECT_NEAR(rates.memory_bytes / planner::CostConstants().memory_efficiency, 600e9, 1e9);
     machine().gpus[0].capability = 90;
-    const Profile hopper =
-        survey(claim_resources(place_ranks(DeviceChoice::cuda, host)), true, Precision::bf16);
+    const planner::Profile hopper =
+        runtime::survey(runtime::claim_resources(runtime::place_ranks(config::DeviceChoice::cuda, host)),
+                        true, Precision::bf16);
     EXPECT_EQ(hopper.devices.front().rates.flops, 4 * rates.flops);
   });
 }
 
 TEST(GpuTraining, AutoIsWhatEveryGpuIsFastInAndIsKeptOnResume) {
   const Scratch scratch;
-  Job job = aligned_job("gpt2", Precision::fp32);
+  config::Job job = aligned_job("gpt2", Precision::fp32);
   job.train.precision.reset();
   job.train.steps = 1;
   EXPECT_EQ(train_to_the_end(job, 2), Precision::bf16);
@@ -195,7 +199,7 @@ TEST(GpuTraining, AutoIsWhatEveryGpuIsFastInAndIsKeptOnResume) {
 
 TEST(GpuTraining, RefusesWhatAGpuCannotDo) {
   const Scratch scratch;
-  Job job = aligned_job("gpt2", Precision::bf16);
+  config::Job job = aligned_job("gpt2", Precision::bf16);
   job.train.steps = 1;
   job.checkpoint = {.dir = scratch / "checkpoints"};
   train_to_the_end(job, 1);

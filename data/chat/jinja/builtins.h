@@ -3,7 +3,7 @@
 
 #include "data/chat/jinja/value.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 /// Arithmetic, `~`, a comparison, `in` or `not in`.
 Value apply_operator(std::string_view symbol, const Value& left, const Value& right);
@@ -29,4 +29,4 @@ class Refusal : public Error {
   explicit Refusal(const std::string& message) : Error(ExitStatus::bad_input, message) {}
 };
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -7,7 +7,7 @@
 #include "data/tokenizers/characters/utf8.h"
 #include "support/text.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 // `path` is as "function.name".
@@ -317,4 +317,4 @@ bool passes_test(const std::string& name, const Value& subject, const Arguments&
   return passes;
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

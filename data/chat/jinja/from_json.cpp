@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 // The library's message, without its own idea of the place and without its copy of the input.
@@ -106,4 +106,4 @@ Value from_json(std::string_view text) {
   return builder.result();
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -3,7 +3,7 @@
 
 #include "data/chat/jinja/value.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 /// The text is not JSON.
 class NotJson : public Error {
@@ -21,4 +21,4 @@ class NotJson : public Error {
 /// an object has twice.
 Value from_json(std::string_view text);
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

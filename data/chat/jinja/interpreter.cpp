@@ -6,7 +6,7 @@
 
 #include "data/chat/jinja/builtins.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 constexpr int max_depth = 500;
@@ -398,4 +398,4 @@ Rendering render(const Block& program, const Members& variables) {
   return Interpreter(variables).render(program);
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -4,7 +4,7 @@
 #include "data/chat/jinja/syntax.h"
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 struct Rendering : TracedText {
   /// What the `generation` blocks wrote, in order.
@@ -23,4 +23,4 @@ Rendering render(const Block& program, const Members& variables);
 /// The value of a list or a dict as Python or NumPy writes it. Anything but literals is bad input.
 Value evaluate_literal(std::string_view source);
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

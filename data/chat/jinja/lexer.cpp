@@ -6,7 +6,7 @@
 #include "data/chat/jinja/value.h"
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 constexpr int max_nesting = 64;
@@ -267,4 +267,4 @@ Error template_error(int line, std::string_view message) {
   return bad_input("line {}: {}; change the template, or use \"chatml\"", line, message);
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -7,7 +7,7 @@
 
 #include "support/error.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 struct Lexeme {
   /// The tags' own brackets, such as "{%", are symbols.
@@ -55,4 +55,4 @@ class Lexer {
 /// "line 3: " before `message`, and the advice after it.
 Error template_error(int line, std::string_view message);
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

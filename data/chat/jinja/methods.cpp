@@ -5,7 +5,7 @@
 #include "data/chat/jinja/builtins.h"
 #include "data/tokenizers/characters/unicode.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 Value strip(std::string_view name, std::string_view text, const Arguments& arguments) {
@@ -224,4 +224,4 @@ Value call_function(const std::string& name, const Arguments& arguments) {
   return name == "dict" ? Value::dict(members) : Value::name_space(members);
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

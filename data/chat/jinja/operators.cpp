@@ -4,7 +4,7 @@
 #include "data/chat/jinja/builtins.h"
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 bool contains(const Value& container, const Value& wanted) {
@@ -213,4 +213,4 @@ Value slice_of(const Value& subject, const Value& start, const Value& stop, cons
   return Value::list(std::move(items));
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

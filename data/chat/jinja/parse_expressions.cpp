@@ -5,7 +5,7 @@
 #include "data/chat/jinja/syntax.h"
 #include "support/text.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 /// A chain such as a + b + c grows the tree without nesting in the source.
@@ -262,4 +262,4 @@ Expression parse_expressions(Lexer& lexer) {
   return list;
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -2,7 +2,7 @@
 
 #include "data/chat/jinja/syntax.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 class Parser {
@@ -161,4 +161,4 @@ class Parser {
 
 Block parse_template(std::string_view source) { return Parser(source).parse(); }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -4,7 +4,7 @@
 #include "data/chat/jinja/lexer.h"
 #include "data/chat/jinja/value.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 struct Expression {
   /// With what `operands` holds.
@@ -66,4 +66,4 @@ Expression parse_unconditional(Lexer& lexer);
 /// One expression, or several with commas between them as a list.
 Expression parse_expressions(Lexer& lexer);
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

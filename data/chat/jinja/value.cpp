@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 struct Value::Content {
   std::string text;
@@ -300,4 +300,4 @@ void Arguments::match(std::span<const std::string_view> names, std::span<Value> 
   }
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -11,7 +11,7 @@
 #include "data/tokenizers/characters/utf8.h"
 #include "support/error.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 
 /// The limit on a value's weight (its approximate size in bytes), and on a template's output.
 inline constexpr size_t max_weight = size_t{1} << 26;
@@ -151,4 +151,4 @@ struct Arguments {
   void match(std::span<const std::string_view> names, std::span<Value> values) const;
 };
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

@@ -4,7 +4,7 @@
 
 #include "data/chat/jinja/value.h"
 
-namespace braid::text::jinja {
+namespace braid::data::text::jinja {
 namespace {
 
 std::string python_quoted(std::string_view text) {
@@ -127,4 +127,4 @@ std::string to_json(const Value& value, const JsonStyle& style) {
   return writer.text;
 }
 
-}  // namespace braid::text::jinja
+}  // namespace braid::data::text::jinja

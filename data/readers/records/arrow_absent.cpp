@@ -1,7 +1,7 @@
 #include "data/corpus/text_stream.h"
 #include "data/readers/records/reader.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 Error needs_arrow(const std::filesystem::path& path, const char* kind) {
@@ -30,4 +30,4 @@ std::unique_ptr<RecordReader> read_arrow_records(const std::filesystem::path& pa
   throw needs_arrow(path, "an Arrow file");
 }
 
-}  // namespace braid
+}  // namespace braid::data

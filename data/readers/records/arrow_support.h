@@ -9,7 +9,7 @@
 #include "support/error.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 
 /// What a file may expand to at one time.
 inline constexpr int64_t max_arrow_bytes = gibibyte;
@@ -41,4 +41,4 @@ Value value_of(arrow::Result<Value> result, std::string_view place) {
   return std::move(result).ValueUnsafe();
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -10,7 +10,7 @@
 #include "data/chat/jinja/from_json.h"
 #include "data/readers/records/arrow_support.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 // Converts one element of an array.
@@ -123,4 +123,4 @@ RecordValue record_in(const arrow::RecordBatch& batch, int64_t row) {
   return RecordValue::dict(members);
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include "data/readers/records/schemas.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -285,4 +285,4 @@ std::unique_ptr<RecordReader> read_csv_records(const fs::path& path, const Field
   return std::make_unique<CsvReader>(path, fields, usual_separator);
 }
 
-}  // namespace braid
+}  // namespace braid::data

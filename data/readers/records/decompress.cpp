@@ -5,7 +5,7 @@
 #include "data/corpus/text_stream.h"
 #include "data/readers/records/arrow_support.h"
 
-namespace braid {
+namespace braid::data {
 
 ChunkReader decompress(const std::filesystem::path& path, Compression compression) {
   const std::string name = path;
@@ -23,4 +23,4 @@ ChunkReader decompress(const std::filesystem::path& path, Compression compressio
   };
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -9,7 +9,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 void append(MaskedTokens& example, std::span<const Token> tokens, bool is_answer) {
@@ -379,4 +379,4 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   }
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -5,7 +5,7 @@
 #include "data/corpus/cache_file.h"
 #include "data/readers/records/schemas.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Turns records into packed tokens or into examples, as the objective requires. Any number of threads may
 /// use one at once.
@@ -53,4 +53,4 @@ class RecordEncoder {
   std::optional<ChatTemplate> template_;
 };
 
-}  // namespace braid
+}  // namespace braid::data

@@ -6,7 +6,7 @@
 #include "data/chat/jinja/interpreter.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 
 std::string type_of(const RecordValue& value) {
   if (value.is_string()) {
@@ -136,4 +136,4 @@ Error Fields::wrong_type(std::string_view name, std::string_view wanted, std::st
   return bad_input(R"("{}" of {} is {}, but must be {}; {})", name, subject_, type_of(value), wanted, advice);
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -3,7 +3,7 @@
 
 #include "data/readers/records/reader.h"
 
-namespace braid {
+namespace braid::data {
 
 /// "a string", "null"
 std::string type_of(const RecordValue& value);
@@ -52,4 +52,4 @@ class Fields {
   std::vector<bool> is_taken_;
 };
 
-}  // namespace braid
+}  // namespace braid::data

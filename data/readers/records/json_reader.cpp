@@ -6,7 +6,7 @@
 #include "data/readers/records/reader.h"
 #include "support/first_error.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -264,4 +264,4 @@ std::unique_ptr<RecordReader> read_json_records(const fs::path& path) {
   return std::make_unique<JsonReader>(path);
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -5,7 +5,7 @@
 
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 using text::jinja::List;
@@ -196,4 +196,4 @@ RecordValue tools_from(const RecordValue& value, bool wraps) {
   return RecordValue::list(std::move(tools));
 }
 
-}  // namespace braid
+}  // namespace braid::data

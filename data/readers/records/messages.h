@@ -4,7 +4,7 @@
 #include "data/chat/chat.h"
 #include "data/readers/records/fields.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Appends the messages of a list. `field` is the record's that holds it.
 void add_messages(const RecordValue& list, const std::string& field, const FieldNames& names, Chat& chat);
@@ -15,4 +15,4 @@ bool holds_messages(const RecordValue& value);
 /// As templates take them. ShareGPT lists bare functions, so with `wraps` each becomes a tool of that type.
 RecordValue tools_from(const RecordValue& value, bool wraps);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -5,7 +5,7 @@
 #include "data/corpus/thread_pool.h"
 #include "data/readers/records/encoder.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 RecordConverter converter_for(const Paths& files, const CorpusConfig& config,
@@ -71,4 +71,4 @@ Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequir
   return corpus;
 }
 
-}  // namespace braid
+}  // namespace braid::data

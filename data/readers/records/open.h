@@ -3,9 +3,9 @@
 
 #include "data/corpus/corpus.h"
 
-namespace braid {
+namespace braid::data {
 
 /// Tokens for packed documents, and otherwise examples. A recipe without a tokenizer gets that of bytes.
 Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequirements recipe);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -4,7 +4,7 @@
 #include "data/corpus/text_stream.h"
 #include "data/corpus/wrong_format.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, const CorpusConfig& config) {
@@ -59,4 +59,4 @@ std::unique_ptr<RecordReader> read_records(Paths files, const CorpusConfig& conf
   return std::make_unique<MultiFileReader>(std::move(files), config);
 }
 
-}  // namespace braid
+}  // namespace braid::data

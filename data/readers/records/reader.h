@@ -7,7 +7,7 @@
 #include "data/corpus/config.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A record, or a value in one, as JSON would have it. Its text is valid UTF-8.
 using RecordValue = text::jinja::Value;
@@ -46,4 +46,4 @@ std::unique_ptr<RecordReader> read_csv_records(const std::filesystem::path& path
 std::unique_ptr<RecordReader> read_parquet_records(const std::filesystem::path& path);
 std::unique_ptr<RecordReader> read_arrow_records(const std::filesystem::path& path);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include "data/readers/records/messages.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 const char* describe_kind(RecordKind kind) {
@@ -416,4 +416,4 @@ DataRecord RecordConverter::convert(const RecordValue& value) const {
   return record;
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -7,7 +7,7 @@
 #include "data/chat/chat.h"
 #include "data/readers/records/fields.h"
 
-namespace braid {
+namespace braid::data {
 
 /// A `pair` is a prompt/completion record. The values of this and of `InstructionForm` are part of cache
 /// keys.
@@ -66,4 +66,4 @@ class RecordConverter {
 /// Throws bad input if the job names the fields of two kinds of record.
 void check_field_names(const FieldNames& names);
 
-}  // namespace braid
+}  // namespace braid::data

@@ -14,7 +14,7 @@
 #include "data/readers/records/arrow_support.h"
 #include "data/readers/records/arrow_values.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -211,4 +211,4 @@ std::unique_ptr<RecordReader> read_arrow_records(const fs::path& path) {
   return std::make_unique<ArrowReader>(path);
 }
 
-}  // namespace braid
+}  // namespace braid::data

@@ -5,7 +5,7 @@
 #include "data/tokenizers/characters/utf8.h"
 #include "support/error.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 // A unit is either a value, or a label with the offset to its children and a flag for having a value.
@@ -63,4 +63,4 @@ std::optional<std::string_view> CharacterMap::look_up(std::string_view key) cons
   return std::nullopt;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

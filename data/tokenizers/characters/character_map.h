@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// SentencePiece's rules of normalization, which it calls a precompiled charsmap.
 class CharacterMap {
@@ -24,4 +24,4 @@ class CharacterMap {
   std::string replacements_;
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

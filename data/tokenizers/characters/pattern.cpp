@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 constexpr size_t max_stack_bytes = size_t{64} << 20;
@@ -139,4 +139,4 @@ Pattern compile_pattern(std::string_view source) {
   };
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

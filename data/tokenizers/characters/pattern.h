@@ -6,7 +6,7 @@
 
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// Finds the first match in valid UTF-8 that starts at `from` or later. Any number of threads may call one.
 using Pattern = std::function<std::optional<Extent>(std::string_view text, size_t from)>;
@@ -15,4 +15,4 @@ using Pattern = std::function<std::optional<Extent>(std::string_view text, size_
 /// something else to PCRE2 is bad input, and so is any in a build without PCRE2.
 Pattern compile_pattern(std::string_view source);
 
-}  // namespace braid::text
+}  // namespace braid::data::text

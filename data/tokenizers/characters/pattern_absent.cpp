@@ -1,7 +1,7 @@
 #include "data/tokenizers/characters/pattern.h"
 #include "support/error.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 Pattern compile_pattern(std::string_view /*source*/) {
   throw bad_input(
@@ -9,4 +9,4 @@ Pattern compile_pattern(std::string_view /*source*/) {
       "PCRE2, or train on token files");
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -7,7 +7,7 @@
 
 #include "data/tokenizers/characters/utf8.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 using Code = utf8proc_int32_t;
@@ -147,4 +147,4 @@ std::vector<std::string_view> graphemes_of(std::string_view text) {
   return graphemes;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

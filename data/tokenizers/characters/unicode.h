@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace braid::text {
+namespace braid::data::text {
 
 /// Unicode's general categories, grouped as the tokenizers tell them apart.
 enum class Category {
@@ -37,4 +37,4 @@ std::string to_upper_case(std::string_view text);
 /// The extended grapheme clusters.
 std::vector<std::string_view> graphemes_of(std::string_view text);
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -1,7 +1,7 @@
 #include "data/tokenizers/characters/unicode.h"
 #include "support/error.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 Error absent() {
@@ -21,4 +21,4 @@ std::string to_lower_case(std::string_view /*text*/) { throw absent(); }
 std::string to_upper_case(std::string_view /*text*/) { throw absent(); }
 std::vector<std::string_view> graphemes_of(std::string_view /*text*/) { throw absent(); }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

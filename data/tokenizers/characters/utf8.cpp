@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 char32_t decode_character(std::string_view bytes) {
   std::array<char32_t, max_character_bytes> characters{};
@@ -80,4 +80,4 @@ std::string excerpt(std::string_view bytes) {
   return in_quotes(repair_utf8(bytes.substr(0, most))) + (bytes.size() > most ? "..." : "");
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

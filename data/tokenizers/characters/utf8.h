@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace braid::text {
+namespace braid::data::text {
 
 inline constexpr std::string_view replacement_character = "\uFFFD";
 inline constexpr int64_t max_character_bytes = 4;
@@ -107,4 +107,4 @@ std::string in_quotes(std::string_view text);
 /// The same for an error message: it accepts any bytes, and truncates long text.
 std::string excerpt(std::string_view bytes);
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -4,7 +4,7 @@
 
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 struct Merge {
@@ -206,4 +206,4 @@ Model bpe_model(const JsonValue& entry, const Vocabulary& vocabulary) {
              std::string_view word, std::vector<Token>& ids) { model->encode(word, ids); };
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

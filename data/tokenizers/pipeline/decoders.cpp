@@ -3,7 +3,7 @@
 #include "data/tokenizers/pipeline/matcher.h"
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 using Tokens = std::vector<std::string>;
@@ -227,4 +227,4 @@ Decoder decoder_from(const JsonValue& entry) {
   };
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -1,6 +1,6 @@
 #include "data/tokenizers/pipeline/matcher.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 Pattern literal_pattern(std::string wanted) {
   return [wanted = std::move(wanted)](std::string_view text, size_t from) -> std::optional<Extent> {
@@ -38,4 +38,4 @@ void limit_growth(size_t before, size_t after) {
                   factor);
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

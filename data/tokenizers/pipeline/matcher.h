@@ -4,7 +4,7 @@
 #include "data/tokenizers/characters/pattern.h"
 #include "data/tokenizers/input_checks.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 Pattern literal_pattern(std::string wanted);
 
@@ -36,4 +36,4 @@ std::string replace_matches(std::string_view text, const Pattern& pattern, std::
 /// Throws bad input if a text has grown as no real tokenizer makes it, before it fills the memory.
 void limit_growth(size_t before, size_t after);
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -2,7 +2,7 @@
 #include "data/tokenizers/pipeline/matcher.h"
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 // Accents, and with `all_marks` the marks that take space or enclose too.
@@ -142,4 +142,4 @@ Normalizer normalizer_from(const JsonValue& entry) {
   };
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -1,7 +1,7 @@
 #include "data/tokenizers/assembly.h"
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 constexpr size_t max_steps = 64;
@@ -134,4 +134,4 @@ TokenizerParts parts_from_tokenizer_json(std::string file) {
   return parts;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

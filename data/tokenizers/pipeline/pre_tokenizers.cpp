@@ -4,7 +4,7 @@
 #include "data/tokenizers/pipeline/matcher.h"
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 /// What becomes of a delimiter.
@@ -267,4 +267,4 @@ PreTokenizer pre_tokenizer_from(const JsonValue& entry) {
   return result ? result : keep_whole;
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -3,7 +3,7 @@
 #include "data/tokenizers/pipeline/matcher.h"
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 std::string from_base64(const JsonValue& entry) {
@@ -54,4 +54,4 @@ Normalizer precompiled_normalizer(const JsonValue& table) {
   };
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -5,7 +5,7 @@
 #include "data/tokenizers/added_tokens.h"
 #include "data/tokenizers/vocabulary.h"
 
-namespace braid::text {
+namespace braid::data::text {
 
 using Normalizer = std::function<std::string(std::string_view text)>;
 /// Hands the words of a piece to `sink` in order. None is empty.
@@ -44,4 +44,4 @@ struct Metaspace {
   bool splits;
 };
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -2,7 +2,7 @@
 
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 /// How much less an unknown character scores than the rarest token.
@@ -104,4 +104,4 @@ Model unigram_model(const JsonValue& entry, const Vocabulary& vocabulary) {
   return Unigram(entry, vocabulary);
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

@@ -1,6 +1,6 @@
 #include "data/tokenizers/pipeline/stages.h"
 
-namespace braid::text {
+namespace braid::data::text {
 namespace {
 
 struct WordPiece {
@@ -53,4 +53,4 @@ Model word_piece_model(const JsonValue& entry, const Vocabulary& vocabulary) {
                    static_cast<size_t>(limit.integer_or(100, 0, INT32_MAX))};
 }
 
-}  // namespace braid::text
+}  // namespace braid::data::text

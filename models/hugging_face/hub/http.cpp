@@ -9,7 +9,7 @@
 #include "support/machine.h"
 #include "support/text.h"
 
-namespace braid::http {
+namespace braid::models::http {
 namespace {
 
 constexpr long timeout_seconds = 20;
@@ -116,4 +116,4 @@ Response get(const Request& request, int64_t offset, const std::function<void(st
   return Transfer(request).get(offset, on_data);
 }
 
-}  // namespace braid::http
+}  // namespace braid::models::http

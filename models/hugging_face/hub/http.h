@@ -8,7 +8,7 @@
 
 #include "support/error.h"
 
-namespace braid::http {
+namespace braid::models::http {
 
 /// No complete answer came. Another try may get one.
 class Unreachable : public Error {
@@ -34,4 +34,4 @@ Response head(const Request& request);
 /// Passes the body, from `offset` on, to `on_data`, if the status is 2xx.
 Response get(const Request& request, int64_t offset, const std::function<void(std::string_view)>& on_data);
 
-}  // namespace braid::http
+}  // namespace braid::models::http

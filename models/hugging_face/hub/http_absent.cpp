@@ -1,6 +1,6 @@
 #include "models/hugging_face/hub/http.h"
 
-namespace braid::http {
+namespace braid::models::http {
 
 Response head(const Request& /*request*/) { throw Unreachable("this braid was built without libcurl"); }
 
@@ -9,4 +9,4 @@ Response get(const Request& request, int64_t /*offset*/,
   return head(request);
 }
 
-}  // namespace braid::http
+}  // namespace braid::models::http

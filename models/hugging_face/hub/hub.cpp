@@ -7,7 +7,7 @@
 #include "models/hugging_face/weights.h"
 #include "support/text.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 // Each can be a part of a URL, and of a path in the cache.
@@ -23,12 +23,12 @@ bool is_safe_path_component(std::string_view part) {
 // config.json comes last, so a snapshot that has it has the rest.
 void fetch_small_files(const HubRepository& repository, const std::string& commit) {
   const auto fetch = [&](const char* file) { return repository.fetch(commit, file); };
-  const auto* const tokenizer = std::ranges::find_if(tokenizer_file_names, fetch);
-  if (tokenizer != tokenizer_file_names.end() && *tokenizer == std::string_view("vocab.json")) {
+  const auto* const tokenizer = std::ranges::find_if(data::tokenizer_file_names, fetch);
+  if (tokenizer != data::tokenizer_file_names.end() && *tokenizer == std::string_view("vocab.json")) {
     fetch("merges.txt");
   }
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                           "chat_template.jinja", tool_template_name, "generation_config.json"}) {
+                           "chat_template.jinja", data::tool_template_name, "generation_config.json"}) {
     fetch(file);
   }
   if (!fetch("config.json")) {
@@ -100,4 +100,4 @@ void fetch_hub_weights(const HubModel& model) try {
   throw Error(error.status(), fmt::format("cannot download the weights of {}: {}", model.name, error.what()));
 }
 
-}  // namespace braid
+}  // namespace braid::models

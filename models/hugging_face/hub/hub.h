@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-namespace braid {
+namespace braid::models {
 
 struct HubModel {
   std::string name;
@@ -27,4 +27,4 @@ HubModel fetch_hub_model(std::string_view text);
 /// The same for its safetensors. An interrupted download resumes.
 void fetch_hub_weights(const HubModel& model);
 
-}  // namespace braid
+}  // namespace braid::models

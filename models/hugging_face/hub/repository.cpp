@@ -15,7 +15,7 @@
 #include "support/text.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::models {
 namespace {
 
 namespace fs = std::filesystem;
@@ -201,7 +201,7 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
   }
   const fs::path blob = folder_ / "blobs" / info->etag;
   const fs::path lock = folder_.parent_path() / ".locks" / folder_.filename() / (info->etag + ".lock");
-  const auto claim = FileLock::await(lock, {}, fmt::format("download {} of {}", file, name_));
+  const auto claim = data::FileLock::await(lock, {}, fmt::format("download {} of {}", file, name_));
   if (is_absent(blob)) {
     download(file, *info, blob);
   }
@@ -217,8 +217,8 @@ bool HubRepository::fetch(const std::string& commit, const std::string& file) co
 void HubRepository::download(const std::string& file, const FileInfo& info, const fs::path& blob) const {
   make_folder(blob.parent_path());
   File partial(blob.string() + ".incomplete", File::Mode::append);
-  ProgressBar progress(fmt::format("Downloading {} of {}", file, name_), info.bytes - partial.size(),
-                       /*is_shown=*/true);
+  data::ProgressBar progress(fmt::format("Downloading {} of {}", file, name_), info.bytes - partial.size(),
+                             /*is_shown=*/true);
   with_retries([&](int& failures) {
     if (partial.size() >= info.bytes) {
       return;
@@ -251,4 +251,4 @@ void HubRepository::download(const std::string& file, const FileInfo& info, cons
   progress.finish();
 }
 
-}  // namespace braid
+}  // namespace braid::models

@@ -5,7 +5,7 @@
 
 #include "models/hugging_face/hub/http.h"
 
-namespace braid {
+namespace braid::models {
 
 /// One model's files on the Hub, and its folder in the cache.
 class HubRepository {
@@ -41,4 +41,4 @@ class HubRepository {
   std::filesystem::path folder_;
 };
 
-}  // namespace braid
+}  // namespace braid::models

@@ -13,7 +13,7 @@
 #include "support/machine.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using at::Tensor;
@@ -256,4 +256,4 @@ std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> host, at:
   return std::make_unique<NcclGroup>(std::move(host), session, everyone, timeout);
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -9,7 +9,7 @@
 #include "parallel/comm/nccl/watchdog.h"
 #include "support/range.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// One rank's use of NCCL, on the calling thread's GPU.
 ///
@@ -36,16 +36,16 @@ class NcclSession {
 
  private:
   struct Transfer {
-    std::shared_ptr<const cuda::Event> ended;
+    std::shared_ptr<const kernels::cuda::Event> ended;
     std::vector<at::Tensor> buffers;
   };
 
   void leave(ncclComm_t communicator, const NcclTask& task) noexcept;
 
-  cuda::Stream stream_;
+  kernels::cuda::Stream stream_;
   std::deque<Transfer> unawaited_;
   int64_t awaited_ = 0;
   NcclWatchdog watchdog_;  // Last, so that a failed transfer is aborted before its buffers are freed.
 };
 
-}  // namespace braid
+}  // namespace braid::parallel

@@ -12,7 +12,7 @@
 #include "support/terminal.h"
 #include "support/units.h"
 
-namespace braid {
+namespace braid::parallel {
 namespace {
 
 using namespace std::chrono_literals;
@@ -121,7 +121,7 @@ class NcclWatchdog::Shared {
   std::mutex mutex;  // For all that follows.
   std::condition_variable wake;
   std::vector<ncclComm_t> communicators;
-  std::deque<std::pair<Timed, std::shared_ptr<const cuda::Event>>> transfers;
+  std::deque<std::pair<Timed, std::shared_ptr<const kernels::cuda::Event>>> transfers;
   std::optional<Timed> call;
   std::exception_ptr error;
   bool is_noticed = false;
@@ -158,7 +158,7 @@ class NcclWatchdog::Shared {
     if (transfers.empty()) {
       return false;
     }
-    const std::shared_ptr<const cuda::Event> ended = transfers.front().second;
+    const std::shared_ptr<const kernels::cuda::Event> ended = transfers.front().second;
     lock.unlock();
     if (!ended->is_reached()) {
       return false;
@@ -182,7 +182,7 @@ class NcclWatchdog::Shared {
 
 NcclWatchdog::NcclWatchdog() : shared_(std::make_shared<Shared>()) {
   int device = 0;
-  cuda::check(cudaGetDevice(&device), "find the current GPU");
+  kernels::cuda::check(cudaGetDevice(&device), "find the current GPU");
   std::packaged_task<void()> task([shared = shared_, device] {
     cudaSetDevice(device);  // A new thread starts on the first GPU, and would open a context there.
     shared->follow_gpu();
@@ -236,7 +236,7 @@ void NcclWatchdog::call(const NcclTask& task, c10::function_ref<ncclResult_t()> 
   throw_if_failed();
 }
 
-void NcclWatchdog::expect(NcclTask task, std::shared_ptr<const cuda::Event> ended) {
+void NcclWatchdog::expect(NcclTask task, std::shared_ptr<const kernels::cuda::Event> ended) {
   const std::scoped_lock lock(shared_->mutex);
   shared_->transfers.emplace_back(Shared::Timed{std::move(task)}, std::move(ended));
 }
@@ -253,4 +253,4 @@ void NcclWatchdog::throw_if_failed() const {
   std::rethrow_exception(shared_->error);
 }
 
-}  // namespace braid
+}  // namespace braid::parallel

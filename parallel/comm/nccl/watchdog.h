@@ -12,7 +12,7 @@
 #include "kernels/cuda/streams.h"
 #include "support/error.h"
 
-namespace braid {
+namespace braid::parallel {
 
 /// Something that NCCL is asked to do, as an error would name it.
 struct NcclTask {
@@ -41,7 +41,7 @@ class NcclWatchdog {
   /// rank.
   void call(const NcclTask& task, c10::function_ref<ncclResult_t()> calls);
   /// Fails the rank unless the GPU reaches `ended` in time, counted from the end of the transfer before.
-  void expect(NcclTask task, std::shared_ptr<const cuda::Event> ended);
+  void expect(NcclTask task, std::shared_ptr<const kernels::cuda::Event> ended);
 
   void fail(const Error& error);
   void throw_if_failed() const;
@@ -55,4 +55,4 @@ class NcclWatchdog {
   std::jthread timekeeper_;
 };
 
-}  // namespace braid
+}  // namespace braid::parallel

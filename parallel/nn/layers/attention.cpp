@@ -60,8 +60,8 @@ Tensor make_rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_s
     frequencies.mul_(kept.mul_(rotary.factor - 1).add_(1));
   }
   const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies.mul_(1 / rotary.factor));
-  const Tensor sines = angles.sin().to(wide_type(qkv));
-  return at::stack({angles.cos().to(wide_type(qkv)), sines, sines.neg()});
+  const Tensor sines = angles.sin().to(kernels::wide_type(qkv));
+  return at::stack({angles.cos().to(kernels::wide_type(qkv)), sines, sines.neg()});
 }
 
 Tensor rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size, const Context& context) {
@@ -71,12 +71,13 @@ Tensor rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size, 
   return constant(name, [&] { return make_rotary_table(qkv, rotary, head_size); }, context);
 }
 
-Operation cost_of(const Tensor& qkv, const AttentionOptions& options, const Kernels& kernels) {
+Operation cost_of(const Tensor& qkv, const kernels::AttentionOptions& options,
+                  const kernels::Kernels& kernels) {
   const Shape shape{qkv.size(0), qkv.size(1), options.heads * options.head_size};
   const auto keys = static_cast<double>(options.keys(qkv));
   const double window = options.window > 0 ? std::min(static_cast<double>(options.window), keys) : keys;
   const double seen = options.causal ? window - window * window / (2 * keys) : keys;
-  const AttentionBytes bytes = kernels.attention_bytes(qkv, options);
+  const kernels::AttentionBytes bytes = kernels.attention_bytes(qkv, options);
   return {.inputs = {qkv, options.memory},
           .output = shape,
           .saves_inputs = true,
@@ -92,20 +93,20 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
   const Range kv_heads = split(config.kv_heads, context.tensor);
   const int64_t group = config.heads / config.kv_heads;
   const Tensor bias = config.bias ? (*config.bias)(qkv, config.causal, context) : Tensor();
-  AttentionOptions options{.heads = kv_heads.size() * group,
-                           .kv_heads = kv_heads.size(),
-                           .head_size = config.head_size,
-                           .dropout = dropout_mask(config.dropout, site, context),
-                           .causal = config.causal,
-                           .window = config.causal ? config.window : 0,
-                           .scales = config.scales,
-                           .memory = context.trace != nullptr ? memory : operand(memory),
-                           .bias = operand(bias)};
+  kernels::AttentionOptions options{.heads = kv_heads.size() * group,
+                                    .kv_heads = kv_heads.size(),
+                                    .head_size = config.head_size,
+                                    .dropout = dropout_mask(config.dropout, site, context),
+                                    .causal = config.causal,
+                                    .window = config.causal ? config.window : 0,
+                                    .scales = config.scales,
+                                    .memory = context.trace != nullptr ? memory : operand(memory),
+                                    .bias = operand(bias)};
   options.dropout.first_head = kv_heads.begin * group;
   if (!config.causal && !config.length_field.empty()) {
     options.key_counts = context.field(config.length_field);
   }
-  const Kernels* kernels = context.kernels;
+  const kernels::Kernels* kernels = context.kernels;
   if (CostTracer* trace = context.trace) {
     if (qkv.dim() != 3) {
       throw bad_input("{} needs a sequence of rows for each sample", site);
@@ -125,10 +126,10 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
   if (table.defined()) {
     kernels->rotate(input, table[0], table[1], options);
   }
-  const Attention attention = kernels->attention(input, options);
+  const kernels::Attention attention = kernels->attention(input, options);
   return with_backward({qkv, memory, bias}, attention.output,
                        [=, backward = attention.backward](const Tensor& dy) {
-                         const AttentionGradients gradients = backward(dy);
+                         const kernels::AttentionGradients gradients = backward(dy);
                          if (table.defined()) {
                            kernels->rotate(gradients.qkv, table[0], table[2], options);
                          }
@@ -164,7 +165,7 @@ Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& con
       at::where(distances.lt(near), distances, far).add_(ahead.gt(0), causal ? 0 : count).to(at::kLong);
 
   const Tensor values = context.parameters->weight(weight_).index_select(0, rows).t();
-  return with_backward({}, values.to(wide_type(x)).contiguous(), [=, *this](const Tensor& dy) {
+  return with_backward({}, values.to(kernels::wide_type(x)).contiguous(), [=, *this](const Tensor& dy) {
     context.parameters->gradient(weight_).index_add_(0, rows, dy.t());
     return std::vector<Tensor>();
   });

@@ -57,7 +57,7 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
         .weight = weight_,
         .flops = 2 * static_cast<double>(element_count(output_shape)) *
                  static_cast<double>(filters[1] * size_ * size_),
-        .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
+        .scratch_bytes = (copies + unfolded) * static_cast<int64_t>(c10::elementSize(kernels::wide_type(x)))};
     if (sums_output) {
       operation.forward_collective = {CollectiveKind::all_reduce, trace->bytes(output_shape)};
     }
@@ -88,7 +88,7 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
         }
         const auto [dx, dweight] = context.kernels->convolve_backward(
             dy, input, context.parameters->weight(weight_), stride_, needs_dx);
-        const Work summed = sums_gradient ? sum_over_tensor_group(dx, context) : Work();
+        const parallel::Work summed = sums_gradient ? sum_over_tensor_group(dx, context) : parallel::Work();
         context.parameters->gradient(weight_).add_(dweight);
         summed.wait();
         return std::vector{dx};
@@ -127,18 +127,19 @@ Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& cont
                           .scratch_bytes = trace->bytes(x.sizes().vec())});
   }
   const Parameters* parameters = context.parameters;
-  const auto value = [=](ParameterRef parameter) { return wide(parameters->weight(parameter)); };
+  const auto value = [=](ParameterRef parameter) { return kernels::wide(parameters->weight(parameter)); };
   if (!context.training) {
     return std::get<0>(at::native_batch_norm(x, value(weight_), value(bias_), value(mean_), value(variance_),
                                              false, 0, epsilon_));
   }
 
-  const BatchNormOptions options{parameters->spec().sample_group, epsilon_, with_relu};
+  const kernels::BatchNormOptions options{parameters->spec().sample_group, epsilon_, with_relu};
   const Tensor input = operand(x);
   const auto [y, statistics] = context.kernels->batch_norm(input, value(weight_), value(bias_), options);
   // The statistics are added in backward, which runs once however often forward does.
   return with_backward(
-      {x}, y, [=, *this, saved = Normalised{with_relu ? y : Tensor(), statistics}](const Tensor& dy) {
+      {x}, y,
+      [=, *this, saved = kernels::Normalised{with_relu ? y : Tensor(), statistics}](const Tensor& dy) {
         for (int64_t group = 0; group < saved.statistics.size(0); ++group) {
           const int64_t samples = std::min(options.group, dy.size(0) - group * options.group);
           const auto count = static_cast<double>(samples * dy.size(2) * dy.size(3));

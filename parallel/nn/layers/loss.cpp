@@ -27,8 +27,8 @@ Tensor record_loss(const Tensor& logits, const Tensor& targets, const Classes& c
     throw bad_input("the loss needs one integer target for each row of logits");
   }
   trace.limit_ids(targets, {FieldSpec().allowed.begin, classes.count});
-  const int64_t bytes =
-      2 * targets.numel() * classes.share.parts * static_cast<int64_t>(c10::elementSize(wide_type(logits)));
+  const int64_t bytes = 2 * targets.numel() * classes.share.parts *
+                        static_cast<int64_t>(c10::elementSize(kernels::wide_type(logits)));
   Operation operation{.saved_bytes = trace.bytes(logits.sizes().vec()), .scratch_bytes = 4 * bytes};
   if (classes.share.parts > 1) {
     operation.forward_collective = {CollectiveKind::all_gather, bytes};
@@ -49,7 +49,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes&
   const Share share = classes.share;
   const Tensor rows = untracked(logits).flatten(0, -2);
   const Tensor columns = targets.flatten().sub(classes.first);
-  const Tensor terms = at::zeros({share.parts, 2, targets.numel()}, rows.options().dtype(wide_type(rows)));
+  const Tensor terms =
+      at::zeros({share.parts, 2, targets.numel()}, rows.options().dtype(kernels::wide_type(rows)));
   terms[share.index].copy_(context.kernels->loss_terms(rows, columns));
   if (share.parts > 1 && context.tensor_group != nullptr) {
     context.tensor_group->all_gather(terms).wait();
@@ -58,7 +59,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes&
   const Tensor is_ignored = targets.flatten().lt(0);
   const Tensor loss = log_sums.sub(terms.select(1, 1).sum(0)).masked_fill_(is_ignored, 0).sum(at::kDouble);
 
-  log_sums.masked_fill_(is_ignored, ignored_log_sum);
+  log_sums.masked_fill_(is_ignored, kernels::ignored_log_sum);
   return with_backward({logits}, loss, [=, shape = logits.sizes().vec()](const Tensor& scale) {
     context.kernels->loss_backward(rows, columns, log_sums, scale);
     return std::vector{rows.view(shape)};
@@ -66,7 +67,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes&
 }
 
 // The same over an unsharded vocabulary, with one kernel in backward. Until then the loss reads zero.
-Tensor deferred_cross_entropy(const Tensor& logits, const Tensor& targets, const Kernels& kernels) {
+Tensor deferred_cross_entropy(const Tensor& logits, const Tensor& targets, const kernels::Kernels& kernels) {
   const Tensor rows = untracked(logits).flatten(0, -2);
   const Tensor loss = rows.new_zeros({}, at::kDouble);
   return with_backward({logits}, loss, [=, &kernels, shape = logits.sizes().vec()](const Tensor& scale) {

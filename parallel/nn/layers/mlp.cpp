@@ -3,9 +3,11 @@
 namespace braid {
 namespace {
 
-Features mlp_features(const MlpConfig& config) { return aligned_features(config.features, "MLP feature"); }
+Features mlp_features(const TransformerMlpConfig& config) {
+  return aligned_features(config.features, "MLP feature");
+}
 
-std::vector<ColumnLinear::Output> up_projections(const MlpConfig& config) {
+std::vector<ColumnLinear::Output> up_projections(const TransformerMlpConfig& config) {
   const Features features = mlp_features(config);
   if (is_gated(config.activation)) {
     return {{"gate", features}, {"up", features}};
@@ -15,13 +17,13 @@ std::vector<ColumnLinear::Output> up_projections(const MlpConfig& config) {
 
 }  // namespace
 
-Mlp::Mlp(const Scope& scope, const MlpConfig& config)
+TransformerMlp::TransformerMlp(const Scope& scope, const TransformerMlpConfig& config)
     : activation_(config.activation),
       up_(scope, config.hidden, up_projections(config), config.up),
       dropout_(scope / "dropout", config.dropout, mlp_features(config)),
       down_(scope / "down", mlp_features(config), config.hidden, config.down) {}
 
-at::Tensor Mlp::operator()(const at::Tensor& x, const Context& context) const {
+at::Tensor TransformerMlp::operator()(const at::Tensor& x, const Context& context) const {
   return down_(dropout_(activate(activation_, up_, x, context), context), context);
 }
 

@@ -5,7 +5,7 @@
 
 namespace braid {
 
-struct MlpConfig {
+struct TransformerMlpConfig {
   int64_t hidden = 0;    ///< The width of its input and its output.
   int64_t features = 0;  ///< The width in between.
   Activation activation = Activation::gelu_new;
@@ -15,9 +15,9 @@ struct MlpConfig {
 };
 
 /// The layers "up", "down" and, with a gated activation, "gate". Tensor ranks divide the features.
-class Mlp {
+class TransformerMlp {
  public:
-  Mlp(const Scope& scope, const MlpConfig& config);
+  TransformerMlp(const Scope& scope, const TransformerMlpConfig& config);
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
  private:

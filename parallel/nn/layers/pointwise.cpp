@@ -46,8 +46,9 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
                         .weight = weight_,
                         .is_recomputable = context.selective_recompute};
     if (context.divided_positions > 0) {
-      operation.backward_collective = {CollectiveKind::all_reduce,
-                                       2 * x.size(-1) * static_cast<int64_t>(c10::elementSize(wide_type(x)))};
+      operation.backward_collective = {
+          CollectiveKind::all_reduce,
+          2 * x.size(-1) * static_cast<int64_t>(c10::elementSize(kernels::wide_type(x)))};
     }
     return trace->record(operation);
   }
@@ -77,8 +78,8 @@ NormedStream Norm::branch_from_sum(const Tensor& residual, const Tensor& x, cons
   if (context.trace != nullptr || x.dim() != 3) {
     return branch_from(dropout.add_to(residual, x, context), context);
   }
-  const DropoutMask mask = dropout.mask_for(x.sizes().vec(), context);
-  const NormedSum fused =
+  const kernels::DropoutMask mask = dropout.mask_for(x.sizes().vec(), context);
+  const kernels::NormedSum fused =
       context.kernels->add_and_norm(operand(x), mask, operand(residual), context.parameters->weight(weight_),
                                     context.parameters->weight(bias_), options_);
   const std::vector<Tensor> outputs = with_general_backward(
@@ -144,7 +145,7 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
   }
   // An image, or any other sample that is not a sequence of rows, is masked as one long row.
   const Shape rows = x.dim() == 3 ? x.sizes().vec() : Shape{x.size(0), 1, x.numel() / x.size(0)};
-  const DropoutMask mask = mask_for(rows, context);
+  const kernels::DropoutMask mask = mask_for(rows, context);
   const bool has_residual = residual.defined();
   const Tensor y = context.kernels->dropout(operand(x).view(rows), mask,
                                             has_residual ? operand(residual).view(rows) : residual);
@@ -155,8 +156,8 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
   });
 }
 
-DropoutMask Dropout::mask_for(const Shape& rows, const Context& context) const {
-  DropoutMask mask = dropout_mask(rate_, site_, context);
+kernels::DropoutMask Dropout::mask_for(const Shape& rows, const Context& context) const {
+  kernels::DropoutMask mask = dropout_mask(rate_, site_, context);
   if (divided_) {
     const Range local = divided_->share(context.tensor);
     mask.first_column = rows[2] / local.size() * local.begin;
@@ -192,7 +193,7 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
   if (activation == Activation::gelu_new) {
     return gelu_new(x, {}, context);
   }
-  const Kernels* kernels = context.kernels;
+  const kernels::Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
   const bool is_gelu = activation == Activation::gelu;
   const auto compute = [=] { return is_gelu ? at::gelu(input) : kernels->swiglu(input); };

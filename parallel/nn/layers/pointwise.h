@@ -7,8 +7,11 @@
 
 namespace braid {
 
-class Dropout;
+namespace kernels {
 struct DropoutMask;
+}  // namespace kernels
+
+class Dropout;
 
 /// The residual stream, and its norm for the branch that leaves it there.
 struct NormedStream {
@@ -53,7 +56,7 @@ class Dropout {
  private:
   friend class Norm;
 
-  DropoutMask mask_for(const Shape& rows, const Context& context) const;
+  kernels::DropoutMask mask_for(const Shape& rows, const Context& context) const;
 
   std::string site_;
   double rate_;

@@ -10,12 +10,12 @@ Sublayer standard_attention(const Scope& scope, const TransformerConfig& config)
 }
 
 Sublayer standard_mlp(const Scope& scope, const TransformerConfig& config) {
-  return Mlp(scope, config.mlp_config());
+  return TransformerMlp(scope, config.mlp_config());
 }
 
 }  // namespace
 
-MlpConfig TransformerConfig::mlp_config() const {
+TransformerMlpConfig TransformerConfig::mlp_config() const {
   return {.hidden = attention.hidden,
           .features = mlp,
           .activation = activation,

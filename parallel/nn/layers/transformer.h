@@ -10,7 +10,8 @@ namespace braid {
 
 struct TransformerConfig;
 
-/// What runs inside a residual connection. It takes and returns full rows, as `SelfAttention` and `Mlp` do.
+/// What runs inside a residual connection. It takes and returns full rows, as `SelfAttention` and
+/// `TransformerMlp` do.
 using Sublayer = std::function<at::Tensor(const at::Tensor&, const Context&)>;
 /// Declares a sublayer's parameters under the scope "attention" or "mlp" of one layer.
 using SublayerFactory = std::function<Sublayer(const Scope&, const TransformerConfig&)>;
@@ -27,13 +28,13 @@ struct TransformerConfig {
   double dropout = 0;      ///< Of each sublayer's output.
   double mlp_dropout = 0;  ///< After the activation.
 
-  /// If set, these replace `SelfAttention` and `Mlp`: with a mixture of experts, say, or with a class that
-  /// follows one of them with another `Norm`. A replacement must be made of the kit's layers, because under
-  /// sequence parallelism it is given only some of the positions.
+  /// If set, these replace `SelfAttention` and `TransformerMlp`: with a mixture of experts, say, or with a
+  /// class that follows one of them with another `Norm`. A replacement must be made of the kit's layers,
+  /// because under sequence parallelism it is given only some of the positions.
   SublayerFactory make_attention;
   SublayerFactory make_mlp;
 
-  MlpConfig mlp_config() const;
+  TransformerMlpConfig mlp_config() const;
 };
 
 /// The layer that every text family is made of. It reads and replaces the value "hidden".

@@ -45,7 +45,7 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
     elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
   }
   return with_backward({}, y.view(shape), [=, *this](const Tensor& dy) {
-    Tensor terms = wide(dy.flatten(0, -2));
+    Tensor terms = kernels::wide(dy.flatten(0, -2));
     if (is_split || has_frozen) {
       terms = terms.masked_fill(elsewhere, 0);
     }

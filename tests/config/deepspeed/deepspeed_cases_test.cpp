@@ -12,7 +12,7 @@
 #include "support/files.h"
 #include "support/machine.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 using Cases = nlohmann::json;
@@ -68,8 +68,9 @@ TEST_F(DeepSpeedCases, Schedules) {
     for (size_t index = 0; job && index < each["expect"].value("lr", Cases::array()).size(); ++index) {
       const double expected = each["expect"]["lr"][index];
       const int64_t update = each["updates"][index];
-      EXPECT_NEAR(next_hyperparameters(job->optimizer, job->lr_schedule, {.updates = update - 1}, 9).lr,
-                  expected, 1e-12 * expected + 1e-18)
+      EXPECT_NEAR(
+          runtime::next_hyperparameters(job->optimizer, job->lr_schedule, {.updates = update - 1}, 9).lr,
+          expected, 1e-12 * expected + 1e-18)
           << update;
     }
   }
@@ -97,7 +98,7 @@ TEST_F(DeepSpeedCases, Elasticity) {
     if (ranks == 0) {
       continue;
     }
-    const Plan plan{.data = ranks, .micro_batch = job->parallel.micro_batch.value_or(0)};
+    const parallel::Plan plan{.data = ranks, .micro_batch = job->parallel.micro_batch.value_or(0)};
     EXPECT_EQ(plan.micro_batch, expected["micro_batch_size"]);
     EXPECT_EQ(plan.micro_batch_count(job->train.batch), expected["gradient_accumulation_steps"]);
   }
@@ -118,8 +119,8 @@ TEST_F(DeepSpeedCases, BatchSizes) {
     const Job accepted = job.value_or(Job());
     EXPECT_EQ(accepted.train.batch, each["expect"]["train_batch_size"]);
     // With only a total, the micro-batch is the planner's.
-    const Plan plan{.data = ranks,
-                    .micro_batch = accepted.parallel.micro_batch.value_or(accepted.train.batch / ranks)};
+    const parallel::Plan plan{
+        .data = ranks, .micro_batch = accepted.parallel.micro_batch.value_or(accepted.train.batch / ranks)};
     EXPECT_EQ(plan.micro_batch, each["expect"]["train_micro_batch_size_per_gpu"]);
     EXPECT_EQ(plan.micro_batch_count(accepted.train.batch), each["expect"]["gradient_accumulation_steps"]);
   }
@@ -134,13 +135,13 @@ TEST_F(DeepSpeedCases, Hostfiles) {
       {{"a slots=4\nb slots=2\n", "a@b:0"}, Cases::parse(R"([["a", [0, 1, 2, 3]], ["b", [0]]])")},
       {{"a slots=4\nb slots=2\n", "a:7"}, Cases::array()}};
   for (const Cases& each : cases("launcher_and_config", "hostfile")) {
-    const HostFilter filter{each["include"], each["exclude"]};
+    const launch::HostFilter filter{each["include"], each["exclude"]};
     if (!filter.include.empty() && !filter.exclude.empty()) {
       continue;  // The command line refuses that.
     }
     Cases found = Cases::array();
     try {
-      for (Host host : filter.apply(parse_hostfile(each["hostfile"], "hosts"))) {
+      for (launch::Host host : filter.apply(launch::parse_hostfile(each["hostfile"], "hosts"))) {
         if (host.devices.empty()) {
           host.devices.resize(host.slots);
           std::iota(host.devices.begin(), host.devices.end(), 0);
@@ -184,4 +185,4 @@ TEST_F(DeepSpeedCases, Syntax) {
 }
 
 }  // namespace
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -3,7 +3,7 @@
 #include "helpers.h"
 #include "runtime/optimizer/lr_schedule.h"
 
-namespace braid::deepspeed {
+namespace braid::config::deepspeed {
 namespace {
 
 constexpr const char* model = "[model]\npreset = 'gpt2'\n[data]\nformat = 'synthetic'\n[train]\nsteps = 50\n";
@@ -85,7 +85,7 @@ TEST(DeepSpeedBatch, ElasticityGivesOneBatchOnAnyRanks) {
     const Job job = fitted(given, {ranks, ranks});
     EXPECT_EQ(job.train.batch, 96);
     EXPECT_EQ(job.parallel.micro_batch.value_or(0), micro);
-    EXPECT_EQ(job.checkpoint.value_or(CheckpointConfig()).dir, job.output_dir / "checkpoints");
+    EXPECT_EQ(job.checkpoint.value_or(checkpoints::CheckpointConfig()).dir, job.output_dir / "checkpoints");
   }
 }
 
@@ -126,7 +126,8 @@ TEST(DeepSpeedPrecedence, AutoTakesTheScheduleFromTheJob) {
     "warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"}}})";
   const auto rate = [&](const std::string& more, int64_t updates) {
     const Job job = fitted(sources(config, "batch = 6\n[optimizer]\nlr = 2\n" + more));
-    return next_hyperparameters(job.optimizer, job.lr_schedule, {.step = 40, .updates = updates}, 50).lr;
+    return runtime::next_hyperparameters(job.optimizer, job.lr_schedule, {.step = 40, .updates = updates}, 50)
+        .lr;
   };
   EXPECT_DOUBLE_EQ(rate("[lr_schedule]\nwarmup_steps = 4", 2), 1);
   EXPECT_DOUBLE_EQ(rate("[lr_schedule]\nwarmup_steps = 4", 28), 1);
@@ -156,7 +157,7 @@ TEST(DeepSpeedKeys, EachIsAppliedOrReportedOrRefused) {
     "activation_checkpointing": {"partition_activations": true}, "wandb": {"enabled": true},
     "curriculum_learning": {"enabled": false}, "gradient_cliping": 1, "fp16.enabled": true})"))
                                           .resolve({});
-  const PlanConstraints& constraints = job.parallel;
+  const parallel::PlanConstraints& constraints = job.parallel;
   EXPECT_EQ(std::tuple(constraints.zero, constraints.tensor, constraints.pipeline, constraints.recompute,
                        constraints.offload),
             std::tuple(3, 2, 3, 1, true));
@@ -193,4 +194,4 @@ TEST(DeepSpeedKeys, ThePrintedJobIsTheSameJob) {
 }
 
 }  // namespace
-}  // namespace braid::deepspeed
+}  // namespace braid::config::deepspeed

@@ -7,7 +7,7 @@
 #include "parallel/comm/in_process.h"
 #include "runtime/trainer.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 template <class T>
@@ -39,7 +39,7 @@ class Data : public testing::Test {
     source().corpus.format = format;
     source().train = {scratch_.write("corpus", content)};
     job_.data.cache = scratch_ / "cache";
-    JobData data = open_data(datasets_config(job_), {});
+    JobData data = open_data(config::datasets_config(job_), {});
     return {std::move(data.train.sources[0].data),
             data.validation.empty() ? nullptr : std::move(data.validation[0])};
   }
@@ -50,7 +50,7 @@ class Data : public testing::Test {
   }
 
   Scratch scratch_;
-  Job job_{.model = {.family = "gpt2", .heads = 1, .vocab = 1000, .sequence = 3}};
+  config::Job job_{.model = {.family = "gpt2", .heads = 1, .vocab = 1000, .sequence = 3}};
 };
 
 TEST_F(Data, SamplesAreWindowsThatPredictTheNextByte) {
@@ -174,19 +174,19 @@ TEST_F(Data, SpanCorruptionKeepsEveryTokenInTheSourceOrTheTarget) {
 }
 
 TEST_F(Data, AStepWithoutTargetsHasNoLossAndNoGradient) {
-  Job job = awkward_job("bert");
+  config::Job job = awkward_job("bert");
   job.model.vocab = 256;
   job.data.sources[0] = {.corpus = {DataFormat::text},
                          .train = {scratch_.write("ends", std::string(400, '\3'))},
                          .validation_fraction = 0.5};
   job.train.steps = 1;
-  run_in_process(2, [&](Communicator& world) {
-    Reporter silent;
-    const Trainer::Outcome outcome = Trainer(job, world, silent).advance();
+  parallel::run_in_process(2, [&](parallel::Communicator& world) {
+    runtime::Reporter silent;
+    const runtime::Trainer::Outcome outcome = runtime::Trainer(job, world, silent).advance();
     EXPECT_EQ(outcome.step.targets, 0);
     EXPECT_EQ(outcome.step.loss, 0);
     EXPECT_EQ(outcome.step.grad_norm, 0);
-    EXPECT_EQ(outcome.validation.value_or(Evaluation{1}).loss, 0);
+    EXPECT_EQ(outcome.validation.value_or(runtime::Evaluation{1}).loss, 0);
   });
 }
 
@@ -212,7 +212,9 @@ TEST_F(Data, ImagesAreCroppedAndFlippedByTheirKeyInTrainingOnly) {
 }
 
 Mix mix_of(const std::vector<SourceConfig>& sources) {
-  return open_data(datasets_config({.model = awkward_model("gpt2"), .data = {.sources = sources}}), {}).train;
+  return open_data(config::datasets_config({.model = awkward_model("gpt2"), .data = {.sources = sources}}),
+                   {})
+      .train;
 }
 
 std::vector<int64_t> samples_at(Range positions, int64_t size, bool shuffle, uint64_t seed) {
@@ -266,4 +268,4 @@ TEST(Order, EachEpochIsItsOwnPermutationAndBatchesCrossItsEnd) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 using namespace std::string_literals;
@@ -242,4 +242,4 @@ TEST_F(Cifar, TheWrongDatasetOrATruncatedFileIsRefused) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

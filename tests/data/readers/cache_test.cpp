@@ -7,7 +7,7 @@
 #include "fixture.h"
 #include "support/heartbeat.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -144,4 +144,4 @@ TEST_F(Cache, OneOpenerWorksWhileTheOthersWaitAndMarkProgress) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

@@ -6,10 +6,10 @@ namespace braid {
 
 namespace fs = std::filesystem;
 
-std::vector<Token> FakeTokenizer::encode(std::string_view text) const {
+std::vector<data::Token> FakeTokenizer::encode(std::string_view text) const {
   ++calls;
   on_encode(text);
-  std::vector<Token> tokens(text.size());
+  std::vector<data::Token> tokens(text.size());
   for (size_t at = 0; at < text.size(); ++at) {
     tokens[at] = first_id + static_cast<uint8_t>(text[at]);
   }
@@ -33,7 +33,7 @@ fs::path CorpusTest::write(const std::string& name, std::string_view content) co
 testing::AssertionResult CorpusTest::refuses(std::string_view content,
                                              std::initializer_list<std::string> words) const {
   return fails(words, [&] {
-    if (const Corpus corpus = open_with(content); corpus.tokens) {
+    if (const data::Corpus corpus = open_with(content); corpus.tokens) {
       ids_of(corpus);
     }
   });
@@ -58,21 +58,21 @@ testing::AssertionResult fails(std::initializer_list<std::string> words, const s
   return testing::AssertionFailure() << "nothing was thrown";
 }
 
-Ids ids_of(const Corpus& corpus) {
+Ids ids_of(const data::Corpus& corpus) {
   Ids ids(corpus.tokens->size());
   corpus.tokens->read(0, ids);
   return ids;
 }
 
-std::string text_of(const Corpus& corpus) {
+std::string text_of(const data::Corpus& corpus) {
   const Ids ids = ids_of(corpus);
   return {ids.begin(), ids.end()};
 }
 
-Texts examples_of(const Corpus& corpus) {
+Texts examples_of(const data::Corpus& corpus) {
   Texts texts;
   for (int64_t index = 0; index < corpus.examples->size(); ++index) {
-    const MaskedTokens example = corpus.examples->read(index);
+    const data::MaskedTokens example = corpus.examples->read(index);
     std::string& text = texts.emplace_back();
     bool is_open = false;
     for (size_t at = 0; at < example.tokens.size(); ++at) {

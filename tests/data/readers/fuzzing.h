@@ -39,7 +39,7 @@ void allow_bad_input(const Work& work) {
   }
 }
 
-inline void read_all(const TokenSource& source, int64_t vocab) {
+inline void read_all(const data::TokenSource& source, int64_t vocab) {
   std::vector<int64_t> ids(source.size());
   source.read(0, ids);
   if (std::ranges::any_of(ids, [&](int64_t id) { return id < 0 || id >= vocab; })) {

@@ -2,7 +2,7 @@
 
 #include "fixture.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 std::string document(const std::string& text) { return R"({"text": ")" + text + "\"}\n"; }
@@ -211,4 +211,4 @@ TEST_F(Jsonl, TheEndTokenAndTheIdsMustFitTheModel) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

@@ -2,7 +2,7 @@
 
 #include "fixture.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 std::string case_file(const std::string& name) {
@@ -228,4 +228,4 @@ TEST_F(Schemas, TheWorkOnAChatGrowsNoFasterThanItsTurns) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

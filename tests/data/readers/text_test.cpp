@@ -5,7 +5,7 @@
 #include "data/readers/plain_text.h"
 #include "fixture.h"
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 class Text : public CorpusTest {
@@ -132,4 +132,4 @@ TEST_P(Pieces, GiveTheIdsOfTheWholeFile) {
 INSTANTIATE_TEST_SUITE_P(Text, Pieces, testing::ValuesIn(kinds()), testing::PrintToStringParamName());
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

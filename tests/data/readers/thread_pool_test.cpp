@@ -7,7 +7,7 @@
 #include <numeric>
 #include <thread>
 
-namespace braid {
+namespace braid::data {
 namespace {
 
 TEST(MapInOrder, GivesResultsInOrderAndReadsOnlyAFewItemsAhead) {
@@ -66,4 +66,4 @@ TEST(MapInOrder, AnErrorStopsTheReadingAndWaitsForRunningWork) {
 }
 
 }  // namespace
-}  // namespace braid
+}  // namespace braid::data

@@ -6,9 +6,9 @@
 namespace braid {
 
 bool is_hub_name(std::string_view /*text*/) { return false; }
-HubModel fetch_hub_model(std::string_view /*text*/) { return {}; }
+models::HubModel fetch_hub_model(std::string_view /*text*/) { return {}; }
 
-std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& /*path*/) {
+std::shared_ptr<const data::Tokenizer> open_tokenizer(const std::filesystem::path& /*path*/) {
   throw bad_input("there is no such tokenizer");
 }
 
