@@ -148,7 +148,7 @@ checkpoints::Manifest describe_job(const config::Job& job, const ModelSpec& spec
                                  .readers = checkpoints::readers_version,
                                  .precision = std::string(name_of(spec.precision)),
                                  .job = config::resolved_settings(job, spec.precision),
-                                 .fields = field_names(job.optimizer)};
+                                 .fields = slot_names(job.optimizer)};
   for (const data::Mix::Source& source : data.train.sources) {
     const std::string name =
         data.train.sources.size() > 1 ? fmt::format("mix.{}", manifest.sources.size() + 1) : "train";

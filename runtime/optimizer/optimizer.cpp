@@ -5,7 +5,7 @@
 
 namespace braid::runtime {
 
-std::vector<std::string> field_names(const config::OptimizerConfig& optimizer) {
+std::vector<std::string> slot_names(const config::OptimizerConfig& optimizer) {
   if (optimizer.type != config::OptimizerType::sgd) {
     return {"weights", "first_moment", "second_moment"};
   }

@@ -9,10 +9,10 @@
 namespace braid::runtime {
 
 /// The names of the state's slots: the weights, then the moments that this optimizer keeps.
-std::vector<std::string> field_names(const config::OptimizerConfig& optimizer);
+std::vector<std::string> slot_names(const config::OptimizerConfig& optimizer);
 
 inline int moment_count(const config::OptimizerConfig& optimizer) {
-  return static_cast<int>(field_names(optimizer).size()) - 1;
+  return static_cast<int>(slot_names(optimizer).size()) - 1;
 }
 
 /// The factor that brings a gradient of this norm within `clip`, as PyTorch's clip_grad_norm_ does.
