@@ -11,6 +11,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/optimizer/optimizer.h"
 #include "support/checksum.h"
+#include "support/privacy.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -195,6 +196,12 @@ checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::M
 }
 
 }  // namespace
+
+// Only some nodes may hold the weights that the job starts from, so the strictest decides.
+void keep_output_private(const config::Job& job, parallel::Communicator& world) {
+  const double withheld = largest_of(world, {static_cast<double>(config::withheld_from_output(job))}).front();
+  withhold_from_new_files(static_cast<std::filesystem::perms>(static_cast<unsigned>(withheld)));
+}
 
 Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& start,
                  parallel::Communicator& host, Reporter& reporter) {

@@ -14,6 +14,10 @@ struct Startup {
   std::string validation_data;          ///< Identifies what the run is evaluated on.
 };
 
+/// Makes every file that this process creates no more readable than the job's data and starting weights. Call
+/// it before writing anything for the job. Collective.
+void keep_output_private(const config::Job& job, parallel::Communicator& world);
+
 /// Places the ranks, finds the run's checkpoint, builds the model and opens the data. Collective.
 Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& start,
                  parallel::Communicator& host, Reporter& reporter);

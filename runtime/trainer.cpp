@@ -1,11 +1,9 @@
 #include "runtime/trainer.h"
 
 #include "checkpoints/divergence.h"
-#include "config/job_inputs.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/elasticity.h"
 #include "support/heartbeat.h"
-#include "support/privacy.h"
 #include "support/signals.h"
 
 namespace braid::runtime {
@@ -16,12 +14,6 @@ Diverged all_skipped(const std::string& steps) {
       fmt::format("{} overflowed fp16, and changed no weights. Lower train.loss_scale, leave "
                   "train.loss_scale_window at its default, or train in bf16",
                   steps));
-}
-
-// Only some nodes may hold the weights that the job starts from, so the strictest decides.
-void keep_output_private(const config::Job& job, parallel::Communicator& world) {
-  const double withheld = largest_of(world, {static_cast<double>(config::withheld_from_output(job))}).front();
-  withhold_from_new_files(static_cast<std::filesystem::perms>(static_cast<unsigned>(withheld)));
 }
 
 TraceConfig trace_config(const config::Job& job) {
@@ -94,11 +86,13 @@ void Trainer::check_divergence(const StepResult& result) {
   constexpr int64_t most_skipped_in_a_row =
       100;  // A loss scale that halves comes down from its highest in fewer.
   skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
-  if (skipped_in_a_row_ == most_skipped_in_a_row) {
-    with_saver(&checkpoints::Saver::try_to_save);
-    throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
-  }
   state_.modify([&](State& state) {
+    if (skipped_in_a_row_ == most_skipped_in_a_row) {
+      if (state.saver) {
+        state.saver->try_to_save(view());
+      }
+      throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
+    }
     if (checkpoints::observe_loss(state.loss_trend, result.step, result.loss)) {
       const auto kept = state.saver
                             ? state.saver->keep_permanently(checkpoints::last_good_weights(state.loss_trend))

@@ -70,8 +70,8 @@ class Trainer {
   double predicted_seconds_ = 0;
   int64_t skipped_in_a_row_ = 0;
   bool has_reported_attention_ = false;
-  std::unique_ptr<Engine> engine_;  // Null while the controller measures.
   checkpoints::Guarded<State> state_;
+  std::unique_ptr<Engine> engine_;                              // Null while the controller measures.
   std::unique_ptr<checkpoints::PreemptionHandler> preemption_;  // Null without checkpoint.grace.
 };
 

@@ -7,7 +7,7 @@
 #include "parallel/comm/agreement.h"
 #include "parallel/nn/model.h"
 #include "parallel/plan/verifier.h"
-#include "runtime/engine/resources.h"
+#include "runtime/startup.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/terminal.h"
@@ -122,6 +122,7 @@ class Verification {
 }  // namespace
 
 void verify(config::Job job, const VerifyOptions& options, parallel::Communicator& world) {
+  runtime::keep_output_private(job, world);  // Its trials save checkpoints.
   const Precision fastest =
       runtime::claim_resources(runtime::place_ranks(job.train.device, world)).fastest_precision;
   const bool in_fp16 = fastest == Precision::fp16 || job.train.precision == Precision::fp16;

@@ -397,20 +397,20 @@ struct Listener::State : std::enable_shared_from_this<State> {
   std::list<std::unique_ptr<Connection>> unauthenticated;
 };
 
-Listener::Listener(EventLoop& loop, const Endpoint& position, Callbacks callbacks)
+Listener::Listener(EventLoop& loop, const Endpoint& endpoint, Callbacks callbacks)
     : state_(std::make_shared<State>(loop, std::move(callbacks))) {
   try {
     state_->acceptor = tcp::acceptor(
-        loop.context(), {asio::ip::make_address(position.host), static_cast<uint16_t>(position.port)});
+        loop.context(), {asio::ip::make_address(endpoint.host), static_cast<uint16_t>(endpoint.port)});
   } catch (const std::system_error& error) {
     if (error.code() != asio::error::address_in_use) {
-      throw bad_input("cannot listen on {}: {}", position.text(), error.code().message());
+      throw bad_input("cannot listen on {}: {}", endpoint.text(), error.code().message());
     }
     throw bad_input(
         "cannot listen on {}, as that port is in use. If an earlier launch of this job is still running, "
         "SIGUSR1 to any of its agents saves and stops it. Otherwise give all of this job's nodes another "
         "--master-port",
-        position.text());
+        endpoint.text());
   }
   close_on_exec(state_->acceptor.native_handle());
   state_->acceptor.non_blocking(true);

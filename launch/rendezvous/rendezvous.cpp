@@ -256,14 +256,14 @@ void Rendezvous::lose_coordinator(const std::optional<std::string>& how) {
 }
 
 void Rendezvous::accept(std::unique_ptr<Connection> connection) {
-  const auto endpoint = incoming_.insert(incoming_.end(), std::move(connection));
-  (*endpoint)->on_disconnect([this, endpoint](const Disconnect& /*why*/) { incoming_.erase(endpoint); });
-  (*endpoint)->on_message([this, endpoint](const std::string& bytes) {
+  const auto position = incoming_.insert(incoming_.end(), std::move(connection));
+  (*position)->on_disconnect([this, position](const Disconnect& /*why*/) { incoming_.erase(position); });
+  (*position)->on_message([this, position](const std::string& bytes) {
     if (!server_) {
-      return (*endpoint)->send(encode(FromCoordinator(Redirect{coordinator_.endpoint})));
+      return (*position)->send(encode(FromCoordinator(Redirect{coordinator_.endpoint})));
     }
     if (end_time_ && !server_->coordinator().has_ended()) {
-      return (*endpoint)->send(encode(FromCoordinator(Redirect())));
+      return (*position)->send(encode(FromCoordinator(Redirect())));
     }
     dispatch<ToCoordinator>(
         bytes,
@@ -271,11 +271,11 @@ void Rendezvous::accept(std::unique_ptr<Connection> connection) {
           if (theirs.outranks(priority()) && !theirs.is_of_another_job(priority())) {
             discovery_.dial_soon(theirs.node.endpoint);
           }
-          (*endpoint)->send(encode(FromCoordinator(priority())));
+          (*position)->send(encode(FromCoordinator(priority())));
         },
         [&](const AgentReport& report) {
-          server_->add_follower(std::move(*endpoint), report);
-          incoming_.erase(endpoint);
+          server_->add_follower(std::move(*position), report);
+          incoming_.erase(position);
         });
   });
 }

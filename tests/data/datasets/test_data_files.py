@@ -47,6 +47,11 @@ def test_nothing_that_comes_from_a_private_corpus_is_readable_by_others(job):
         files = [path for path in (job.folder / folder).rglob("*") if path.is_file()]
         assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}, folder
 
+    # Its checkpoints are gone by the time it ends, but their folder shows what permissions they had.
+    settings = ["--set", "model.weights=out/checkpoints", "--set", "output.dir=verified"]
+    run([BRAID, "verify", job.file, "-n", "1", "--trials", "1", "--steps", "3", *settings])
+    assert stat.S_IMODE((job.folder / "verified").stat().st_mode) == 0o700
+
 
 def test_a_validation_file_that_the_training_pattern_matches_is_left_out(job):
     alone = job.run("prepare", data__validation=0).stdout.split()[1]
