@@ -92,7 +92,7 @@ class Pair:
         return moment
 
     def step_times(self, world: int, since: float, count: int = 1) -> list[float]:
-        """Waits for so many steps on `world` ranks. Those that never come are at infinity."""
+        """Waits for that many steps on `world` ranks. Those that never come are at infinity."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             steps = runs.of_kind(runs.read_events(self.folder), "step")

@@ -12,7 +12,7 @@ Table = Mapping[str, Any]
 
 
 class TextModel(nn.Module):
-    """Gives the loss of so many random samples."""
+    """Gives the loss of that many random samples."""
 
     def __init__(self, model: Table) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ def wait_for(folder: Path, is_done: Callable[[list[runs.Event]], bool], seconds:
 
 
 def steps_pass(folder: Path, count: int) -> list[runs.Event]:
-    """The next so many steps."""
+    """The next N steps."""
     first = len(runs.of_kind(runs.read_events(folder), "step"))
     events = wait_for(folder, lambda events: len(runs.of_kind(events, "step")) >= first + count, 120)
     return runs.of_kind(events, "step")[first + 1 :]

@@ -23,15 +23,15 @@ Lease::Terms terms_for(const Generation& generation, parallel::Communicator& gro
   return terms;
 }
 
-Storage storage_for(const CheckpointConfig& config, const std::vector<std::string>& nodes,
-                    parallel::Communicator& group) {
+StorageView storage_for(const CheckpointConfig& config, const std::vector<std::string>& nodes,
+                        parallel::Communicator& group) {
   if (config.storage == CheckpointStorage::shared) {
-    return Storage::shared(config.dir, group);
+    return StorageView::shared(config.dir, group);
   }
   if (config.storage == CheckpointStorage::node_local) {
-    return Storage::on_nodes(config.dir, nodes, group);
+    return StorageView::on_nodes(config.dir, nodes, group);
   }
-  return Storage::detected(config.dir, nodes, group);
+  return StorageView::detected(config.dir, nodes, group);
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ CheckpointManager::CheckpointManager(const CheckpointConfig& config, const Gener
   tiers_.push_back({.store = Store(storage_for(config, nodes, *group_), config.replicas, terms)});
   if (config.shared_dir) {
     tiers_.push_back(
-        {.store = Store(Storage::shared(*config.shared_dir, *group_), 1, terms), .is_shared_dir = true});
+        {.store = Store(StorageView::shared(*config.shared_dir, *group_), 1, terms), .is_shared_dir = true});
   }
 }
 
@@ -67,7 +67,7 @@ void CheckpointManager::select_run(const RunEvidence& evidence, const StartOptio
     tier.store.open_run(earlier.value_or(run_));
   }
 
-  const Storage& storage = tiers_.front().store.storage();
+  const StorageView& storage = tiers_.front().store.storage();
   const bool is_node_local = config_.storage == CheckpointStorage::node_local || storage.site_count() > 1;
   is_only_on_nodes_ = is_node_local && !config_.shared_dir;
   if (const int replicas = storage.site_count(); is_node_local && replicas < config_.replicas) {
@@ -114,8 +114,8 @@ void CheckpointManager::report_excluded_sites() {
   }
 }
 
-std::vector<const Storage*> CheckpointManager::storages() const {
-  std::vector<const Storage*> all;
+std::vector<const StorageView*> CheckpointManager::storages() const {
+  std::vector<const StorageView*> all;
   all.reserve(tiers_.size());
   for (const Tier& tier : tiers_) {
     all.push_back(&tier.store.storage());
@@ -132,7 +132,7 @@ void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
   bool was_searched = true;  // At that step. The search stopped at the first tier that had it intact.
   for (Tier& tier : tiers_) {
-    const Storage& storage = tier.store.storage();
+    const StorageView& storage = tier.store.storage();
     const bool is_source = &storage == resumed.storage;
     for (const int64_t step : storage.steps()) {
       if (step < start) {
@@ -202,9 +202,9 @@ void CheckpointManager::repair_older(int64_t step) {
   }
 }
 
-void CheckpointManager::evacuate(const std::vector<std::string>& leaving_nodes) {
+void CheckpointManager::drain_nodes(const std::vector<std::string>& leaving_nodes) {
   Store& store = tiers_.front().store;
-  const Storage& storage = store.storage();
+  const StorageView& storage = store.storage();
   std::set<int> leaving;
   for (int site = 0; site < storage.site_count(); ++site) {
     leaving.insert(site);
@@ -279,7 +279,7 @@ CheckpointManager::SaveResult CheckpointManager::save(const Request& request) {
       continue;
     }
     try {
-      result.bytes = tier.store.save(request.manifest, request.layout, request.runs, request.is_permanent);
+      result.bytes = tier.store.save(request.manifest, request.layout, request.buffers, request.is_permanent);
       result.is_in_shared_dir = tier.is_shared_dir;
       tier.newest = step;
       tier.is_verified = true;
@@ -357,7 +357,7 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
   if (!shared.is_shared_dir || std::ranges::count(shared.store.storage().steps(), step) > 0) {
     return;
   }
-  const Storage& source = tiers_.front().store.storage();
+  const StorageView& source = tiers_.front().store.storage();
   const CheckpointInfo found = inspect(source, step_name(step), VerifyLevel::sizes).front();
   if (!found.is_intact()) {
     return;

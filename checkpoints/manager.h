@@ -24,7 +24,7 @@ class CheckpointManager {
   const CheckpointConfig& config() const { return config_; }
   const Run& run() const { return run_; }
   parallel::Communicator& group() const { return *group_; }
-  std::vector<const Storage*> storages() const;
+  std::vector<const StorageView*> storages() const;
   bool is_only_on_nodes() const { return is_only_on_nodes_; }
   /// As far as this rank knows. Any thread may ask.
   bool is_taken_over() const;
@@ -37,7 +37,7 @@ class CheckpointManager {
   void repair_older(int64_t step);
   /// Gives each intact checkpoint its replicas on the other nodes, newest first. It throws if they lack any
   /// of it.
-  void evacuate(const std::vector<std::string>& leaving_nodes);
+  void drain_nodes(const std::vector<std::string>& leaving_nodes);
 
   /// Whether that step is complete in every tier.
   bool has(int64_t step) const;
@@ -45,7 +45,7 @@ class CheckpointManager {
   struct Request {
     Manifest manifest;
     parallel::Layout layout;
-    ShardBuffers runs;
+    ShardBuffers buffers;
     bool to_shared_dir = false;
     bool is_permanent = false;
   };

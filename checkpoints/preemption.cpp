@@ -22,7 +22,7 @@ PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock
       state_lock_(state_lock),
       saver_(saver),
       view_(std::move(view)),
-      channel_(world.on_channel(parallel::Channel::notices)),
+      channel_(world.on_channel(parallel::Channel::signals)),
       emit_(std::move(listener)),
       ticker_(std::clamp(grace_seconds / 40, 0.02, 0.5), [this](bool is_last) {
         bool goes_on = false;

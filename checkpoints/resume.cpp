@@ -12,10 +12,10 @@ namespace {
 std::string why_nothing_resumes(const CheckpointManager& manager, const Search& search,
                                 const StartOptions& start, int64_t logged_step,
                                 const std::filesystem::path& output_dir) {
-  const std::vector<const Storage*> storages = manager.storages();
+  const std::vector<const StorageView*> storages = manager.storages();
   std::vector<std::string> folders;
   std::set<int64_t> steps;
-  for (const Storage* storage : storages) {
+  for (const StorageView* storage : storages) {
     folders.push_back(storage->path().string());
     for (const int64_t step : storage->steps()) {
       steps.insert(step);

@@ -32,7 +32,7 @@ struct RunEvidence {
 std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& evidence, const StartOptions& start,
                                const std::string& folder, parallel::Communicator& group);
 
-/// Both halves of a partitioned cluster get the same. Collective.
+/// Creates a run, whose id is the same on both sides of a network partition. Collective.
 Run new_run(const Generation& generation, parallel::Communicator& group);
 
 }  // namespace braid::checkpoints

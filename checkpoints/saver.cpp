@@ -18,7 +18,8 @@ constexpr double shortest_interval = 10;
 constexpr double longest_interval = 30 * 60;
 
 // Until a save has been timed: all its copies, in fp32, through one slow disk.
-double guess_seconds(const Manifest& base_manifest, const CheckpointConfig& config, const Storage& storage) {
+double guess_seconds(const Manifest& base_manifest, const CheckpointConfig& config,
+                     const StorageView& storage) {
   constexpr double bytes_per_second = 100e6;
   double elements = 0;
   for (const auto& [name, shape] : base_manifest.shapes) {
@@ -79,7 +80,7 @@ void Saver::wait() {
 void Saver::reserve_snapshot(const StateView& view) {
   std::string refusal;
   try {
-    snapshot_.emplace(owned_runs(view.state, view.layout, world_.rank()));
+    snapshot_.emplace(owned_buffers(view.state, view.layout, world_.rank()));
   } catch (const std::exception& error) {
     refusal = error.what();
   }
@@ -107,7 +108,7 @@ RetentionPolicy Saver::retention(std::optional<int64_t> last_good_step) const {
   return {.count = config_.keep, .every = config_.keep_every, .last_good_step = last_good_step};
 }
 
-void Saver::confirm(const parallel::LossTrend& trend) {
+void Saver::confirm_last_save(const parallel::LossTrend& trend) {
   has_trained_ = true;
   unconfirmed_step_.reset();
   if (std::exchange(pruning_is_pending_, false)) {
@@ -123,7 +124,7 @@ std::string Saver::quarantine(int64_t step) {
   wait();
   if (step > 0 && !has_trained_) {
     return fmt::format(
-        "\n  If the checkpoint of step {} is itself ruined, go back to an earlier one with --resume-from",
+        "\n  If the checkpoint of step {} is itself the cause, go back to an earlier one with --resume-from",
         step);
   }
   const auto aside = unconfirmed_step_ == step ? manager_->set_aside(step) : std::nullopt;
@@ -211,7 +212,7 @@ bool Saver::interval_has_passed() const {
 CheckpointManager::Request Saver::request_for(const StateView& view) {
   ++base_manifest_.number;
   CheckpointManager::Request request{base_manifest_, view.layout,
-                                     owned_runs(view.state, view.layout, world_.rank())};
+                                     owned_buffers(view.state, view.layout, world_.rank())};
   request.manifest.time = std::time(nullptr);
   request.manifest.progress = view.state.progress;
   request.manifest.evaluation_is_pending = view.evaluation_is_pending;
@@ -231,13 +232,13 @@ void Saver::start_save(const StateView& view) {
   const auto write_or_warn = [this, began](const CheckpointManager::Request& saved,
                                            std::optional<double> pause_seconds) {
     for (const std::string& cause : write(saved, began, pause_seconds)) {
-      emit_(Warning{cause + "\n  Training goes on, and earlier checkpoints are whole."});
+      emit_(Warning{cause + "\n  Training goes on, and earlier checkpoints are intact."});
     }
   };
   if (!snapshot_) {
     return write_or_warn(request, std::nullopt);
   }
-  request.runs = snapshot_->take(request.runs);
+  request.buffers = snapshot_->take(request.buffers);
   is_busy_ = true;
   in_background([write_or_warn, request = std::move(request), pause = began.seconds()] {
     write_or_warn(request, pause);
@@ -286,8 +287,8 @@ std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
   request.to_shared_dir = true;
   // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
   // step.
-  if (snapshot_ && !request.runs.empty() && !request.runs.front().is_cpu()) {
-    request.runs = snapshot_->take(request.runs);
+  if (snapshot_ && !request.buffers.empty() && !request.buffers.front().is_cpu()) {
+    request.buffers = snapshot_->take(request.buffers);
   }
   return write(request, began, std::nullopt);
 }

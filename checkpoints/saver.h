@@ -36,10 +36,10 @@ class Saver {
   /// Waits for the background, and frees that memory.
   void release_snapshot();
 
-  /// Weights can be finite and still unusable, which only the next step shows. Until that step is
-  /// `confirm`ed, the older checkpoints are not pruned. If it diverges, `quarantine` sets the new checkpoint
-  /// aside, and returns what to add to the error.
-  void confirm(const parallel::LossTrend& trend);
+  /// Weights can be finite and still unusable, which only the next step shows. So older checkpoints are
+  /// pruned only once that step has run, and this is called. If it diverges instead, `quarantine` sets the
+  /// new checkpoint aside, and returns what to add to the error.
+  void confirm_last_save(const parallel::LossTrend& trend);
   std::string quarantine(int64_t step);
 
   /// Exempts from pruning the newest checkpoint that is no later than `step`, and returns its step.
@@ -50,7 +50,7 @@ class Saver {
   /// Agrees on what has happened since the last call. On a preemption signal, it saves and throws. Otherwise,
   /// if `may_save` and a save is due, it starts one.
   void on_step_boundary(const StateView& view, bool may_save);
-  /// Whether a background save may have run since then. All ranks say the same.
+  /// Whether a background save may have run since the last `on_step_boundary`. All ranks say the same.
   bool is_busy() const { return is_busy_; }
 
   /// Saves the state, if it can. A failure is only recorded.

@@ -1,7 +1,7 @@
 // All of the API for users' own models. docs/custom-models.md explains it.
 #pragma once
 
-#include "cli/program.h"
+#include "cli/custom_main.h"
 #include "data/datasets/dataset.h"
 #include "parallel/nn/layers/image.h"
 #include "parallel/nn/layers/loss.h"

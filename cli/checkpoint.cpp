@@ -210,7 +210,9 @@ struct ExportArguments {
     const auto set_precision = [this](const std::string& name) {
       options.precision = *std::ranges::find(all_precisions, name, name_of);
     };
-    command.add_option_function<std::string>("--precision", set_precision, "Of the weights (default: fp32)")
+    command
+        .add_option_function<std::string>("--precision", set_precision,
+                                          "The data type of the exported weights (default: fp32)")
         ->check(CLI::IsMember({"fp64", "fp32", "bf16", "fp16"}));
     const auto set_size = [this](const std::string& text) {
       options.shard_bytes = parse_bytes(text).value_or(0);
@@ -218,7 +220,9 @@ struct ExportArguments {
         throw CLI::ValidationError("--shard-size", text + " is not a size, such as 5GB");
       }
     };
-    command.add_option_function<std::string>("--shard-size", set_size, "The most in one file (default: 5GB)")
+    command
+        .add_option_function<std::string>("--shard-size", set_size,
+                                          "The largest size of a weights file (default: 5GB)")
         ->type_name("SIZE");
   }
 };

@@ -5,8 +5,8 @@
 #include <csignal>
 
 #include "cli/commands.h"
-#include "cli/program.h"
-#include "data/datasets/formats.h"
+#include "cli/custom_main.h"
+#include "data/datasets/custom_formats.h"
 #include "generated/build_options.h"
 #include "kernels/cpu/memory_pool.h"
 #include "launch/worker/rank.h"

@@ -18,7 +18,7 @@ int with_output_checked(int status) {
 int run_printing(const std::function<void(parallel::Communicator&)>& body) {
   return launch::run_as_rank([&](parallel::Communicator& world) {
     body(world);
-    together(world, require_output_written);
+    with_synced_errors(world, require_output_written);
   });
 }
 

@@ -1,6 +1,6 @@
 #include "cli/flags.h"
 
-#include "checkpoints/storage/storage.h"
+#include "checkpoints/storage/storage_view.h"
 #include "support/text.h"
 
 namespace braid::cli {

@@ -47,14 +47,14 @@ config::JobFile JobArguments::read(config::JobUse use) const {
 
 config::JobFile JobArguments::read(parallel::Communicator& world) const {
   config::JobFile job_file{config::Job()};
-  together(world, [&] { job_file = read(config::JobUse::train); });
+  with_synced_errors(world, [&] { job_file = read(config::JobUse::train); });
   return job_file;
 }
 
 config::Job JobArguments::read_resolved(parallel::Communicator& world) const {
   const config::JobFile job_file = read(world);
   config::ResolvedJob resolved;
-  together(world, [&] {
+  with_synced_errors(world, [&] {
     resolved = job_file.resolve({.ranks = world.size(), .first_ranks = world.size(), .may_change = true});
   });
   if (world.rank() == 0) {

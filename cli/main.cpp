@@ -1,7 +1,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "cli/program.h"
+#include "cli/custom_main.h"
 #include "support/machine.h"
 #include "support/sanitizers.h"
 

@@ -63,7 +63,7 @@ data::MaskedTokens joined(const Values& sample, Task task) {
   if (task == Task::source_to_target) {
     text.tokens.assign(inputs.begin(), inputs.begin() + sample.at("length").item<int64_t>());
   }
-  text.is_answer.resize(text.tokens.size());
+  text.loss_mask.resize(text.tokens.size());
   if (task == Task::masked_tokens) {
     targets.resize(sample.at("length").item<int64_t>());
   } else {
@@ -73,7 +73,7 @@ data::MaskedTokens joined(const Values& sample, Task task) {
   }
   for (size_t at = 0; at < targets.size(); ++at) {
     text.tokens.push_back(targets[at] >= 0 ? targets[at] : inputs.at(task == Task::next_token ? at + 1 : at));
-    text.is_answer.push_back(targets[at] >= 0 ? 1 : 0);
+    text.loss_mask.push_back(targets[at] >= 0 ? 1 : 0);
   }
   return text;
 }
@@ -86,13 +86,13 @@ std::string with_brackets(const data::MaskedTokens& text, const data::Tokenizer&
   };
   std::string shown;
   for (size_t begin = 0, end = 0; begin < text.tokens.size(); begin = end) {
-    while (end < text.tokens.size() && text.is_answer[end] == text.is_answer[begin]) {
+    while (end < text.tokens.size() && text.loss_mask[end] == text.loss_mask[begin]) {
       ++end;
     }
     const size_t before = begin > 0 ? begin - 1 : 0;
     std::string span = decode(before, end);
     span.erase(0, data::text::character_start(span, data::text::shared_start(span, decode(before, begin))));
-    shown += text.is_answer[begin] != 0 ? "\u27E6" + span + "\u27E7" : span;
+    shown += text.loss_mask[begin] != 0 ? "\u27E6" + span + "\u27E7" : span;
   }
   return shown;
 }
@@ -133,7 +133,7 @@ void show_samples(const config::Job& job, const data::JobData& data, const Model
         joined(data::load_sample(draw, spec), models::family_named(job.model.family).task);
     print(fmt::format("--- Sample {}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
                       counted(std::ssize(text.tokens), "token"),
-                      format_count(std::ranges::count(text.is_answer, 1)), with_brackets(text, *tokenizer)));
+                      format_count(std::ranges::count(text.loss_mask, 1)), with_brackets(text, *tokenizer)));
   }
 }
 
@@ -144,7 +144,7 @@ void describe_source(const config::Job& job, const data::JobData& data, size_t i
       "Training: {}{}\n", counted(samples, "sample"),
       paths.empty() ? "" : " from " + paths.front().string() + (paths.size() > 1 ? " and the rest" : "")));
   const data::SourceSummary& summary = data.summaries[index];
-  const data::Tally& tally = summary.tally;
+  const data::CorpusStats& tally = summary.tally;
   if (!summary.schema.empty()) {
     print(fmt::format("  Schema:  {}\n", summary.schema));
     print(fmt::format("  Lengths: {} tokens at the median, {} at 90%, {} at 99%, and {} at most\n",
@@ -190,7 +190,7 @@ void prepare(const config::Job& job, const PrepareOptions& options) {
 int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
   return run_printing([&](parallel::Communicator& world) {
     const config::Job job = arguments.read_resolved(world);
-    together(world, [&] {
+    with_synced_errors(world, [&] {
       if (world.rank() == 0) {
         prepare(job, options);
       } else {
@@ -198,7 +198,7 @@ int run_prepare(const JobArguments& arguments, const PrepareOptions& options) {
       }
     });
     if (job.hub_model && !options.shown) {
-      together(world, [&] { models::fetch_hub_weights(*job.hub_model); });
+      with_synced_errors(world, [&] { models::fetch_hub_weights(*job.hub_model); });
     }
   });
 }

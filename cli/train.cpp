@@ -20,8 +20,9 @@ struct TrainFlags {
 };
 
 void add_start_flags(CLI::App& command, checkpoints::StartOptions& options) {
-  CLI::Option* restart = command.add_flag("--restart", options.restarts,
-                                          "Train from step 0, and set the job's checkpoints aside");
+  CLI::Option* restart =
+      command.add_flag("--restart", options.restarts,
+                       "Train from step 0, and move the job's checkpoints to set-aside-* folders");
   CLI::Option* step =
       add_step(command, "--resume-from", options.step, "Resume from this step, and set later ones aside");
   CLI::Option* changes =

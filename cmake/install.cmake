@@ -3,7 +3,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(api_headers
-  kernels/norm_options.h cli/braid.h cli/program.h support/options.h data/datasets/task.h
+  kernels/norm_options.h cli/braid.h cli/custom_main.h support/options.h data/datasets/task.h
   parallel/nn/block.h parallel/nn/model.h parallel/plan/spec.h
   parallel/nn/layers/attention.h parallel/nn/layers/image.h parallel/nn/layers/linear.h parallel/nn/layers/loss.h
   parallel/nn/layers/mlp.h parallel/nn/layers/pointwise.h parallel/nn/layers/transformer.h

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "config/schema/keys.h"
+#include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
 #include "parallel/plan/plan.h"
 #include "support/text.h"

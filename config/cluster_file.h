@@ -1,4 +1,4 @@
-// A cluster file, read and written. docs/planner.md explains each key.
+// A cluster file, read and written. docs/planning-ahead.md explains each key.
 #pragma once
 
 #include <filesystem>

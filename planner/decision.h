@@ -39,7 +39,7 @@ struct DecisionReason {
 std::string to_string(const DecisionReason& reason);
 
 /// What rank 0 has chosen, before the other ranks know of it.
-struct PlanChoice {
+struct ProposedPlan {
   parallel::Plan plan;
   DecisionReason reason;
   std::vector<Candidate> shortlist;

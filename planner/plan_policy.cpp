@@ -82,10 +82,10 @@ std::vector<int64_t> snapshot_bytes(const Workload& workload, const parallel::La
 
 }  // namespace
 
-PlanChoice PlanPolicy::choose_fastest(const Planner& planner, bool is_profile_measured) const {
+ProposedPlan PlanPolicy::choose_fastest(const Planner& planner, bool is_profile_measured) const {
   const std::vector<Candidate> candidates = planner.candidates(wants_snapshot_ ? switch_candidates : 1);
-  PlanChoice choice{.plan = by_preference(planner, candidates).front().plan,
-                    .reason = {.cause = DecisionCause::only_plan}};
+  ProposedPlan choice{.plan = by_preference(planner, candidates).front().plan,
+                      .reason = {.cause = DecisionCause::only_plan}};
   if (planner.has_choice()) {
     choice.reason.cause =
         is_profile_measured ? DecisionCause::fastest_by_cached_profile : DecisionCause::fastest_by_estimate;
@@ -93,8 +93,8 @@ PlanChoice PlanPolicy::choose_fastest(const Planner& planner, bool is_profile_me
   return choice;
 }
 
-PlanChoice PlanPolicy::choose_scheduled(const Planner& planner, const parallel::Plan& current,
-                                        int64_t after_step) {
+ProposedPlan PlanPolicy::choose_scheduled(const Planner& planner, const parallel::Plan& current,
+                                          int64_t after_step) {
   if (const auto choice = first_reachable(planner, current, planner.candidates(switch_candidates))) {
     return {.plan = choice->plan, .reason = {.cause = DecisionCause::scheduled_switch}};
   }
@@ -106,8 +106,8 @@ PlanChoice PlanPolicy::choose_scheduled(const Planner& planner, const parallel::
                   after_step, format_bytes(device.memory_bytes + device.reserve_bytes)));
 }
 
-PlanChoice PlanPolicy::choose_from_profile(const Planner& planner, const parallel::Plan& current,
-                                           int64_t steps_left, double least_gain) const {
+ProposedPlan PlanPolicy::choose_from_profile(const Planner& planner, const parallel::Plan& current,
+                                             int64_t steps_left, double least_gain) const {
   const Candidate running = planner.price(current);
   std::vector<Candidate> candidates = planner.search(switch_candidates);
   std::erase_if(candidates, [&](const Candidate& candidate) {
@@ -131,8 +131,8 @@ PlanChoice PlanPolicy::choose_from_profile(const Planner& planner, const paralle
           .shortlist = candidates};
 }
 
-PlanChoice PlanPolicy::choose_rollback(const Planner& planner, const parallel::Plan& current,
-                                       double step_seconds) const {
+ProposedPlan PlanPolicy::choose_rollback(const Planner& planner, const parallel::Plan& current,
+                                         double step_seconds) const {
   const parallel::Plan& previous = history_[history_.size() - 2];
   if (!first_reachable(planner, current, {planner.price(previous)})) {
     return {.plan = current, .reason = {.cause = DecisionCause::rollback_does_not_fit}};
@@ -140,8 +140,8 @@ PlanChoice PlanPolicy::choose_rollback(const Planner& planner, const parallel::P
   return {.plan = previous, .reason = {.cause = DecisionCause::rolled_back, .step_seconds = step_seconds}};
 }
 
-PlanChoice PlanPolicy::choose_fallback(const Planner& planner, const Decision& failed, int rank,
-                                       bool state_has_moved) const {
+ProposedPlan PlanPolicy::choose_fallback(const Planner& planner, const Decision& failed, int rank,
+                                         bool state_has_moved) const {
   const parallel::Plan& plan = failed.choice.plan;
   const std::vector<Candidate> smaller = plans_with_less_memory(planner, failed.choice);
   std::optional<Candidate> choice = smaller.empty() ? std::nullopt : std::optional(smaller.front());

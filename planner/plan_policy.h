@@ -17,20 +17,20 @@ class PlanPolicy {
       : wants_snapshot_(wants_snapshot), spare_host_bytes_(spare_host_bytes) {}
 
   /// The plan of a job that will not be profiled. Throws if none fits.
-  PlanChoice choose_fastest(const Planner& planner, bool is_profile_measured) const;
+  ProposedPlan choose_fastest(const Planner& planner, bool is_profile_measured) const;
   /// The plan for a [[switch]], whose constraints the planner has. Throws if the switch does not fit in
   /// memory.
-  static PlanChoice choose_scheduled(const Planner& planner, const parallel::Plan& current,
-                                     int64_t after_step);
+  static ProposedPlan choose_scheduled(const Planner& planner, const parallel::Plan& current,
+                                       int64_t after_step);
   /// The fastest plan by a measured profile if switching to it is worthwhile, and otherwise `current`.
-  PlanChoice choose_from_profile(const Planner& planner, const parallel::Plan& current, int64_t steps_left,
-                                 double least_gain) const;
+  ProposedPlan choose_from_profile(const Planner& planner, const parallel::Plan& current, int64_t steps_left,
+                                   double least_gain) const;
   /// The previous plan, as `current` has proved slower at `step_seconds`. It needs `can_roll_back`.
-  PlanChoice choose_rollback(const Planner& planner, const parallel::Plan& current,
-                             double step_seconds) const;
+  ProposedPlan choose_rollback(const Planner& planner, const parallel::Plan& current,
+                               double step_seconds) const;
   /// What to try after `rank` ran out of memory in a dry run. Throws if no plan uses less.
-  PlanChoice choose_fallback(const Planner& planner, const Decision& failed, int rank,
-                             bool state_has_moved) const;
+  ProposedPlan choose_fallback(const Planner& planner, const Decision& failed, int rank,
+                               bool state_has_moved) const;
 
   /// Sets a decision's snapshot. No plan is ruled out for lack of room for one: its saves then pause
   /// training.
@@ -55,9 +55,9 @@ class PlanPolicy {
   bool has_run_out_of_memory_ = false;
 };
 
-/// The plan of a job that will be profiled: the fastest that leaves a quarter of the memory free for
-/// profiling and for the switch, or a quarter of the room for tensors, or else the one that uses least.
-/// Throws if none fits.
+/// The first plan of a job that will be profiled. Profiling and the switch need memory, so in order of
+/// preference it is: the fastest that leaves a quarter of the device's memory free; the fastest that leaves a
+/// quarter of the memory for tensors free; the one that uses the least memory. Throws if none fits.
 Candidate safe_start(const Planner& planner);
 
 /// The first of the `candidates` for which the state can be resharded within the memory limit.

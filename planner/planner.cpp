@@ -108,7 +108,7 @@ void Planner::resolve_ranks() {
 }
 
 bool Planner::has_choice() const {
-  const Choices choices(*workload_, profile_, constraints_, ranks_);
+  const SearchSpace choices(*workload_, profile_, constraints_, ranks_);
   if (choices.is_one_plan()) {
     return false;
   }
@@ -121,7 +121,7 @@ bool Planner::has_choice() const {
 std::optional<Planner> Planner::offloading() const {
   const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
   if (constraints_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
-      (mode_ == Mode::advise && Choices(*workload_, profile_, constraints_, ranks_).is_one_plan())) {
+      (mode_ == Mode::advise && SearchSpace(*workload_, profile_, constraints_, ranks_).is_one_plan())) {
     return std::nullopt;
   }
   Planner other = *this;

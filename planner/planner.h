@@ -25,8 +25,8 @@ class Planner {
   const parallel::PlanConstraints& constraints() const { return constraints_; }
   const Goal& goal() const { return goal_; }
 
-  std::vector<Choices::Degrees> degrees() const {
-    return Choices(*workload_, profile_, constraints_, ranks_).degrees();
+  std::vector<SearchSpace::Degrees> degrees() const {
+    return SearchSpace(*workload_, profile_, constraints_, ranks_).degrees();
   }
   /// Whether the constraints leave anything to choose.
   bool has_choice() const;

@@ -180,7 +180,7 @@ std::vector<int> profiling_turns(const Profile& profile, const std::vector<int>&
 std::map<int, std::set<int64_t>> shapes_to_profile(const Planner& planner) {
   const int64_t batch = planner.workload().batch();
   std::map<int, std::set<int64_t>> shapes;
-  for (const Choices::Degrees& degrees : planner.degrees()) {
+  for (const SearchSpace::Degrees& degrees : planner.degrees()) {
     const int64_t group = planner.workload().spec().sample_group;
     const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(),
                                   planner.constraints().micro_batch.value_or(batch));

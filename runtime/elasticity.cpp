@@ -72,8 +72,8 @@ std::map<std::string, std::string> identity_of(const config::Job& job,
   return identity;
 }
 
-void hand_over(const config::Job& job, const checkpoints::StartOptions& start,
-               parallel::Communicator& world) {
+void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
+                 parallel::Communicator& world) {
   if (!job.checkpoint) {
     return;
   }
@@ -81,7 +81,7 @@ void hand_over(const config::Job& job, const checkpoints::StartOptions& start,
   checkpoints::CheckpointManager manager(*job.checkpoint, start.generation, nodes, world,
                                          [](const checkpoints::CheckpointEvent& /*event*/) {});
   manager.select_run(run_evidence(job, nodes, world), start);
-  manager.evacuate(start.generation.leaving_nodes);
+  manager.drain_nodes(start.generation.leaving_nodes);
 }
 
 }  // namespace braid::runtime

@@ -14,6 +14,7 @@ std::map<std::string, std::string> identity_of(const config::Job& job,
                                                const checkpoints::StartOptions& start);
 
 /// Moves the checkpoints off the generation's `leaving_nodes`. Collective.
-void hand_over(const config::Job& job, const checkpoints::StartOptions& start, parallel::Communicator& world);
+void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
+                 parallel::Communicator& world);
 
 }  // namespace braid::runtime

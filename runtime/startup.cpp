@@ -104,7 +104,7 @@ config::ResolvedJob resolve_job(const config::JobFile& file, const Session& sess
     info.saved_batch = parse_integer(saved->job.at("train.batch"));
   }
   config::ResolvedJob resolved;
-  together(session.world(), [&] { resolved = file.resolve(info); });
+  with_synced_errors(session.world(), [&] { resolved = file.resolve(info); });
   return resolved;
 }
 
@@ -172,7 +172,7 @@ checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::M
   FileLists pinned = keeps_files ? saved->data_files : session.start.data_files;
   pinned.try_emplace(pinned_date, 1, broadcast_text(world, 0, data::todays_date()));
   checkpoints::Manifest description;
-  together(world, [&] {
+  with_synced_errors(world, [&] {
     session.model = models::build_model(session.job.model, choose_precision(session, saved));
     session.model->place_on(*session.placement.device);
     session.data =
@@ -218,12 +218,12 @@ Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& s
   }
 
   checkpoints::Manifest& manifest = startup.base_manifest = open_model_and_data(*session, saved);
-  together(session->world(), [&] { startup.loader->check(manifest); });
+  with_synced_errors(session->world(), [&] { startup.loader->check(manifest); });
   if (session->job.model_folder) {
     require_ranks_agree(*session, startup.loader->pretrained_fingerprint(), "other weights in model.from");
   }
   if (startup.checkpoints) {
-    together(session->world(), [&] {
+    with_synced_errors(session->world(), [&] {
       const models::ModelFiles files = models::ModelFiles::of(
           config::datasets_config(session->job), session->data, startup.loader->inherited_files());
       manifest.files = std::make_shared<FileSet>(files.all());

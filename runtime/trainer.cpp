@@ -29,20 +29,21 @@ void train(const config::JobFile& file, const checkpoints::StartOptions& start,
   const config::Job& job = file.provisional();
   keep_output_private(job, world);
   if (!start.generation.leaving_nodes.empty()) {
-    return hand_over(job, start, world);
+    return drain_nodes(job, start, world);
   }
   if (job.checkpoint) {
     exit_on_stop_signals();  // There is nothing to save yet.
   }
   std::unique_ptr<Reporter> reporter;
-  together(world, [&] { reporter = std::make_unique<Reporter>(job.output_dir, world.rank() == 0); });
+  with_synced_errors(world,
+                     [&] { reporter = std::make_unique<Reporter>(job.output_dir, world.rank() == 0); });
   Trainer trainer(file, world, *reporter, start);
   if (job.checkpoint) {
     catch_stop_signals();
   }
   try {
     while (!trainer.finished()) {
-      trainer.replan();
+      trainer.maybe_replan();
       trainer.advance();
     }
   } catch (const AgreedError&) {
@@ -115,7 +116,7 @@ std::optional<Evaluation> Trainer::save_and_evaluate(bool has_trained) {
   with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& now) {
     mark_phase(fmt::format("checkpointing after step {}", step()));
     if (has_trained) {
-      saver.confirm(now.loss_trend);
+      saver.confirm_last_save(now.loss_trend);
     }
     if (now.is_final && now.evaluation_is_pending) {
       saver.try_to_save(now);
@@ -151,7 +152,7 @@ Evaluation Trainer::evaluate() {
   return result;
 }
 
-void Trainer::replan() {
+void Trainer::maybe_replan() {
   if (!controller_.has_decision_after(step())) {
     return;
   }

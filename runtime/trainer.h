@@ -24,7 +24,7 @@ class Trainer {
   const Engine& engine() const { return *engine_; }
 
   /// If a decision is due, has the controller choose a plan, and switches to it.
-  void replan();
+  void maybe_replan();
 
   struct Outcome {
     StepResult step;

@@ -14,8 +14,8 @@ namespace braid {
 /// names leave out the folder that the pattern starts in, as that may differ between nodes.
 using FileLists = std::map<std::string, std::vector<std::string>>;
 
-/// Two more things are fixed in the same way, each as a list of one: the date that chat templates see, and
-/// the commit of a model from the Hub.
+/// `FileLists` also pins two values for the whole run, each as a list of one: the date that chat templates
+/// see, and the commit of a model from the Hub.
 inline constexpr const char* pinned_date = "date";
 inline constexpr const char* pinned_model = "model.from";
 
@@ -26,9 +26,9 @@ struct Generation {
   std::string id;
   std::string reason;   ///< Why the one before it ended.
   std::string lineage;  ///< The same in both halves of a partitioned cluster. A local job has none.
-  /// The ids of the last few, whose workers have no more right to write.
+  /// The ids of the last few generations, whose workers may no longer write checkpoints.
   std::vector<std::string> ancestors;
-  bool job_has_begun = false;  ///< These three gather the `Heartbeat` of all earlier workers.
+  bool job_has_begun = false;  ///< This, `saved_step` and `run` sum up earlier workers' heartbeats.
   int64_t saved_step = 0;
   std::string run;                         ///< Serialized.
   std::vector<std::string> trained_nodes;  ///< The nodes of the last generation that has begun.

@@ -97,8 +97,9 @@ std::vector<Manifest::StoredPiece> owned_pieces(const parallel::Layout& layout, 
   return pieces;
 }
 
-ShardImage::ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank, ShardBuffers runs)
-    : runs_(std::move(runs)) {
+ShardImage::ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank,
+                       ShardBuffers buffers)
+    : buffers_(std::move(buffers)) {
   for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
     for (const std::string& field : manifest.fields) {
       tensors_.emplace_back(piece.tensor_name(field),
@@ -112,7 +113,7 @@ ShardImage::ShardImage(const Manifest& manifest, const parallel::Layout& layout,
   }
   header_ = safetensors_header(tensors_, metadata);
   offsets_ = {std::ssize(header_)};
-  for (const at::Tensor& run : runs_) {
+  for (const at::Tensor& run : buffers_) {
     offsets_.push_back(offsets_.back() + static_cast<int64_t>(run.nbytes()));
   }
 }
@@ -133,7 +134,7 @@ WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
   put(std::as_bytes(std::span(header_)));
 
   int64_t elements = 0;
-  for (const at::Tensor& run : runs_) {
+  for (const at::Tensor& run : buffers_) {
     // Each copy from a GPU is waited for, so there are fewer.
     const int64_t at_once = (run.is_cpu() ? 1 : 32) * chunk_bytes / run.element_size();
     for (int64_t start = 0; start < run.numel(); start += at_once) {
@@ -160,7 +161,7 @@ void ShardImage::read(int64_t offset, std::span<std::byte> bytes) const {
   }
   while (!bytes.empty()) {
     const auto next = std::ranges::upper_bound(offsets_, offset);
-    const at::Tensor& run = runs_.at(next - offsets_.begin() - 1);
+    const at::Tensor& run = buffers_.at(next - offsets_.begin() - 1);
     const int64_t start = offset - *std::prev(next);
     const int64_t size = run.element_size();
     const at::Tensor part = run.slice(0, start / size, ceil_div(start + std::ssize(bytes), size)).cpu();

@@ -53,7 +53,7 @@ struct WrittenShard {
 class ShardImage {
  public:
   /// It uses the manifest's id, fields and files.
-  ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank, ShardBuffers runs);
+  ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank, ShardBuffers buffers);
 
   /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.
   WrittenShard write(const std::optional<std::filesystem::path>& path) const;
@@ -62,7 +62,7 @@ class ShardImage {
  private:
   std::vector<std::pair<std::string, TensorEntry>> tensors_;
   std::string header_;
-  ShardBuffers runs_;
+  ShardBuffers buffers_;
   std::vector<int64_t> offsets_;  // Of each run in the file, and then of the end.
 };
 

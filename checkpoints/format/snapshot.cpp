@@ -17,16 +17,16 @@ constexpr int64_t slab_bytes = 64 * mebibyte;
 
 }  // namespace
 
-ShardBuffers owned_runs(const parallel::TrainState& state, const parallel::Layout& layout, int rank) {
-  ShardBuffers runs;
+ShardBuffers owned_buffers(const parallel::TrainState& state, const parallel::Layout& layout, int rank) {
+  ShardBuffers buffers;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
       for (const parallel::Shards& field : state.slots) {
-        runs.push_back(field[bucket].narrow(0, piece.offset, piece.area.size()));
+        buffers.push_back(field[bucket].narrow(0, piece.offset, piece.area.size()));
       }
     }
   }
-  return runs;
+  return buffers;
 }
 
 Snapshot::Snapshot(const ShardBuffers& like) {
@@ -47,12 +47,13 @@ void Snapshot::touch() const {
   }
 }
 
-const ShardBuffers& Snapshot::take(const ShardBuffers& runs) const {
+const ShardBuffers& Snapshot::take(const ShardBuffers& buffers) const {
   auto slab = slabs_.begin();
   int64_t filled = 0;
   // A GPU's copies run in order, so only those of its last run are waited for.
-  const auto last_on_gpu = std::find_if_not(runs.rbegin(), runs.rend(), std::mem_fn(&at::Tensor::is_cpu));
-  for (const at::Tensor& run : runs) {
+  const auto last_on_gpu =
+      std::find_if_not(buffers.rbegin(), buffers.rend(), std::mem_fn(&at::Tensor::is_cpu));
+  for (const at::Tensor& run : buffers) {
     for (int64_t done = 0; done < run.numel();) {
       const int64_t count = std::min(run.numel() - done, slab->numel() - filled);
       const at::Tensor from = run.narrow(0, done, count);

@@ -9,7 +9,7 @@ namespace braid::checkpoints {
 using ShardBuffers = std::vector<at::Tensor>;
 
 /// The data of this rank's shard, as views of the state itself.
-ShardBuffers owned_runs(const parallel::TrainState& state, const parallel::Layout& layout, int rank);
+ShardBuffers owned_buffers(const parallel::TrainState& state, const parallel::Layout& layout, int rank);
 
 /// Host memory for a copy of a rank's runs, which is written while training changes the state.
 class Snapshot {
@@ -21,7 +21,7 @@ class Snapshot {
   void touch() const;
 
   /// Returns once the copy is complete. It is valid until the next call.
-  const ShardBuffers& take(const ShardBuffers& runs) const;
+  const ShardBuffers& take(const ShardBuffers& buffers) const;
 
  private:
   ShardBuffers slabs_;

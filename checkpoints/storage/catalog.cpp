@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::string_view rewind_prefix = ".rewound-";
 
-void add_listings(std::vector<SiteListing>& listings, const Storage& storage) {
+void add_listings(std::vector<SiteListing>& listings, const StorageView& storage) {
   SiteListing mine;
   storage.read_on_leaders([&] {
     mine.entries = storage.entries();
@@ -103,9 +103,9 @@ int64_t Rewind::last_kept_step() const {
   return parse_integer(split_at(name, "-").at(1)).value_or(INT64_MAX);
 }
 
-Catalog Catalog::of(const std::vector<const Storage*>& storages) {
+Catalog Catalog::of(const std::vector<const StorageView*>& storages) {
   std::vector<SiteListing> listings;
-  for (const Storage* storage : storages) {
+  for (const StorageView* storage : storages) {
     add_listings(listings, *storage);
   }
   const std::map<std::string, std::string> owners = assign_legacy_runs(listings);

@@ -1,7 +1,7 @@
 // Which runs have checkpoints in some folders.
 #pragma once
 
-#include "checkpoints/storage/storage.h"
+#include "checkpoints/storage/storage_view.h"
 
 namespace braid::checkpoints {
 
@@ -18,14 +18,14 @@ struct StoredRun {
   std::set<std::string> sites;    ///< The sites that have any, if the storage has several.
 };
 
-/// A rollback to an earlier step with --resume-from or --restart, which abandons the run's later checkpoints.
-/// Each site has a marker entry for the rollbacks that it knows of, so that a node that was offline cannot
+/// A rewind to an earlier step with --resume-from or --restart, which abandons the run's later checkpoints.
+/// Each site has a marker entry for the rewinds that it knows of, so that a node that was offline cannot
 /// bring those checkpoints back.
 struct Rewind {
   std::string name;  ///< Of the mark, without the run.
   std::string run;
 
-  /// `settings` is the `settings_digest` of the job that rolls back. Collective.
+  /// `settings` is the `settings_digest` of the job that rewinds. Collective.
   static Rewind to(int64_t step, const std::string& run, const std::string& settings,
                    parallel::Communicator& group);
   int64_t last_kept_step() const;
@@ -37,7 +37,7 @@ struct Rewind {
 /// It is identical on every rank.
 struct Catalog {
   /// Reads all the manifests. The storages have one group, and are not narrowed to a run. Collective.
-  static Catalog of(const std::vector<const Storage*>& storages);
+  static Catalog of(const std::vector<const StorageView*>& storages);
 
   /// The run with this id, without its branches. It need not have any checkpoints.
   Run run_called(const std::string& id) const;

@@ -8,7 +8,7 @@ namespace braid::checkpoints {
 
 namespace fs = std::filesystem;
 
-void collect(const CheckpointInfo& found, const Storage& storage, const fs::path& target) {
+void collect(const CheckpointInfo& found, const StorageView& storage, const fs::path& target) {
   const std::string name = step_name(found.manifest.progress.step);
   inherit_privacy(found, storage, target);
   std::unique_ptr<Folder> folder;
@@ -24,7 +24,7 @@ void collect(const CheckpointInfo& found, const Storage& storage, const fs::path
   on_first_rank(storage.group(), [&] { folder->publish(draft, name); });
 }
 
-void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Folder* folder,
+void copy_to_draft(const CheckpointInfo& found, const StorageView& storage, const Folder* folder,
                    const fs::path& draft) {
   std::vector<ShardTransfer> transfers;
   transfers.reserve(found.holders.size());
@@ -33,7 +33,7 @@ void copy_to_draft(const CheckpointInfo& found, const Storage& storage, const Fo
   }
   const fs::path target = folder != nullptr ? folder->path() / draft : fs::path();
   transfer_shards(transfers, found.manifest.shards, {found.folder_in(storage), target}, storage.group());
-  together(storage.group(), [&] {
+  with_synced_errors(storage.group(), [&] {
     if (folder == nullptr) {
       return;
     }

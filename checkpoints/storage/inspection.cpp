@@ -20,7 +20,7 @@ json fault_of(const Error& error) {
 }
 
 // A site leader's report on its copy of the manifest.
-json inspect_manifest(const Storage& storage, const std::string& name, std::string& text) {
+json inspect_manifest(const StorageView& storage, const std::string& name, std::string& text) {
   const std::optional<StoredEntry> entry = storage.entry_of(name);
   if (!entry) {
     return json::object();
@@ -53,7 +53,7 @@ using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
 
 // Adds each of the `copies` to the holders or the faults, unless it is not there at all. A site's ranks share
 // the work.
-void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& copies, bool reads) {
+void check_copies(CheckpointInfo& found, const StorageView& storage, const Copies& copies, bool reads) {
   const int site = storage.own_site();
   const fs::path folder = found.folder_in(storage);
   std::vector<int> mine;
@@ -96,7 +96,7 @@ void check_copies(CheckpointInfo& found, const Storage& storage, const Copies& c
   }
 }
 
-void find_shards(CheckpointInfo& found, const Storage& storage, VerifyLevel verify_level) {
+void find_shards(CheckpointInfo& found, const StorageView& storage, VerifyLevel verify_level) {
   const size_t shards = found.manifest.shards.size();
   const int site = storage.own_site();
   const bool may_be_here = !found.entries[site].empty() && !found.rival_sites.contains(site);
@@ -129,7 +129,7 @@ void find_shards(CheckpointInfo& found, const Storage& storage, VerifyLevel veri
 
 }  // namespace
 
-fs::path CheckpointInfo::folder_in(const Storage& storage) const {
+fs::path CheckpointInfo::folder_in(const StorageView& storage) const {
   const std::string& entry = entries[storage.own_site()];
   return storage.path() / (entry.empty() ? name : entry);
 }
@@ -143,7 +143,7 @@ int CheckpointInfo::copies() const {
                          : static_cast<int>(std::ranges::min(holders, {}, &std::vector<int>::size).size());
 }
 
-std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& name,
+std::vector<CheckpointInfo> inspect(const StorageView& storage, const std::string& name,
                                     VerifyLevel verify_level) {
   std::string text;
   const std::vector<json> reports =
@@ -198,13 +198,13 @@ std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& n
 }
 
 // Of two ranks' sets of permissions, the larger holds the other.
-void inherit_privacy(const CheckpointInfo& found, const Storage& storage, const fs::path& destination) {
+void inherit_privacy(const CheckpointInfo& found, const StorageView& storage, const fs::path& destination) {
   const fs::perms withheld = withheld_permissions({found.folder_in(storage) / manifest_name}, destination);
   const auto most = static_cast<unsigned>(largest_of(storage.group(), {static_cast<double>(withheld)})[0]);
   withhold_from_new_files(static_cast<fs::perms>(most));
 }
 
-std::vector<std::string> describe_problems(const CheckpointInfo& found, const Storage& storage) {
+std::vector<std::string> describe_problems(const CheckpointInfo& found, const StorageView& storage) {
   constexpr size_t max_lines = 6;
   std::vector<std::string> lines;
   lines.reserve(found.faults.size());

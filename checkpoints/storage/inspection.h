@@ -6,7 +6,7 @@
 
 #include "checkpoints/format/manifest.h"
 #include "checkpoints/storage/retention.h"
-#include "checkpoints/storage/validation.h"
+#include "checkpoints/storage/validation_loss.h"
 
 namespace braid::checkpoints {
 
@@ -31,7 +31,7 @@ struct CheckpointInfo {
   std::optional<ValidationLoss> validation;
 
   /// Its folder on this rank's site.
-  std::filesystem::path folder_in(const Storage& storage) const;
+  std::filesystem::path folder_in(const StorageView& storage) const;
   /// Whether its missing shards may just be on nodes that are not in the group.
   bool may_be_elsewhere() const;
 
@@ -49,15 +49,15 @@ enum class VerifyLevel {
 
 /// There is one result for each save that has this name on some site, with the intact ones first, and always
 /// at least one. Collective.
-std::vector<CheckpointInfo> inspect(const Storage& storage, const std::string& name,
+std::vector<CheckpointInfo> inspect(const StorageView& storage, const std::string& name,
                                     VerifyLevel verify_level);
 
 /// Makes the files that this process will write in `destination` no more readable than the checkpoint.
 /// Collective.
-void inherit_privacy(const CheckpointInfo& found, const Storage& storage,
+void inherit_privacy(const CheckpointInfo& found, const StorageView& storage,
                      const std::filesystem::path& destination);
 
 /// One line for each damaged or missing file, up to a few lines.
-std::vector<std::string> describe_problems(const CheckpointInfo& found, const Storage& storage);
+std::vector<std::string> describe_problems(const CheckpointInfo& found, const StorageView& storage);
 
 }  // namespace braid::checkpoints

@@ -45,7 +45,7 @@ Range shifted(Range range, int64_t origin) { return {range.begin - origin, range
 class Loader {
  public:
   Loader(std::span<parallel::Shards> slots, const parallel::Layout& layout, const CheckpointInfo& found,
-         const Storage& storage)
+         const StorageView& storage)
       : slots_(slots), layout_(layout), found_(found), storage_(storage), group_(storage.group()) {}
 
   // In round k each rank serves the rank k places after it.
@@ -57,7 +57,7 @@ class Loader {
       const int server = (me - shift + group_.size()) % group_.size();
       exchange_chunks(client, chunks_between(me, client), server, chunks_between(server, me));
     }
-    together(group_, [&] {
+    with_synced_errors(group_, [&] {
       error_.rethrow();
       check_count();
     });
@@ -207,7 +207,7 @@ class Loader {
   std::span<parallel::Shards> slots_;
   const parallel::Layout& layout_;
   const CheckpointInfo& found_;
-  const Storage& storage_;
+  const StorageView& storage_;
   parallel::Communicator& group_;
   int open_shard_ = -1;
   std::unique_ptr<SafetensorsReader> file_;
@@ -218,16 +218,16 @@ class Loader {
 }  // namespace
 
 void load_slots(std::span<parallel::Shards> slots, const parallel::Layout& layout,
-                const CheckpointInfo& found, const Storage& storage) {
+                const CheckpointInfo& found, const StorageView& storage) {
   Loader(slots, layout, found, storage).run();
 }
 
-FileSet load_files(const CheckpointInfo& found, const Storage& storage) {
+FileSet load_files(const CheckpointInfo& found, const StorageView& storage) {
   parallel::Communicator& group = storage.group();
   const int reader = storage.rank_for(found.holders.front().front(), 0);
   const std::string& shard = found.manifest.shards.front().file;
   std::string text;
-  together(group, [&] {
+  with_synced_errors(group, [&] {
     if (group.rank() == reader) {
       text = nlohmann::json(SafetensorsReader(found.folder_in(storage) / shard).metadata()).dump();
     }

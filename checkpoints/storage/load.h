@@ -12,9 +12,9 @@ namespace braid::checkpoints {
 /// reshards them from whatever plan wrote it. Shards that a rank's own site lacks are sent by a rank that has
 /// them, and nothing is written to disk. Collective. An error on any rank is thrown on all.
 void load_slots(std::span<parallel::Shards> slots, const parallel::Layout& layout,
-                const CheckpointInfo& found, const Storage& storage);
+                const CheckpointInfo& found, const StorageView& storage);
 
 /// The files that an intact checkpoint embeds. It may have none. Collective.
-FileSet load_files(const CheckpointInfo& found, const Storage& storage);
+FileSet load_files(const CheckpointInfo& found, const StorageView& storage);
 
 }  // namespace braid::checkpoints

@@ -107,12 +107,12 @@ class ShardReplicator {
   // A failure to read also spoils a checksum, so it comes first.
   void agree() const {
     try {
-      together(group_, [&] { reading_.rethrow(); });
-      together(group_, [&] { checking_.rethrow(); });
+      with_synced_errors(group_, [&] { reading_.rethrow(); });
+      with_synced_errors(group_, [&] { checking_.rethrow(); });
     } catch (const parallel::RankError& error) {
       throw AgreedError(error.status(), error.what());
     }
-    together(group_, [&] { writing_.rethrow(); });
+    with_synced_errors(group_, [&] { writing_.rethrow(); });
   }
 
  private:
@@ -129,7 +129,7 @@ class ShardReplicator {
 }  // namespace
 
 std::vector<ShardTransfer> plan_replication(const std::vector<int>& writers, int replicas,
-                                            const Storage& storage, const std::set<int>& excluded) {
+                                            const StorageView& storage, const std::set<int>& excluded) {
   std::vector<int> sites;
   for (int site = 0; site < storage.site_count(); ++site) {
     if (!excluded.contains(site)) {
@@ -150,7 +150,7 @@ std::vector<ShardTransfer> plan_replication(const std::vector<int>& writers, int
   return transfers;
 }
 
-std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const Storage& storage,
+std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const StorageView& storage,
                                        const std::set<int>& excluded) {
   replicas = std::min(replicas, storage.site_count() - static_cast<int>(excluded.size()));
   std::vector<int64_t> load(storage.site_count());

@@ -16,11 +16,11 @@ struct ShardTransfer {
 /// For a new checkpoint, with one shard from each of the ranks `writers`. Each is kept on its own site and
 /// those that follow it, skipping the `excluded` ones.
 std::vector<ShardTransfer> plan_replication(const std::vector<int>& writers, int replicas,
-                                            const Storage& storage, const std::set<int>& excluded);
+                                            const StorageView& storage, const std::set<int>& excluded);
 
 /// For an intact checkpoint that has too few replicas. Each goes to the site that has least of that
 /// checkpoint. The copies on `excluded` sites do not count, and those get none.
-std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const Storage& storage,
+std::vector<ShardTransfer> plan_repair(const CheckpointInfo& found, int replicas, const StorageView& storage,
                                        const std::set<int>& excluded);
 
 struct ReplicationFolders {

@@ -43,7 +43,7 @@ std::optional<std::string> checkpoint_named(const fs::path& path, parallel::Comm
 Location::Location(const fs::path& path, const std::optional<std::string>& run,
                    const std::vector<std::string>& nodes, parallel::Communicator& group)
     : name(checkpoint_named(normalized_path(path), group)),
-      storage(Storage::on_nodes(name ? normalized_path(path).parent_path() : path, nodes, group)) {
+      storage(StorageView::on_nodes(name ? normalized_path(path).parent_path() : path, nodes, group)) {
   if (name && !step_named(split_off_run(*name).first)) {
     return;
   }
@@ -113,10 +113,10 @@ std::vector<std::string> Location::names() const {
   return all;
 }
 
-Search newest_intact(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
+Search newest_intact(const std::vector<const StorageView*>& storages, const std::optional<std::string>& name,
                      VerifyLevel verify_level) {
-  std::vector<std::pair<std::string, const Storage*>> places;
-  for (const Storage* storage : storages) {
+  std::vector<std::pair<std::string, const StorageView*>> places;
+  for (const StorageView* storage : storages) {
     if (name && on_any_rank(storage->group(), storage->is_leader() && storage->entry_of(*name))) {
       places.emplace_back(*name, storage);
     }

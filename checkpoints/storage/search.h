@@ -1,4 +1,5 @@
-// Finds the checkpoint to resume from or to read.
+// Finds the newest intact checkpoint in some storage, for any reader. checkpoints/resume.h applies it to a
+// job.
 #pragma once
 
 #include "checkpoints/storage/catalog.h"
@@ -22,7 +23,7 @@ struct Location {
   void require_one_run(const std::string& remedy = "Choose one with --run ID.") const;
 
   std::optional<std::string> name;
-  Storage storage;  ///< Narrowed to the run, if there is just one.
+  StorageView storage;  ///< Narrowed to the run, if there is just one.
   std::vector<StoredRun> runs;
 };
 
@@ -34,15 +35,15 @@ class OnOtherNodes : public AgreedError {
 
 struct Search {
   std::optional<CheckpointInfo> found;
-  const Storage* storage = nullptr;  ///< The one that has it.
-  std::string skipped;               ///< What is wrong with newer ones, on indented lines.
-  bool may_be_elsewhere = false;     ///< Their missing shards may be on other nodes.
+  const StorageView* storage = nullptr;  ///< The one that has it.
+  std::string skipped;                   ///< What is wrong with newer ones, on indented lines.
+  bool may_be_elsewhere = false;         ///< Their missing shards may be on other nodes.
 };
 
 /// The newest intact checkpoint, or else the one called `name`, from the first of the storages that has it.
 /// One that is of a newer format, or that the system would not read, is an error, and is never skipped.
 /// Collective.
-Search newest_intact(const std::vector<const Storage*>& storages, const std::optional<std::string>& name,
+Search newest_intact(const std::vector<const StorageView*>& storages, const std::optional<std::string>& name,
                      VerifyLevel verify_level);
 
 /// The same for a location with one run, where it is bad input if the newest is not intact.

@@ -58,10 +58,10 @@ std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::
 
 }  // namespace
 
-Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
+Store::Store(StorageView storage, int replicas, const Lease::Terms& terms)
     : storage_(std::move(storage)), group_(storage_.group()), replicas_(replicas) {
   FirstError disk_error;
-  together(group_, [&] {
+  with_synced_errors(group_, [&] {
     try {
       if (storage_.is_leader()) {
         folder_ = std::make_unique<Folder>(storage_.path(), terms);
@@ -74,7 +74,7 @@ Store::Store(Storage storage, int replicas, const Lease::Terms& terms)
     }
   });
   try {
-    together(group_, [&] { disk_error.rethrow(); });
+    with_synced_errors(group_, [&] { disk_error.rethrow(); });
   } catch (const parallel::RankError& error) {
     if (!exclude(error)) {
       throw;
@@ -126,12 +126,12 @@ void Store::exclude_leaving_sites(const std::set<int>& sites) {
 }
 
 // A site without free space stays excluded, or each save would first fail there.
-void Store::readmit_sites_with_room(const ShardBuffers& runs) {
+void Store::readmit_sites_with_room(const ShardBuffers& buffers) {
   if (excluded_.empty()) {
     return;
   }
   double bytes = 0;
-  for (const at::Tensor& run : runs) {
+  for (const at::Tensor& run : buffers) {
     bytes += static_cast<double>(run.nbytes());
   }
   const double share = sum_of(group_, {bytes})[0] * std::min(1.0, 1.0 * replicas_ / storage_.site_count());
@@ -162,7 +162,7 @@ Folder& Store::leased_folder() {
 }
 
 void Store::on_leaders(const std::function<void(Folder&)>& work) {
-  together(group_, [&] {
+  with_synced_errors(group_, [&] {
     if (folder_ && !is_excluded()) {
       work(*folder_);
     }
@@ -172,7 +172,7 @@ void Store::on_leaders(const std::function<void(Folder&)>& work) {
 // On excluded sites too, as a full disk can still rename and delete.
 void Store::wherever_possible(const std::function<void(Folder&)>& work) {
   try {
-    together(group_, [&] {
+    with_synced_errors(group_, [&] {
       if (folder_) {
         work(*folder_);
       }
@@ -211,7 +211,7 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
 }
 
 void Store::check_ranks_share(const fs::path& draft) try {
-  together(group_, [&] {
+  with_synced_errors(group_, [&] {
     if (is_excluded() || wait_until_visible(storage_.path(), draft)) {
       return;
     }
@@ -227,7 +227,7 @@ void Store::check_ranks_share(const fs::path& draft) try {
   throw AgreedError(error.status(), error.what());  // No disk is at fault.
 }
 
-int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const ShardBuffers& runs,
+int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const ShardBuffers& buffers,
                     bool keeps_permanently) {
   manifest.id = broadcast_text(group_, 0, random_id());
   manifest.run = storage_.run().value_or(Run());
@@ -238,14 +238,14 @@ int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const Sha
   const std::vector<int> writers = layout.plan().working_ranks();
   std::optional<ShardImage> image;
   if (layout.plan().uses(group_.rank())) {
-    image.emplace(manifest, layout, group_.rank(), runs);
+    image.emplace(manifest, layout, group_.rank(), buffers);
   }
 
-  readmit_sites_with_room(runs);
+  readmit_sites_with_room(buffers);
   with_draft([&](const fs::path& draft) {
     const fs::path here = storage_.path() / draft;
     WrittenShard mine;
-    together(group_, [&] {
+    with_synced_errors(group_, [&] {
       if (image) {
         mine = image->write(is_excluded() ? std::nullopt : std::optional(here / shard_name(group_.rank())));
       }
@@ -319,7 +319,7 @@ void Store::commit(const fs::path& draft, int64_t step) {
   });
 }
 
-void Store::copy_from(const Storage& source, const CheckpointInfo& found) {
+void Store::copy_from(const StorageView& source, const CheckpointInfo& found) {
   with_draft([&](const fs::path& draft) {
     copy_to_draft(found, source, folder_.get(), draft);
     on_leaders([&](Folder& folder) { folder.publish(draft, replica_name(folder, found)); });
@@ -391,7 +391,7 @@ int Store::repair(const CheckpointInfo& found) {
 
 std::string Store::set_aside(int64_t step) {
   std::string aside = broadcast_text(group_, 0, aside_name(step_name(step)));
-  together(group_, [&] {
+  with_synced_errors(group_, [&] {
     const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
     if (entry) {
       leased_folder().set_aside(entry->name, aside);
@@ -405,7 +405,7 @@ int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) 
   const bool has_missed_it =
       storage_.is_leader() && is_absent(path / rewind.name) && is_absent(path / rewind.mark());
   int count = 0;
-  together(group_, [&] {
+  with_synced_errors(group_, [&] {
     if (!has_missed_it || !sets_aside) {
       return;
     }

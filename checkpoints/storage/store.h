@@ -1,4 +1,5 @@
-// Writes checkpoints: the save and its commit, repair of replicas, and rollbacks. Pruning is in retention.h.
+// Writes checkpoints: the save and its commit, repair of replicas, and rewinds. `Store::prune` is in
+// retention.cpp. A `StorageView` only reads.
 #pragma once
 
 #include "checkpoints/format/snapshot.h"
@@ -28,13 +29,13 @@ class Store {
  public:
   /// Takes each site's lease, and checks that its ranks do see one folder. Each shard is to be on `replicas`
   /// sites, or on all if there are fewer.
-  Store(Storage storage, int replicas, const Lease::Terms& terms);
+  Store(StorageView storage, int replicas, const Lease::Terms& terms);
 
   /// Narrows the storage to a run, which all later calls are about, and completes or rolls back its
   /// unfinished commits.
   void open_run(const Run& run);
 
-  const Storage& storage() const { return storage_; }
+  const StorageView& storage() const { return storage_; }
   int replicas() const {
     return std::min(replicas_, storage_.site_count() - static_cast<int>(excluded_.size()));
   }
@@ -45,11 +46,11 @@ class Store {
 
   /// Returns once all the replicas are durable, with the size of one. The manifest's id, shapes and shards
   /// are filled in here. Excluded sites that have room are tried again.
-  int64_t save(Manifest manifest, const parallel::Layout& layout, const ShardBuffers& runs,
+  int64_t save(Manifest manifest, const parallel::Layout& layout, const ShardBuffers& buffers,
                bool keeps_permanently);
 
   /// Copies a complete checkpoint from another storage of the same group. This one must have a single site.
-  void copy_from(const Storage& source, const CheckpointInfo& found);
+  void copy_from(const StorageView& source, const CheckpointInfo& found);
 
   /// Adds a small file, such as the `keep_mark`, to a checkpoint on each site that has it.
   void annotate(int64_t step, const std::string& file, const std::string& text);
@@ -74,7 +75,7 @@ class Store {
   bool is_excluded() const { return excluded_.contains(storage_.own_site()); }
   std::set<int> excluded_sites() const;
   bool exclude(const parallel::RankError& error);
-  void readmit_sites_with_room(const ShardBuffers& runs);
+  void readmit_sites_with_room(const ShardBuffers& buffers);
   void avoiding_failed_sites(const std::function<void()>& work);
 
   Folder& leased_folder();
@@ -87,7 +88,7 @@ class Store {
   std::string replica_name(const Folder& folder, const CheckpointInfo& found) const;
   void commit(const std::filesystem::path& draft, int64_t step);
 
-  Storage storage_;
+  StorageView storage_;
   parallel::Communicator& group_;
   int replicas_;
   std::unique_ptr<Folder> folder_;  // On leaders that have their lease.

@@ -160,7 +160,7 @@ Diagnoses examine_node(HealthRequirements demands) {
 // Collective.
 Diagnosis check_collective(parallel::Communicator& world) {
   try {
-    const runtime::Placement placement = runtime::place_ranks(config::DeviceChoice::automatic, world);
+    const runtime::DeviceAssignment placement = runtime::place_ranks(config::DeviceChoice::automatic, world);
     const int64_t wrong = CollectiveBenchmark({.bytes = 4 * mebibyte}, *placement.device, *placement.world)
                               .wrong(/*in_place=*/true);
     const std::string sum = fmt::format("a sum over {} on {}", counted(world.size(), "rank"),

@@ -27,10 +27,10 @@ std::string format_rate(double value) {
   return fmt::format("{:.{}f}", value, value < 0.1 ? 5 : value < 1 ? 3 : 2);
 }
 
-void check_options(const NetbenchOptions& options, const runtime::Placement& placement) {
+void check_options(const NetbenchOptions& options, const runtime::DeviceAssignment& placement) {
   const int ranks = placement.world->size();
   const std::vector<std::string> machines = gather_text(*placement.world, machine_id());
-  together(*placement.world, [&] {
+  with_synced_errors(*placement.world, [&] {
     if (options.min_bytes > options.max_bytes && !options.by_pairs) {
       throw bad_input("-b is {}, which is more than -e, {}; give both", format_bytes(options.min_bytes),
                       format_bytes(options.max_bytes));
@@ -55,7 +55,7 @@ void check_options(const NetbenchOptions& options, const runtime::Placement& pla
   });
 }
 
-std::string heading(const NetbenchOptions& options, const runtime::Placement& placement) {
+std::string heading(const NetbenchOptions& options, const runtime::DeviceAssignment& placement) {
   const bool multiplies = options.step_factor > 1;
   std::string text = fmt::format(
       "# braid {} netbench {}\n"
@@ -85,7 +85,8 @@ std::string column_titles() {
 
 // Returns the number of wrong values.
 int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Config config,
-              const runtime::Placement& placement, const std::function<void(const std::string&)>& say) {
+              const runtime::DeviceAssignment& placement,
+              const std::function<void(const std::string&)>& say) {
   const bool sums = config.kind == BenchmarkKind::all_reduce || config.kind == BenchmarkKind::reduce_scatter;
   int64_t all_wrong = 0;
   double bandwidths = 0;
@@ -123,13 +124,13 @@ int64_t sweep(const NetbenchOptions& options, CollectiveBenchmark::Config config
 }  // namespace
 
 void netbench(const NetbenchOptions& options, parallel::Communicator& host) {
-  together(host, [&] {
+  with_synced_errors(host, [&] {
     if (options.device != config::DeviceChoice::cuda || !kernels::visible_gpus().uuids.empty()) {
       return;
     }
     throw bad_input("--device is cuda, but there is no GPU to use: {}", kernels::visible_gpus().why_none);
   });
-  runtime::Placement placement = runtime::place_ranks(options.device, host);
+  runtime::DeviceAssignment placement = runtime::place_ranks(options.device, host);
   // A subgroup is connected from the start, which a broadcast's exchanges among only some ranks need.
   if (!options.by_pairs) {
     placement.world = first_ranks(*placement.world, host.size());

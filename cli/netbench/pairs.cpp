@@ -67,7 +67,7 @@ std::string findings(const PairResults& results) {
 }  // namespace
 
 PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
-                            const runtime::Placement& placement) {
+                            const runtime::DeviceAssignment& placement) {
   parallel::Communicator& world = *placement.world;
   const std::vector<std::string> nodes = gather_text(world, node_name());
   const bool is_one_node = std::ranges::count(nodes, nodes.front()) == world.size();

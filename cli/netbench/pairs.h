@@ -28,7 +28,7 @@ struct PairResults {
 
 /// Collective. Disjoint pairs are timed concurrently, so N endpoints take N rounds.
 PairResults benchmark_pairs(CollectiveBenchmark::Config config, PairResults::Rounds rounds,
-                            const runtime::Placement& placement);
+                            const runtime::DeviceAssignment& placement);
 
 /// The table of results, followed by the slow links (below half the best rate) and the nodes whose links are
 /// all slow.

@@ -40,7 +40,7 @@ SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
   }
   found_ = checkpoints::require_intact(location_);
   files_ = models::ModelFiles(checkpoints::load_files(found_, location_.storage));
-  together(world, [&] {
+  with_synced_errors(world, [&] {
     // Carrying files is optional in format 1.
     if (const auto origin = setting("model.from"); origin && files_.all().empty()) {
       files_ = models::ModelFiles::configs_in(*origin);

@@ -95,7 +95,7 @@ class Recorder {
     while (trainer.step() < last_step) {
       if (std::ranges::count(job.switches, trainer.step(), &config::Switch::after_step) > 0) {
         state_ = whole_state(trainer.engine(), group);
-        trainer.replan();
+        trainer.maybe_replan();
         check_handover(trainer.engine(), group);
       }
       const runtime::Trainer::Outcome outcome = trainer.advance();

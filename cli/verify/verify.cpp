@@ -27,7 +27,7 @@ class Verification {
     }
     job_.train.eval_samples = std::min(job_.train.eval_samples.value_or(INT64_MAX), job_.train.batch + 1);
     job_.train.eval_every = 2;
-    together(world, [&] { model_ = models::build_model(job_.model, Precision::fp64); });
+    with_synced_errors(world, [&] { model_ = models::build_model(job_.model, Precision::fp64); });
     scratch_ = job_.output_dir /
                ask_first_rank(world, [] { return fmt::format("verify-{:08x}", std::random_device()()); });
   }

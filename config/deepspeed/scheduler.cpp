@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "config/deepspeed/sections.h"
-#include "config/schema/keys.h"
+#include "config/schema/unknown_keys.h"
 
 namespace braid::config::deepspeed {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "config/deepspeed/hjson.h"
 #include "config/deepspeed/sections.h"
-#include "config/schema/keys.h"
+#include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
 
 namespace braid::config::deepspeed {

@@ -2,7 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "config/deepspeed/sections.h"
-#include "config/schema/keys.h"
+#include "config/schema/unknown_keys.h"
 #include "support/text.h"
 
 namespace braid::config::deepspeed {

@@ -1,8 +1,8 @@
 #include "config/schema/data_table.h"
 
 #include "config/schema/options_table.h"
-#include "data/corpus/formats.h"
-#include "data/datasets/formats.h"
+#include "data/corpus/detect_format.h"
+#include "data/datasets/custom_formats.h"
 #include "data/tokenizers/tokenizer.h"
 #include "models/families.h"
 #include "support/encoding.h"

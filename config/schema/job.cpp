@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "config/schema/data_table.h"
-#include "config/schema/keys.h"
 #include "config/schema/model_table.h"
 #include "config/schema/schema.h"
+#include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
 #include "support/files.h"
 #include "support/machine.h"

@@ -4,7 +4,7 @@
 
 #include "config/toml/toml.h"
 #include "data/tokenizers/tokenizer.h"
-#include "models/common/keys.h"
+#include "models/common/shared_keys.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
 #include "support/files.h"

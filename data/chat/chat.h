@@ -21,10 +21,10 @@ struct Chat {
   text::jinja::Members variables;  ///< What else the template sees, such as `tools`.
 };
 
-/// Token ids with their loss mask: `is_answer` is 1 for the tokens that are trained on.
+/// Token ids with their loss mask: `loss_mask` is 1 for the tokens that are trained on.
 struct MaskedTokens {
   std::vector<Token> tokens;
-  std::vector<uint8_t> is_answer;
+  std::vector<uint8_t> loss_mask;
 };
 
 struct EncodedChat : MaskedTokens {

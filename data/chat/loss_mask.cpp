@@ -181,9 +181,9 @@ std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::targets_of(const jinja::Re
 // `offset` is where the answer ends in the text. Its last token may reach beyond, as >< does between two
 // tags.
 void ChatMaskBuilder::add_end(Token end, std::string_view full, size_t offset, EncodedChat& result) const {
-  const auto append = [&](const std::vector<Token>& tokens, bool is_answer) {
+  const auto append = [&](const std::vector<Token>& tokens, bool is_trained) {
     result.tokens.insert(result.tokens.end(), tokens.begin(), tokens.end());
-    result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
+    result.loss_mask.resize(result.tokens.size(), is_trained ? 1 : 0);
   };
   const std::string last = tokenizer_.decode({&result.tokens.back(), 1}, true);
   size_t inside = std::min(last.size(), offset);
@@ -232,11 +232,11 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
   const size_t max_bytes = bytes_for(full.text, tokens.size(), max_tokens);
 
   EncodedChat result;
-  const auto copy_up_to = [&](size_t& from, size_t to, bool is_answer) {
+  const auto copy_up_to = [&](size_t& from, size_t to, bool is_trained) {
     for (; from < to; ++from) {
       result.tokens.push_back(tokens[from]);
     }
-    result.is_answer.resize(result.tokens.size(), is_answer ? 1 : 0);
+    result.loss_mask.resize(result.tokens.size(), is_trained ? 1 : 0);
   };
   TokenLocator locator(tokenizer_, full.text, tokens);
   size_t copied = 0;

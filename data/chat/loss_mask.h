@@ -1,5 +1,5 @@
 // Builds the loss mask for supervised fine-tuning (SFT): which tokens of a chat, or of a prompt/completion
-// record, are trained on. The mask is `MaskedTokens::is_answer`, and covers the assistant's turns or the
+// record, are trained on. The mask is `MaskedTokens::loss_mask`, and covers the assistant's turns or the
 // completion. readers/records/encoder.h applies this to each record, and truncates the result.
 #pragma once
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "data/corpus/claim.h"
+#include "data/corpus/file_lock.h"
 #include "data/corpus/input_files.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/progress.h"
@@ -23,7 +23,7 @@ std::string key_of(const InputFiles& inputs, const CacheRequest& request, const 
   return checksum_of(text + inputs.description());
 }
 
-void check_ids(const Tally& tally, const Paths& files, const CorpusRequirements& recipe) {
+void check_ids(const CorpusStats& tally, const Paths& files, const CorpusRequirements& recipe) {
   if (tally.largest_id < recipe.vocab) {
     return;
   }

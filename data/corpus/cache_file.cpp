@@ -84,7 +84,7 @@ class StoredExamples final : public Examples {
     for (int64_t place = 0; place < length; ++place) {
       const int64_t at = ids_at + place * footer_.id_bytes;
       example.tokens[place] = footer_.id_bytes == 2 ? value_at<uint16_t>(at) : value_at<Token>(at);
-      example.is_answer[place] = value_at<uint8_t>(marks_at + place / 8) >> (place % 8) & 1;
+      example.loss_mask[place] = value_at<uint8_t>(marks_at + place / 8) >> (place % 8) & 1;
       if (example.tokens[place] < 0 || example.tokens[place] >= vocab_) {
         throw damaged(index);
       }
@@ -166,7 +166,7 @@ void TokenBatch::add_example(const MaskedTokens& example) {
   add_tokens(example.tokens);
   std::vector<uint8_t> marks(mark_bytes(length));
   for (Length place = 0; place < length; ++place) {
-    if (example.is_answer[place] != 0) {
+    if (example.loss_mask[place] != 0) {
       marks[place / 8] |= 1U << (place % 8);
     }
   }
@@ -235,7 +235,7 @@ std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::strin
   if (!footer) {
     return std::nullopt;
   }
-  const Tally tally =
+  const CorpusStats tally =
       tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
   if (footer->examples > 0) {
     return CacheEntry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};

@@ -16,7 +16,7 @@ struct TokenBatch {
   int64_t id_bytes = 0;  ///< 2 or 4.
   std::string bytes;
   std::vector<int64_t> example_ends;  ///< Within `bytes`.
-  Tally tally;
+  CorpusStats tally;
 
   void add_tokens(std::span<const Token> tokens);
   void add_example(const MaskedTokens& example);
@@ -41,14 +41,14 @@ class CacheFileWriter {
   int64_t id_bytes_;
   int64_t written_ = 0;
   int64_t examples_ = 0;
-  Tally tally_;
+  CorpusStats tally_;
 };
 
 /// It has examples if any were written, and otherwise tokens, of which there may be none.
 struct CacheEntry {
   std::shared_ptr<const TokenSource> tokens;
   std::shared_ptr<const Examples> examples;
-  Tally tally;
+  CorpusStats tally;
 };
 
 /// Empty if the file is damaged, or was not built for `key`. All of it is checked, unless it is over a

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "data/corpus/claim.h"
+#include "data/corpus/file_lock.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/progress.h"
 #include "data/corpus/thread_pool.h"

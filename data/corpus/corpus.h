@@ -4,7 +4,7 @@
 
 #include "data/chat/chat.h"
 #include "data/corpus/config.h"
-#include "data/corpus/tally.h"
+#include "data/corpus/corpus_stats.h"
 
 namespace braid::data {
 
@@ -78,7 +78,7 @@ struct Corpus {
 
   std::string schema;  ///< These three are only for records. For example, "chats in \"messages\"".
   std::optional<std::string> chat_template;  ///< The source of the one that is used.
-  Tally tally;
+  CorpusStats tally;
 };
 
 }  // namespace braid::data

@@ -4,9 +4,9 @@
 
 #include <cmath>
 
-#include "data/corpus/formats.h"
+#include "data/corpus/detect_format.h"
+#include "data/datasets/custom_formats.h"
 #include "data/datasets/file_lists.h"
-#include "data/datasets/formats.h"
 #include "data/datasets/images.h"
 #include "data/datasets/text.h"
 #include "data/readers/open.h"

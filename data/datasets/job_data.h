@@ -1,7 +1,7 @@
 // A job's data, opened.
 #pragma once
 
-#include "data/corpus/tally.h"
+#include "data/corpus/corpus_stats.h"
 #include "data/datasets/data_config.h"
 #include "data/datasets/mix.h"
 #include "data/tokenizers/tokenizer.h"
@@ -17,7 +17,7 @@ struct SourceSummary {
   bool depends_on_readers = false;
   std::string schema;  ///< These three are as in `Corpus`.
   std::optional<std::string> chat_template;
-  Tally tally;
+  CorpusStats tally;
 };
 
 struct JobData {

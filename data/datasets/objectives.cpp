@@ -53,7 +53,7 @@ TextSample next_token_sample(const MaskedTokens& text) {
   TextSample sample;
   for (size_t at = 1; at < text.tokens.size(); ++at) {
     sample.tokens.push_back(text.tokens[at - 1]);
-    sample.targets.push_back(text.is_answer[at] != 0 ? text.tokens[at] : no_target);
+    sample.targets.push_back(text.loss_mask[at] != 0 ? text.tokens[at] : no_target);
   }
   return sample;
 }
@@ -62,7 +62,7 @@ TextSample masked_lm_sample(const MaskedTokens& text, const TextRules& rules, Ra
   TextSample sample{{text.tokens.begin(), text.tokens.end()}, std::vector(text.tokens.size(), no_target)};
   std::vector<size_t> candidates;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
-    if (text.is_answer[at] != 0 && !is_special(text.tokens[at], rules)) {
+    if (text.loss_mask[at] != 0 && !is_special(text.tokens[at], rules)) {
       candidates.push_back(at);
     }
   }
@@ -86,7 +86,7 @@ TextSample masked_lm_sample(const MaskedTokens& text, const TextRules& rules, Ra
 TextSample source_target_sample(const MaskedTokens& text) {
   TextSample sample;
   for (size_t at = 0; at < text.tokens.size(); ++at) {
-    std::vector<int64_t>& side = text.is_answer[at] != 0 ? sample.targets : sample.tokens;
+    std::vector<int64_t>& side = text.loss_mask[at] != 0 ? sample.targets : sample.tokens;
     side.push_back(text.tokens[at]);
   }
   return sample;

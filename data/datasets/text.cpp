@@ -127,8 +127,8 @@ class PackedWindows final : public TextSamples {
     const SpecialTokens& specials = rules().specials;
     text.tokens.insert(text.tokens.begin(), specials.prefix.begin(), specials.prefix.end());
     text.tokens.insert(text.tokens.end(), specials.suffix.begin(), specials.suffix.end());
-    text.is_answer.insert(text.is_answer.begin(), specials.prefix.size(), 0);
-    text.is_answer.resize(text.tokens.size(), 0);
+    text.loss_mask.insert(text.loss_mask.begin(), specials.prefix.size(), 0);
+    text.loss_mask.resize(text.tokens.size(), 0);
     return masked_lm_sample(text, rules(), key);
   }
 

@@ -1,7 +1,7 @@
 #include "data/readers/plain_text.h"
 
 #include "data/corpus/cache.h"
-#include "data/corpus/claim.h"
+#include "data/corpus/file_lock.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/text_splitter.h"
 #include "data/corpus/text_stream.h"

@@ -1,7 +1,7 @@
 // What every text family is written with: its standard layer, and its table of token embeddings.
 #pragma once
 
-#include "models/common/keys.h"
+#include "models/common/shared_keys.h"
 #include "models/families.h"
 #include "models/hugging_face/config_mapper.h"
 #include "models/hugging_face/names.h"

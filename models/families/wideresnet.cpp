@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "models/common/keys.h"
+#include "models/common/shared_keys.h"
 #include "models/families.h"
 #include "parallel/nn/layers/image.h"
 #include "parallel/nn/layers/loss.h"

@@ -84,7 +84,7 @@ std::string broadcast_text(Communicator& group, int root, const std::string& tex
   return {first, first + length};
 }
 
-void together(Communicator& group, const std::function<void()>& work) {
+void with_synced_errors(Communicator& group, const std::function<void()>& work) {
   std::string outcome;  // Empty, or the exit status followed by the message.
   try {
     work();
@@ -123,7 +123,7 @@ void on_first_ranks(Communicator& group, int count, const std::function<void(Com
   } catch (const AgreedError&) {
     error = std::current_exception();  // Those that wait have not agreed to it yet.
   }
-  together(group, [&] {
+  with_synced_errors(group, [&] {
     if (error) {
       std::rethrow_exception(error);
     }
@@ -131,7 +131,7 @@ void on_first_ranks(Communicator& group, int count, const std::function<void(Com
 }
 
 void on_first_rank(Communicator& group, const std::function<void()>& work) {
-  together(group, [&] {
+  with_synced_errors(group, [&] {
     if (group.rank() == 0) {
       work();
     }

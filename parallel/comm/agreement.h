@@ -49,7 +49,7 @@ class RankError : public AgreedError {
 };
 
 /// Runs `work`, which must not communicate. If it throws on any rank, all throw a `RankError`.
-void together(Communicator& group, const std::function<void()>& work);
+void with_synced_errors(Communicator& group, const std::function<void()>& work);
 
 /// Runs `work` on the group of the first `count` ranks, while the others wait.
 void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work);

@@ -85,7 +85,7 @@ void TransferQueue::wait(int64_t ticket) {
   const std::scoped_lock lock(mutex_);
   // Notices are exchanged even if the job is stuck, so they do not count as a heartbeat.
   std::optional<WaitingForPeers> waiting;
-  if (channel_ != Channel::notices) {
+  if (channel_ != Channel::signals) {
     waiting.emplace();
   }
   Stopwatch stalled;
@@ -123,7 +123,7 @@ void TransferQueue::advance() {
       rounds_.pop_front();
       front_is_posted_ = false;
       ++rounds_ended_;
-      if (channel_ != Channel::notices) {
+      if (channel_ != Channel::signals) {
         mark_progress();
       }
     }

@@ -207,7 +207,7 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
       throw bad_input("it reads \"{}\", which no earlier block produces", name);
     }
     const Shape full = batched(shape.samples, value->sample_shape);
-    const bool is_part = divides && name == stream_value;
+    const bool is_part = divides && name == hidden_value;
     if (is_part) {
       stream = full;
     }

@@ -74,10 +74,11 @@ struct Plan {
 
   /// How often a micro-batch passes through the stages: once for each virtual stage.
   int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
-  /// The model's blocks, cut into runs that go to the stages in turn. Any but the first and last may be
+  /// The model's blocks, cut into ranges that go to the stages in turn. Any but the first and last may be
   /// empty.
   std::vector<Range> chunks() const;
-  /// A stage's blocks if there is one round. With more it has as many, and the model's ends as here.
+  /// A stage's blocks. With virtual stages they are not contiguous, so the range then gives only their
+  /// number, and whether they include the model's first or last block.
   Range blocks_of(int stage) const;
   /// How many layers use activation checkpointing. A stage recomputes its first ones, as all the later ones
   /// have been freed by the time it does.

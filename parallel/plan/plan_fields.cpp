@@ -170,7 +170,7 @@ const std::vector<PlanField>& plan_fields() {
                    [](const Plan& plan) {
                      return format_if(plan.activation_memory().sequence_parallel, ", sequence parallel");
                    }},
-       .help = "Whether tensor-parallel ranks divide the positions between a layer's matrix products."},
+       .help = "Megatron-style sequence parallelism: tensor ranks split the sequence in norms and dropout."},
       {.name = "selective_recompute",
        .members = members_of(&PlanConstraints::selective_recompute, &Plan::selective_recompute),
        .on_switch = OnSwitch::inherited_with_degrees,

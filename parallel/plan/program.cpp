@@ -26,9 +26,9 @@ const char* op_name(Op op) {
       return "backward";
     case Op::weight_gradient:
       return "weight gradient";
-    case Op::open_gradient:
+    case Op::allocate_gradient:
       return "open gradient";
-    case Op::close_gradient:
+    case Op::accumulate_gradient:
       return "close gradient";
     case Op::release:
       return "release";
@@ -234,7 +234,7 @@ class StageCompiler {
       for (const auto& [bucket, transfer] : std::exchange(reducing, {})) {
         await(transfer);
         if (transient) {
-          emit({.op = Op::close_gradient, .bucket = bucket});
+          emit({.op = Op::accumulate_gradient, .bucket = bucket});
         }
         if (has_copies && additions_left[bucket] == 0) {
           copy_reductions.push_back(start({.op = Op::reduce_across_replicas, .bucket = bucket}));
@@ -248,7 +248,7 @@ class StageCompiler {
             finish_reductions();
           }
           if (opened.insert(bucket).second || transient) {
-            emit({.op = Op::open_gradient, .bucket = bucket});
+            emit({.op = Op::allocate_gradient, .bucket = bucket});
           }
         }
       }

@@ -19,9 +19,9 @@ enum class Op {
   weight_gradient,  ///< Computes what backward has deferred. It needs no weights, and no other rank.
 
   // These manage a bucket's flat buffers.
-  open_gradient,   ///< Provides a zeroed gradient buffer.
-  close_gradient,  ///< Adds this rank's range of it to the step's sum, and frees it.
-  release,         ///< Frees the working weights.
+  allocate_gradient,    ///< Provides a zeroed gradient buffer.
+  accumulate_gradient,  ///< Adds this rank's range of it to the step's sum, and frees it.
+  release,              ///< Frees the working weights.
 
   // These start a transfer, and return at once.
   gather,                  ///< Fills the working weights from all replicas' ranges.
@@ -45,7 +45,7 @@ inline bool starts_transfer(Op op) {
 
 /// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
 /// of a tensor group have the same, so each sends only its part, and the receivers gather them before their
-/// next block. Under sequence parallelism, `stream_value` crosses in the parts that the ranks have.
+/// next block. Under sequence parallelism, `hidden_value` crosses in the parts that the ranks have.
 struct PipelineTransfer {
   bool outgoing = false;
   int peer_stage = 0;

@@ -86,7 +86,7 @@ struct BlockSpec {
   std::vector<std::string> inputs;
   std::vector<ValueSpec> outputs;  ///< An output replaces any earlier value of its name.
   std::vector<int> buckets;
-  /// Under sequence parallelism, it takes and returns a part of `stream_value`.
+  /// Under sequence parallelism, it takes and returns a part of `hidden_value`.
   bool divides_positions = false;
 };
 
@@ -138,7 +138,7 @@ inline constexpr const char* loss_value = "loss";
 inline constexpr const char* hits_value = "hits";
 
 /// The value that passes from one transformer layer to the next: [samples, positions, features].
-inline constexpr const char* stream_value = "hidden";
+inline constexpr const char* hidden_value = "hidden";
 
 struct ModelSpec {
   Precision precision = Precision::fp32;

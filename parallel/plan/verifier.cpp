@@ -179,13 +179,13 @@ class Dataflow {
     } else if (op == Op::release) {
       require(zero_ == 3 && bucket.has_weights, "there are no weights to release");
       bucket.has_weights = false;
-    } else if (op == Op::open_gradient) {
+    } else if (op == Op::allocate_gradient) {
       require(bucket.gradient == Gradient::closed, "the gradient is open already");
       bucket.gradient = Gradient::open;
     } else if (op == Op::reduce) {
       require(bucket.gradient == Gradient::open, "the gradient is not open");
       bucket.gradient = Gradient::reducing;
-    } else if (op == Op::close_gradient) {
+    } else if (op == Op::accumulate_gradient) {
       require(zero_ >= 2 && bucket.gradient == Gradient::reduced, "the gradient has not been reduced");
       bucket.gradient = Gradient::closed;
     } else if (op == Op::reduce_across_replicas) {

@@ -81,10 +81,10 @@ class MemorySimulation {
     if (action.op == parallel::Op::release) {
       now_.weights -= size * workload_.working_bytes();
     }
-    if (zero_ >= 2 && action.op == parallel::Op::open_gradient) {
+    if (zero_ >= 2 && action.op == parallel::Op::allocate_gradient) {
       now_.gradients += size * workload_.master_bytes();
     }
-    if (action.op == parallel::Op::close_gradient) {
+    if (action.op == parallel::Op::accumulate_gradient) {
       now_.gradients -= size * workload_.master_bytes();
     }
     if (parallel::starts_transfer(action.op)) {

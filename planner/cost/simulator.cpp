@@ -211,10 +211,10 @@ class Simulation {
   // weights are
   // copied in.
   int64_t streamed_elements(const parallel::Action& action) const {
-    if (action.op == parallel::Op::open_gradient) {
+    if (action.op == parallel::Op::allocate_gradient) {
       return layout_.size_of(action.bucket);
     }
-    if (action.op == parallel::Op::close_gradient) {
+    if (action.op == parallel::Op::accumulate_gradient) {
       return accumulate_passes * layout_.held_size_of(action.bucket);
     }
     return action.op == parallel::Op::gather && layout_.plan().zero == 3
@@ -290,7 +290,7 @@ class Simulation {
       worker.time.parts[TimeUse::tensor] += seconds * waiting / own;
       seconds *= 1 - waiting / own;
       part = action.op == parallel::Op::recompute ? TimeUse::recompute : TimeUse::compute;
-    } else if (action.op == parallel::Op::open_gradient || action.op == parallel::Op::weight_gradient) {
+    } else if (action.op == parallel::Op::allocate_gradient || action.op == parallel::Op::weight_gradient) {
       part = TimeUse::compute;
     }
     worker.time.parts[part] += seconds;

@@ -14,8 +14,8 @@ constexpr size_t plans_simulated = 8;
 
 using Guess = std::pair<double, parallel::Plan>;  // With its fullness by the analytic model.
 
-void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& problem, const Choices& choices,
-                               parallel::Plan plan) {
+void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& problem,
+                               const SearchSpace& choices, parallel::Plan plan) {
   plan.zero = choices.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
   const PlanTopology topology(problem.profile, plan);
   plan.replica_batches = choices.shares(plan, topology).front();
@@ -35,7 +35,7 @@ void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& probl
 }
 
 // Roughly what a rank needs at the least: its share of the state, and one block with its gradient.
-int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
+int64_t likely_bytes(const Problem& problem, const SearchSpace::Degrees& degrees) {
   const Workload& workload = problem.workload;
   const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   const parallel::Plan plan{.data = degrees.data,
@@ -54,7 +54,7 @@ int64_t likely_bytes(const Problem& problem, const Choices::Degrees& degrees) {
 }  // namespace
 
 std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
-  const Choices choices(problem.workload, problem.profile, problem.constraints, problem.ranks);
+  const SearchSpace choices(problem.workload, problem.profile, problem.constraints, problem.ranks);
   // More replicas never need more memory each, unless they bring in smaller devices.
   const bool is_mixed = problem.profile.devices.size() > 1;
   std::vector<int64_t> rooms;
@@ -63,8 +63,8 @@ std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
     rooms.push_back(problem.profile.device_of(rank).memory_bytes);
   }
   std::ranges::sort(rooms, std::greater<>());
-  std::vector<std::pair<double, Choices::Degrees>> degrees;
-  for (const Choices::Degrees& choice : choices.degrees()) {
+  std::vector<std::pair<double, SearchSpace::Degrees>> degrees;
+  for (const SearchSpace::Degrees& choice : choices.degrees()) {
     if (!choice.is_widest && !is_mixed) {
       continue;
     }

@@ -53,7 +53,7 @@ constexpr int exhaustive_cuts_limit = 130;
 
 // The best that some degrees could do, on the fastest and cheapest of the devices and the best of the links.
 struct LowerBound {
-  Choices::Degrees degrees;
+  SearchSpace::Degrees degrees;
   double seconds = 0;
   double price_per_hour = 0;
   double score = 0;
@@ -118,7 +118,7 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 
 // False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
 bool might_fit(const Workload& workload, const parallel::PlanConstraints& constraints,
-               const Choices::Degrees& degrees, int64_t room) {
+               const SearchSpace::Degrees& degrees, int64_t room) {
   const parallel::Plan plan{.data = degrees.data,
                             .zero = constraints.zero.value_or(parallel::highest_zero_stage),
                             .offload = constraints.offload.value_or(false)};
@@ -141,7 +141,7 @@ bool might_fit(const Workload& workload, const parallel::PlanConstraints& constr
 }
 
 // Best first, without the degrees under which no plan could fit in memory.
-std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Choices& choices) {
+std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const SearchSpace& choices) {
   const Profile& profile = problem.profile;
   std::vector<int> node_sizes(profile.nodes.size());
   for (const Profile::Rank& rank : profile.ranks) {
@@ -160,7 +160,7 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Choice
 
   SampleSeconds sample_seconds(problem.workload, profile);
   std::vector<LowerBound> bounds;
-  for (const Choices::Degrees& degrees : choices.degrees()) {
+  for (const SearchSpace::Degrees& degrees : choices.degrees()) {
     if (!might_fit(problem.workload, problem.constraints, degrees, room)) {
       continue;
     }
@@ -298,7 +298,7 @@ class Search {
     return {workload_, problem_.profile, *node.topology, problem_.constraints, node.plan, node.reserve};
   }
 
-  void expand(const Choices::Degrees& degrees) {
+  void expand(const SearchSpace::Degrees& degrees) {
     for (parallel::Plan& plan : choices_.placements(degrees)) {
       if (problem_.vary && !problem_.vary(plan)) {
         continue;
@@ -480,7 +480,7 @@ class Search {
   const Problem& problem_;
   const Workload& workload_;
   size_t count_;
-  Choices choices_;
+  SearchSpace choices_;
   double budget_;
   double threshold_;  // The score that a plan must beat to be listed.
   std::array<double, 3> spent_{};

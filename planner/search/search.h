@@ -10,7 +10,7 @@
 #include <limits>
 
 #include "planner/search/candidate.h"
-#include "planner/search/choices.h"
+#include "planner/search/search_space.h"
 
 namespace braid::planner {
 

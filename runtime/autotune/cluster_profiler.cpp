@@ -4,8 +4,8 @@
 
 #include "parallel/comm/agreement.h"
 #include "planner/profiling.h"
+#include "runtime/autotune/estimate_profile.h"
 #include "runtime/autotune/link_profiler.h"
-#include "runtime/autotune/survey.h"
 #include "support/files.h"
 
 namespace braid::runtime {

@@ -34,8 +34,8 @@ PlanController::PlanController(const Model& model, const AutotuneConfig& config,
 
 planner::Decision PlanController::agree(
     const parallel::PlanConstraints& constraints, const std::optional<parallel::Plan>& current,
-    const std::function<planner::PlanChoice(const planner::Planner&)>& choose) {
-  planner::PlanChoice choice;
+    const std::function<planner::ProposedPlan(const planner::Planner&)>& choose) {
+  planner::ProposedPlan choice;
   const planner::Json agreed = planner::Json::parse(ask_first_rank(world_, [&] {
     const planner::Planner planner = profiler_.planner(constraints);
     choice = choose(planner);
@@ -74,11 +74,11 @@ void PlanController::plan_ahead() {
   }
 
   bool has_choice = false;
-  together(world_, [&] { has_choice = profiler_.planner(constraints).has_choice(); });
+  with_synced_errors(world_, [&] { has_choice = profiler_.planner(constraints).has_choice(); });
   if (switches.empty() && has_choice && steps_.size() > profiled_steps) {
     profile_after_ = steps_.begin + profiled_steps;
   }
-  first_ = agree(constraints, {}, [&](const planner::Planner& planner) -> planner::PlanChoice {
+  first_ = agree(constraints, {}, [&](const planner::Planner& planner) -> planner::ProposedPlan {
     if (profile_after_) {
       return {.plan = planner::safe_start(planner).plan,
               .reason = {.cause = planner::DecisionCause::safe_start}};
@@ -124,7 +124,7 @@ planner::Decision PlanController::decide(int64_t step, const parallel::Plan& cur
   }
   policy_.record_run(current);
   if (!profile_after_) {
-    return replan(step, current);
+    return maybe_replan(step, current);
   }
 
   profile_after_.reset();
@@ -144,7 +144,7 @@ planner::Decision PlanController::decide(int64_t step, const parallel::Plan& cur
   return decision;
 }
 
-planner::Decision PlanController::replan(int64_t step, const parallel::Plan& current) {
+planner::Decision PlanController::maybe_replan(int64_t step, const parallel::Plan& current) {
   const bool proved_slower = std::exchange(advice_, planner::StepTimeMonitor::Advice::keep_plan) ==
                              planner::StepTimeMonitor::Advice::roll_back;
   const double seconds = monitor_.recent_seconds();
@@ -159,7 +159,7 @@ planner::Decision PlanController::replan(int64_t step, const parallel::Plan& cur
     profiler_.discard_cached_profile();
   }
   planner::Decision decision = agree(config().constraints, current, [&](const planner::Planner& planner) {
-    planner::PlanChoice choice =
+    planner::ProposedPlan choice =
         rolls_back ? policy_.choose_rollback(planner, current, seconds)
                    : policy_.choose_from_profile(planner, current, steps_.end - step, least_later_gain);
     choice.reason.speed_changes = speed_changes;
@@ -183,7 +183,7 @@ planner::Decision PlanController::fall_back(const planner::Decision& failed, int
   if (failed.choice.memory.snapshot > 0) {
     planner::Decision without_snapshot =
         agree(failed.constraints, {}, [&](const planner::Planner& /*planner*/) {
-          return planner::PlanChoice{.plan = plan, .shortlist = failed.shortlist};
+          return planner::ProposedPlan{.plan = plan, .shortlist = failed.shortlist};
         });
     without_snapshot.cause = failed.cause;
     without_snapshot.reason = failed.reason;

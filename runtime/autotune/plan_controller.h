@@ -48,9 +48,9 @@ class PlanController {
   /// Calls `choose` on rank 0, and returns its choice on all ranks.
   planner::Decision agree(const parallel::PlanConstraints& constraints,
                           const std::optional<parallel::Plan>& current,
-                          const std::function<planner::PlanChoice(const planner::Planner&)>& choose);
+                          const std::function<planner::ProposedPlan(const planner::Planner&)>& choose);
   void plan_ahead();
-  planner::Decision replan(int64_t step, const parallel::Plan& current);
+  planner::Decision maybe_replan(int64_t step, const parallel::Plan& current);
 
   Range steps_;
   parallel::Communicator& world_;

@@ -16,7 +16,7 @@ struct AppliedDecision {
 /// Applies the controller's decisions.
 class PlanSwitcher {
  public:
-  PlanSwitcher(const Model& model, const Placement& placement, PlanController& controller)
+  PlanSwitcher(const Model& model, const DeviceAssignment& placement, PlanController& controller)
       : model_(model), placement_(placement), controller_(controller) {}
 
   /// Reshards the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
@@ -34,7 +34,7 @@ class PlanSwitcher {
                                          parallel::TrainState* state) const;
 
   const Model& model_;
-  const Placement& placement_;
+  const DeviceAssignment& placement_;
   PlanController& controller_;
 };
 

@@ -13,7 +13,7 @@ using at::Tensor;
 // Frees or regrows a tensor's memory in place. Dropping the handle would free nothing if autograd held a
 // view.
 void resize_storage(const Tensor& tensor, size_t bytes) {
-  const c10::Storage& storage = tensor.storage();
+  const c10::StorageView& storage = tensor.storage();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
 }
@@ -67,7 +67,7 @@ void Buffers::release_weights(int bucket) { resize_storage(parameters_.buffers(b
 
 void Buffers::begin_step() { has_gradient_.assign(layouts_.size(), false); }
 
-void Buffers::open_gradient(int bucket) {
+void Buffers::allocate_gradient(int bucket) {
   Tensor& whole = parameters_.buffers(bucket).gradients;
   if (zero_ >= 2) {
     whole = at::empty({layouts_[bucket].size}, master_[bucket].options());
@@ -91,7 +91,7 @@ void Buffers::end_step() const {
   }
 }
 
-void Buffers::close_gradient(int bucket) {
+void Buffers::accumulate_gradient(int bucket) {
   const Tensor mine = held_part(std::exchange(parameters_.buffers(bucket).gradients, {}), bucket);
   has_gradient_[bucket] ? gradients_[bucket].add_(mine) : gradients_[bucket].copy_(mine);
   has_gradient_[bucket] = true;

@@ -21,9 +21,9 @@ class Buffers {
   void release_weights(int bucket);
 
   void begin_step();
-  void open_gradient(int bucket);
+  void allocate_gradient(int bucket);
   const at::Tensor& whole_gradient(int bucket) const;
-  void close_gradient(int bucket);
+  void accumulate_gradient(int bucket);
   const at::Tensor& held_gradient(int bucket) const;
   void end_step() const;
 

@@ -136,7 +136,7 @@ data::Batch Engine::take_batch(const std::vector<data::Draw>& draws) {
   if (!on_any_rank(world_, refusal != nullptr)) {
     return batch;
   }
-  together(world_, [&] {
+  with_synced_errors(world_, [&] {
     if (refusal) {
       std::rethrow_exception(refusal);
     }

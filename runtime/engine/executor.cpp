@@ -72,10 +72,10 @@ void Executor::perform(const parallel::Action& action) {
         std::exchange(task, nullptr)();
       }
       return;
-    case parallel::Op::open_gradient:
-      return buffers_.open_gradient(action.bucket);
-    case parallel::Op::close_gradient:
-      return buffers_.close_gradient(action.bucket);
+    case parallel::Op::allocate_gradient:
+      return buffers_.allocate_gradient(action.bucket);
+    case parallel::Op::accumulate_gradient:
+      return buffers_.accumulate_gradient(action.bucket);
     case parallel::Op::release:
       return buffers_.release_weights(action.bucket);
     case parallel::Op::gather:
@@ -110,12 +110,12 @@ void Executor::run_block(const parallel::Action& action, MicroBatch& micro) {
            !model_.spec().divides_across(action.block + (after != backward ? 1 : 0));
   };
   Values& moving = backward ? micro.gradients : micro.values;
-  if (is_edge(/*after=*/false) && moving.contains(stream_value)) {
-    moving[stream_value] = own_positions(moving[stream_value], context.tensor);
+  if (is_edge(/*after=*/false) && moving.contains(hidden_value)) {
+    moving[hidden_value] = own_positions(moving[hidden_value], context.tensor);
   }
   run_pass(action, micro, context);
   if (is_edge(/*after=*/true)) {
-    moving[stream_value] = gather_positions(moving[stream_value], context)();
+    moving[hidden_value] = gather_positions(moving[hidden_value], context)();
   }
 
   if (micro.values.contains(loss_value)) {
@@ -180,7 +180,7 @@ parallel::Work Executor::exchange(const std::vector<parallel::PipelineTransfer>&
     const auto type = loss_.options().dtype(kernels::scalar_type(model_.spec().precision));
     for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
       const Shape shape = batched(micro.samples.size(), sample_shape);
-      if (name == stream_value && plan_.activation_memory().sequence_parallel &&
+      if (name == hidden_value && plan_.activation_memory().sequence_parallel &&
           model_.spec().divides_across(hop.cut)) {
         if (!hop.outgoing) {
           values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);

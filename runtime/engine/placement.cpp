@@ -45,17 +45,17 @@ void require_gpus(const std::vector<RankDevices>& seats, config::DeviceChoice ch
           ? "there is no GPU to use"
           : fmt::format("rank {} on {} has no GPU to use", seat - seats.begin(), seat->node);
   throw GpuError(
-      bad_input(R"({}, but {}: {}. Mend that, or set train.device = "cpu")",
+      bad_input(R"({}, but {}: {}. Fix that, or set train.device = "cpu")",
                 choice == config::DeviceChoice::cuda ? R"(train.device is "cuda")" : "some ranks have GPUs",
                 who, seat->gpus.why_none),
       seat->node);
 }
 
-// As `together`, but the error names the node of the rank that had it.
+// As `with_synced_errors`, but the error names the node of the rank that had it.
 void together_on_gpus(parallel::Communicator& host, const std::function<void()>& work) {
   std::string own_fault = node_name();
   try {
-    together(host, [&] {
+    with_synced_errors(host, [&] {
       work();
       own_fault.clear();
     });
@@ -102,7 +102,7 @@ std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, config::Devi
   return indices;
 }
 
-Placement place_ranks(config::DeviceChoice choice, parallel::Communicator& host) {
+DeviceAssignment place_ranks(config::DeviceChoice choice, parallel::Communicator& host) {
   kernels::VisibleGpus visible;
   together_on_gpus(host, [&] {
     if (choice != config::DeviceChoice::cpu) {
@@ -110,8 +110,8 @@ Placement place_ranks(config::DeviceChoice choice, parallel::Communicator& host)
     }
   });
   const std::vector<RankDevices> seats = gather_seats(visible, host);
-  Placement placement{.device = {&kernels::cpu_device(), [](const kernels::Device* /*static*/) {}},
-                      .world = first_ranks(host, host.size())};
+  DeviceAssignment placement{.device = {&kernels::cpu_device(), [](const kernels::Device* /*static*/) {}},
+                             .world = first_ranks(host, host.size())};
   const std::vector<int> indices = assign_gpus(seats, choice);
   together_on_gpus(host, [&] {
     if (!indices.empty()) {

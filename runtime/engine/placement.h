@@ -21,7 +21,7 @@ struct RankDevices {
 /// ranks.
 std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, config::DeviceChoice choice);
 
-struct Placement {
+struct DeviceAssignment {
   std::shared_ptr<const kernels::Device> device;
   /// The ranks of `host` again, as a group that also takes tensors on the device.
   std::unique_ptr<parallel::Communicator> world;
@@ -30,6 +30,6 @@ struct Placement {
 };
 
 /// Opens each rank's device and connects them. Collective.
-Placement place_ranks(config::DeviceChoice choice, parallel::Communicator& host);
+DeviceAssignment place_ranks(config::DeviceChoice choice, parallel::Communicator& host);
 
 }  // namespace braid::runtime

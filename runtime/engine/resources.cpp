@@ -61,7 +61,7 @@ int fair_threads(const std::vector<int>& mine, const std::vector<std::vector<int
   return std::max(1, static_cast<int>(fair_cores(mine, everyone)));
 }
 
-Resources claim_resources(const Placement& placement) {
+Resources claim_resources(const DeviceAssignment& placement) {
   parallel::Communicator& world = *placement.world;
   const kernels::Device& device = *placement.device;
   Resources resources{
@@ -136,7 +136,7 @@ Resources claim_resources(const Placement& placement) {
   return resources;
 }
 
-std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
+std::vector<std::string> health_warnings(const DeviceAssignment& placement, const Resources& resources,
                                          const std::vector<std::filesystem::path>& folders) {
   parallel::Communicator& world = *placement.world;
   const std::string& node = resources.nodes[world.rank()];

@@ -26,11 +26,11 @@ struct Resources {
 
 /// Divides each machine's cores and memory among its ranks, and sets this rank's number of threads.
 /// Collective.
-Resources claim_resources(const Placement& placement);
+Resources claim_resources(const DeviceAssignment& placement);
 
 /// What the doctor's quick checks find, each kind for the first node that has it. The job will write to
 /// `folders`. Collective.
-std::vector<std::string> health_warnings(const Placement& placement, const Resources& resources,
+std::vector<std::string> health_warnings(const DeviceAssignment& placement, const Resources& resources,
                                          const std::vector<std::filesystem::path>& folders);
 
 /// The threads that a rank allowed on the cores `mine` should run, given the cores that each of its

@@ -14,7 +14,7 @@ struct Session {
 
   config::Job job;
   checkpoints::StartOptions start;
-  Placement placement;
+  DeviceAssignment placement;
   Resources resources;
   std::optional<Pin> affinity;
   std::unique_ptr<Model> model;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoints/storage/storage.h"
+#include "checkpoints/storage/storage_view.h"
 #include "parallel/comm/agreement.h"
 #include "support/checksum.h"
 #include "support/machine.h"

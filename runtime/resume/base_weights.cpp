@@ -41,7 +41,7 @@ std::string identity_at(const BaseWeights& base, const config::Job& job, const M
     return SourceCheckpoint(base.path, nodes, world).identity();
   }
   std::optional<models::HuggingFaceWeights> weights;
-  together(world, [&] {
+  with_synced_errors(world, [&] {
     if (job.hub_model && base == base_named_in(job)) {
       models::fetch_hub_weights(*job.hub_model);
     }
@@ -72,7 +72,7 @@ SourceCheckpoint::SourceCheckpoint(const std::filesystem::path& path, const std:
 std::string identity_of(const models::HuggingFaceWeights& weights, const ModelSpec& spec,
                         parallel::Communicator& world) {
   std::string mine;
-  together(world, [&] {
+  with_synced_errors(world, [&] {
     for (int parameter = world.rank(); parameter < std::ssize(spec.parameters); parameter += world.size()) {
       mine += fmt::format("{} {}\n", spec.parameters[parameter].name, weights.checksum(parameter));
     }

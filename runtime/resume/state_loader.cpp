@@ -183,7 +183,8 @@ parallel::TrainState StateLoader::read_state(const parallel::Layout& layout) con
   }
   if (pretrained_) {
     parallel::TrainState state = parallel::blank_state(layout, world.rank(), moments, device);
-    together(world, [&, &source = *pretrained_] { source.load(state.weights(), layout, world.rank()); });
+    with_synced_errors(world,
+                       [&, &source = *pretrained_] { source.load(state.weights(), layout, world.rank()); });
     reporter_.emit(
         Note{fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                          leaving_out(pretrained_->unused()))});

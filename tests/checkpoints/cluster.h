@@ -39,7 +39,7 @@ struct Rank {
        parallel::Communicator& world)
       : number(world.rank()),
         layout(spec, {.data = world.size(), .zero = 1, .stage_blocks = {spec.block_count()}}),
-        all_runs(Storage::on_nodes(root / nodes.substr(number, 1), names_of(nodes), world)),
+        all_runs(StorageView::on_nodes(root / nodes.substr(number, 1), names_of(nodes), world)),
         storage(all_runs.of_run({own_run})) {}
 
   static std::vector<std::string> names_of(const std::string& nodes) {
@@ -58,7 +58,7 @@ struct Rank {
 
   void save(Store& store, int64_t step, bool keeps_permanently = false) const {
     const parallel::TrainState state = state_at(step, layout, number);
-    store.save(manifest_of(state), layout, owned_runs(state, layout, number), keeps_permanently);
+    store.save(manifest_of(state), layout, owned_buffers(state, layout, number), keeps_permanently);
   }
 
   Search newest() const { return newest_intact({&storage}, std::nullopt, VerifyLevel::every_copy); }
@@ -82,8 +82,8 @@ struct Rank {
 
   int number;
   parallel::Layout layout;
-  Storage all_runs;
-  Storage storage;
+  StorageView all_runs;
+  StorageView storage;
 };
 
 inline void on_nodes(const std::filesystem::path& root, const std::string& nodes, const ModelSpec& spec,

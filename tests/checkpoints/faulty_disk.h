@@ -28,7 +28,7 @@ struct Image {
                const std::function<bool(int64_t, const Node&)>& survives) const;
 };
 
-/// It is told of an operation such as "rename /a/step-00000002".
+/// It is called with an operation such as "rename /a/step-00000002".
 using Hook = std::function<int(const std::string&)>;
 
 /// Takes all that is in `folder` to be durable. From now on `before` is called ahead of each operation there,

@@ -31,7 +31,7 @@ class SeveralRuns : public testing::Test {
       manifest.time = step;
       manifest.job = {{"optimizer.lr", lr}};
       Store(rank.all_runs, 2, {.job = random_id(), .timeout_seconds = 0})
-          .save(manifest, rank.layout, owned_runs(state, rank.layout, rank.number), false);
+          .save(manifest, rank.layout, owned_buffers(state, rank.layout, rank.number), false);
     });
   }
 

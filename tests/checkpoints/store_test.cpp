@@ -189,7 +189,7 @@ TEST_F(Stores, AStateThatIsNotFiniteIsNeverSaved) {
       state.slots[1][3][5] = NAN;
     }
     EXPECT_TRUE(fails_with(ExitStatus::failed, {"non-finite", "momentum/layer.1"}, [&] {
-      store.save(manifest_of(state), rank.layout, owned_runs(state, rank.layout, rank.number), false);
+      store.save(manifest_of(state), rank.layout, owned_buffers(state, rank.layout, rank.number), false);
     }));
     EXPECT_TRUE(rank.storage.steps().empty());
   });
@@ -198,15 +198,16 @@ TEST_F(Stores, AStateThatIsNotFiniteIsNeverSaved) {
 TEST_F(Stores, StorageThatIsCalledSharedMustBe) {
   EXPECT_TRUE(
       fails_with(ExitStatus::bad_input, {"rank 1", "not the folder that rank 0 sees", "node-local"}, [&] {
-        on("ab",
-           [](Rank& rank) { Store(Storage::shared(rank.storage.path(), rank.storage.group()), 1, {"job"}); });
+        on("ab", [](Rank& rank) {
+          Store(StorageView::shared(rank.storage.path(), rank.storage.group()), 1, {"job"});
+        });
       }));
 }
 
 TEST_F(Stores, NodesThatAreCalledSeparateMustBe) {
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"already writes", R"(checkpoint.storage = "shared")"}, [&] {
     on("aa", [](Rank& rank) {
-      Store(Storage::on_nodes(rank.storage.path(), {"x", "y"}, rank.storage.group()), 2, {"job"});
+      Store(StorageView::on_nodes(rank.storage.path(), {"x", "y"}, rank.storage.group()), 2, {"job"});
     });
   }));
 }
@@ -251,7 +252,7 @@ TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
 TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
   on("a", [&](Rank& rank) {
     const parallel::TrainState state = state_at(1, rank.layout, 0);
-    const ShardImage image(manifest_of(state), rank.layout, 0, owned_runs(state, rank.layout, 0));
+    const ShardImage image(manifest_of(state), rank.layout, 0, owned_buffers(state, rank.layout, 0));
     EXPECT_EQ(image.write(scratch_ / "shard").checksum, image.write(std::nullopt).checksum);
     const std::string file = read_bytes(scratch_ / "shard");
     for (int trial = 0; trial < 200; ++trial) {

@@ -69,16 +69,16 @@ def test_a_damaged_shard_is_taken_from_its_replica_and_collect_gathers_the_rest(
 
 def test_the_shared_folder_has_every_nth_save_and_the_last_and_outlasts_all_nodes(job):
     settings = dict(
-        checkpoint__every=1, checkpoint__shared_dir="vault", checkpoint__shared_every=3, checkpoint__keep=4
+        checkpoint__every=1, checkpoint__shared_dir="shared", checkpoint__shared_every=3, checkpoint__keep=4
     )
     job.run(nodes="ab", train__steps=4, **settings)
-    assert job.kept("vault") == [3, 4]
+    assert job.kept("shared") == [3, 4]
     assert "lost with its disk" not in job.run(nodes="c", **settings).stderr
-    assert (job.kept("vault"), job.kept("c"), job.steps("resume")) == ([3, 4, 6, 8], [5, 6, 7, 8], [4])
+    assert (job.kept("shared"), job.kept("c"), job.steps("resume")) == ([3, 4, 6, 8], [5, 6, 7, 8], [4])
     assert [event["step"] for event in job.events("checkpoint") if event["shared_dir"]] == [3, 4, 6, 8]
-    shutil.rmtree(job.folder / "vault/step-00000008")
+    shutil.rmtree(job.folder / "shared/step-00000008")
     job.run(nodes="c", **settings)
-    assert job.kept("vault")[-1] == 8, "a finished job still owes its last copy"
+    assert job.kept("shared")[-1] == 8, "a finished job must still make its last copy"
     job.assert_equals_unbroken()
 
 

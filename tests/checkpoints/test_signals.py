@@ -25,7 +25,7 @@ def stop(job, number, rank=None, after="tokens/s", **settings):
 
 
 def test_any_signal_on_any_rank_or_launcher_saves_at_the_next_boundary(job):
-    settings = dict(checkpoint__shared_dir="vault", checkpoint__keep=1)
+    settings = dict(checkpoint__shared_dir="shared", checkpoint__keep=1)
     stops = [
         stop(job, signal.SIGTERM, **settings),
         stop(job, signal.SIGINT, rank=2, via="launch", ranks=3, **settings),
@@ -35,7 +35,7 @@ def test_any_signal_on_any_rank_or_launcher_saves_at_the_next_boundary(job):
     ]
     assert not any(event["abandoned"] for event in stops)
     assert job.steps("resume") == [event["step"] for event in stops[:-1]]
-    assert job.kept("vault") == [event["step"] for event in stops[-2:]]
+    assert job.kept("shared") == [event["step"] for event in stops[-2:]]
     job.assert_equals_unbroken()
 
 

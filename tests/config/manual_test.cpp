@@ -3,9 +3,9 @@
 
 #include <set>
 
-#include "config/schema/keys.h"
 #include "config/schema/other_tools.h"
 #include "config/schema/schema.h"
+#include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
 #include "helpers.h"
 #include "support/files.h"

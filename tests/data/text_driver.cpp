@@ -59,7 +59,7 @@ json chat(const std::string& verb, const json& request,
   }
   const data::EncodedChat marked = chat_template.encode(chat, std::nullopt);
   if (verb == "mark") {
-    return json::array({marked.tokens, marked.is_answer});
+    return json::array({marked.tokens, marked.loss_mask});
   }
   return {{"stops", marked.stop_tokens},
           {"shortened", marked.shortened_answers},

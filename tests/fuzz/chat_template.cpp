@@ -30,7 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const std::string rendered = chat.render(messages, true);
     require(data::text::repair_utf8(rendered) == rendered);
     const data::MaskedTokens marked = chat.encode(messages, std::nullopt);
-    require(marked.is_answer.size() == marked.tokens.size());
+    require(marked.loss_mask.size() == marked.tokens.size());
     require(marked.tokens == data::byte_tokenizer()->encode(chat.render(messages, false)));
   } catch (const Error& error) {
     require(error.status() == ExitStatus::bad_input);

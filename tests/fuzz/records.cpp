@@ -19,7 +19,7 @@ bool try_to_encode(const data::RecordValue& value) {
                                       .pack = false};
       data::TokenBatch batch{.id_bytes = 2};
       data::RecordEncoder(converter.kind(), config, recipe, "input").add(converter.convert(value), batch);
-      const data::Tally tally = data::tally_from(data::serialized(batch.tally));
+      const data::CorpusStats tally = data::tally_from(data::serialized(batch.tally));
       if (std::ssize(batch.example_ends) + tally.lost_target + tally.had_no_target != 1) {
         std::abort();
       }

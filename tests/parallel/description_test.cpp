@@ -99,8 +99,8 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
     values[name] = at::full(batched(shape.samples, sizes), 1, kernels::scalar_type(spec.precision));
   }
   if (shape.activation_memory.sequence_parallel && spec.blocks[block].divides_positions) {
-    context.divided_positions = values.at(stream_value).size(1);
-    values[stream_value] = own_positions(values[stream_value], shape.tensor);
+    context.divided_positions = values.at(hidden_value).size(1);
+    values[hidden_value] = own_positions(values[hidden_value], shape.tensor);
     kernels::memory_pool::reset_peak();
   }
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);

@@ -19,7 +19,7 @@ thread_local at::Device device = at::kCPU;
 // The group and the device are the ones that a job would have.
 void on_devices(int ranks, const std::function<void(Communicator&)>& body) {
   on_ranks(ranks, [&](Communicator& host) {
-    const runtime::Placement placement = runtime::place_ranks(device_choice(), host);
+    const runtime::DeviceAssignment placement = runtime::place_ranks(device_choice(), host);
     device = placement.device->id();
     body(*placement.world);
   });
@@ -155,7 +155,7 @@ TEST(Agreement, TextOfAnyLengthReachesEveryRank) {
 TEST(Agreement, OneRanksErrorIsThrownOnAll) {
   on_devices(4, [](Communicator& group) {
     EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"on rank 2: cause 2"}, [&] {
-      together(group, [&] {
+      with_synced_errors(group, [&] {
         if (group.rank() >= 2) {
           throw bad_input("cause {}", group.rank());
         }

@@ -170,7 +170,7 @@ TEST_F(BrokenProgram, MayNotComputeBeforeAGatherIsAwaited) {
 }
 
 TEST_F(BrokenProgram, MayNotFreeAGradientInFlight) {
-  const auto close = find(1, Op::close_gradient);
+  const auto close = find(1, Op::accumulate_gradient);
   std::iter_swap(close, close - 1);
   EXPECT_TRUE(is_rejected("has not been reduced"));
 }

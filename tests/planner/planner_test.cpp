@@ -211,7 +211,7 @@ TEST_F(Planning, APlanThatProvedSlowerIsRolledBackAndNotChosenAgain) {
   PlanPolicy policy(/*wants_snapshot=*/false, std::nullopt);
   policy.record_run(wasteful);
   EXPECT_FALSE(policy.can_roll_back());
-  const PlanChoice faster = policy.choose_from_profile(planner, wasteful, 100, 0.02);
+  const ProposedPlan faster = policy.choose_from_profile(planner, wasteful, 100, 0.02);
   EXPECT_EQ(to_string(faster.reason), "predicted to be 33% faster");
   EXPECT_EQ(policy.choose_from_profile(planner, wasteful, 100, 0.5).reason.cause,
             DecisionCause::gain_too_small);

@@ -17,7 +17,7 @@ namespace {
 // Sets a limit a little above what the job's plan is predicted to need, and returns the part of it left for
 // tensors.
 int64_t bring_near_limit(config::Job& job, parallel::Communicator& host) {
-  const Placement placement = place_ranks(job.train.device, host);
+  const DeviceAssignment placement = place_ranks(job.train.device, host);
   const Resources resources = claim_resources(placement);
   const auto model = models::build_model(job.model, Precision::fp32);
   model->place_on(*placement.device);
@@ -56,7 +56,7 @@ Training run_with(const config::Job& job, std::optional<int64_t> room, parallel:
   Trainer trainer(job, world, silent);
   Training run;
   while (!trainer.finished()) {
-    trainer.replan();
+    trainer.maybe_replan();
     run.grad_norms.push_back(trainer.advance().step.grad_norm);
     run.plans.push_back(trainer.engine().layout().plan());
   }
@@ -89,7 +89,7 @@ TEST(MemoryDryRun, ThatFailsCostsAPlanItsSnapshotFirst) {
   job.train.device = config::DeviceChoice::cpu;
   job.checkpoint = {.every = 1};
   on_ranks(1, [&](parallel::Communicator& host) {
-    const Placement placement = place_ranks(config::DeviceChoice::cpu, host);
+    const DeviceAssignment placement = place_ranks(config::DeviceChoice::cpu, host);
     const auto model = models::build_model(job.model, Precision::fp64);
     PlanController controller(*model, autotune_config(job, *model), claim_resources(placement), {0, 2},
                               *placement.world);

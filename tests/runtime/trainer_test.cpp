@@ -53,7 +53,7 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
 TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const config::Job job = awkward_job("gpt2");
   const auto host = parallel::single_rank_group();
-  const Placement placement = place_ranks(config::DeviceChoice::cpu, *host);
+  const DeviceAssignment placement = place_ranks(config::DeviceChoice::cpu, *host);
   const Resources resources = claim_resources(placement);
   const auto model = models::build_model(job.model, Precision::fp64);
   PlanController controller(*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world);
@@ -83,7 +83,7 @@ TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePre
   parallel::run_in_process(2, [&](parallel::Communicator& host) {
     config::Job job = awkward_job("gpt2");
     job.profile_cache = folder / "cache";
-    const Placement placement = place_ranks(config::DeviceChoice::cpu, host);
+    const DeviceAssignment placement = place_ranks(config::DeviceChoice::cpu, host);
     const Resources resources = claim_resources(placement);
     const auto model = models::build_model(job.model, Precision::fp64);
     ClusterProfiler first(*model, autotune_config(job, *model), resources, *placement.world);

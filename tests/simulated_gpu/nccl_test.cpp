@@ -21,7 +21,7 @@ Tensor ones(int64_t count, at::ScalarType type = at::kFloat) {
 // A first transfer waits for its peers, so each group has had one.
 void on_two_gpus(const std::function<void(parallel::Communicator&)>& body) {
   on_ranks(2, [&](parallel::Communicator& host) {
-    const runtime::Placement placement = runtime::place_ranks(config::DeviceChoice::cuda, host);
+    const runtime::DeviceAssignment placement = runtime::place_ranks(config::DeviceChoice::cuda, host);
     placement.world->all_reduce(ones(1)).wait();
     barrier(host);
     body(*placement.world);
@@ -170,7 +170,7 @@ std::vector<Stepped> train_without_new_connections(const config::Job& job, int r
     runtime::Reporter silent;
     runtime::Trainer trainer(job, world, silent);
     while (!trainer.finished()) {
-      trainer.replan();
+      trainer.maybe_replan();
       const int64_t connections = gpu.connections_made;
       const double grad_norm = trainer.advance().step.grad_norm;
       EXPECT_EQ(gpu.connections_made, connections) << to_string(trainer.engine().layout().plan());
@@ -250,7 +250,7 @@ TEST(Nccl, AStalledTransferEndsAndNamesItsRanks) {
   std::array<std::string, 3> errors;
   on_ranks(3, [&](parallel::Communicator& host) {
     try {
-      const runtime::Placement placement = runtime::place_ranks(config::DeviceChoice::cuda, host);
+      const runtime::DeviceAssignment placement = runtime::place_ranks(config::DeviceChoice::cuda, host);
       if (host.rank() == 1) {
         return;
       }

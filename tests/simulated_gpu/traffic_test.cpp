@@ -45,7 +45,7 @@ Traffic traffic_of(const models::ModelConfig& config, int block, BlockShape shap
   std::optional<Traffic>& traffic = simulated::current_gpu().traffic;
   for (int run = 0; run < 2; ++run) {
     traffic.emplace();
-    Values values{{stream_value, at::full({shape.samples, config.sequence, config.hidden}, 1, type)}};
+    Values values{{hidden_value, at::full({shape.samples, config.sequence, config.hidden}, 1, type)}};
     traffic.emplace();
     BlockGraph graph = BlockGraph::record(model->block(block), values, context);
     if (block == head_block) {

@@ -2,7 +2,7 @@
 #include "helpers.h"
 #include "planner/cost/cluster.h"
 #include "ranks/ranks.h"
-#include "runtime/autotune/survey.h"
+#include "runtime/autotune/estimate_profile.h"
 #include "runtime/trainer.h"
 #include "simulated_gpu/machine.h"
 #include "support/text.h"
@@ -54,7 +54,7 @@ TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
     runtime::Trainer trainer(aligned_job("gpt2", Precision::bf16), world, silent);
     runtime::StepResult last;
     while (!trainer.finished()) {
-      trainer.replan();
+      trainer.maybe_replan();
       last = trainer.advance().step;
     }
     EXPECT_GE(last.peak_bytes, simulated::current_gpu().peak_bytes);

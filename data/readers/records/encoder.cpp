@@ -12,9 +12,9 @@
 namespace braid::data {
 namespace {
 
-void append(MaskedTokens& example, std::span<const Token> tokens, bool is_answer) {
+void append(MaskedTokens& example, std::span<const Token> tokens, bool is_trained) {
   example.tokens.insert(example.tokens.end(), tokens.begin(), tokens.end());
-  example.is_answer.resize(example.tokens.size(), is_answer ? 1 : 0);
+  example.loss_mask.resize(example.tokens.size(), is_trained ? 1 : 0);
 }
 
 // Truncates, and returns whether anything was removed.
@@ -28,7 +28,7 @@ bool cut_to(std::vector<Value>& values, int64_t most) {
 }
 
 bool has_next_token_target(const MaskedTokens& example) {
-  const std::vector<uint8_t>& marks = example.is_answer;
+  const std::vector<uint8_t>& marks = example.loss_mask;
   return marks.size() > 1 &&
          std::any_of(marks.begin() + 1, marks.end(), [](uint8_t mark) { return mark != 0; });
 }
@@ -122,7 +122,7 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
 }
 
 void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
-  Tally& tally = batch.tally;
+  CorpusStats& tally = batch.tally;
   ++tally.records;
   if (!template_ && recipe_.objective != Objective::masked_tokens) {
     tally.stop_tokens.insert(end_.front());
@@ -155,12 +155,13 @@ void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
     }
     batch.add_example(fitted.example);
     tally.tokens += std::ssize(fitted.example.tokens);
-    tally.answer_tokens += std::ranges::count(fitted.example.is_answer, 1);
+    tally.answer_tokens += std::ranges::count(fitted.example.loss_mask, 1);
   }
 }
 
 // A text may already have the tokens that are put around it.
-std::vector<Token> RecordEncoder::without_added_specials(std::vector<Token> tokens, Tally& tally) const {
+std::vector<Token> RecordEncoder::without_added_specials(std::vector<Token> tokens,
+                                                         CorpusStats& tally) const {
   const size_t size = tokens.size();
   const std::vector<Token>& end = end_.empty() ? suffix_ : end_;
   if (tokens.size() >= end.size() && std::equal(end.rbegin(), end.rend(), tokens.rbegin())) {
@@ -177,7 +178,7 @@ std::vector<Token> RecordEncoder::without_added_specials(std::vector<Token> toke
 
 // A prompt and its completion are tokenized as one text, as the model will see them. The loss mask then
 // excludes the prompt.
-MaskedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) const {
+MaskedTokens RecordEncoder::encode_text(const DataRecord& record, CorpusStats& tally) const {
   const bool is_pair = kind_ == RecordKind::pair;
   if (is_pair && record.completion.empty()) {
     ++tally.empty_answers;
@@ -194,12 +195,12 @@ MaskedTokens RecordEncoder::encode_text(const DataRecord& record, Tally& tally) 
   MaskedTokens example;
   append(example, prefix_, true);
   append(example, without_added_specials(all, tally), true);
-  std::fill_n(example.is_answer.begin(), std::min(answer_start, example.is_answer.size()), 0);
+  std::fill_n(example.loss_mask.begin(), std::min(answer_start, example.loss_mask.size()), 0);
   append(example, end_, true);
   return example;
 }
 
-MaskedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const {
+MaskedTokens RecordEncoder::encode_chat(const Chat& chat, CorpusStats& tally, bool& has_answer) const {
   if (chat.messages.empty() || !template_) {
     return {};
   }
@@ -234,10 +235,11 @@ MaskedTokens RecordEncoder::encode_chat(const Chat& chat, Tally& tally, bool& ha
   for (const ChatMessage& message : chat.messages) {
     note_unused(message.fields, "messages.");
   }
-  return {encoded.tokens, encoded.is_answer};
+  return {encoded.tokens, encoded.loss_mask};
 }
 
-RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& record, Tally& tally) const {
+RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& record,
+                                                           CorpusStats& tally) const {
   FittedExample fitted;
   MaskedTokens& example = fitted.example;
   example = template_ ? encode_chat(record.chat, tally, fitted.had_target) : encode_text(record, tally);
@@ -245,19 +247,20 @@ RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& rec
   fitted.had_target =
       has_next_token_target(example) || (fitted.had_target && fitted.length > recipe_.sequence);
   fitted.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
-  cut_to(example.is_answer, recipe_.sequence + 1);
+  cut_to(example.loss_mask, recipe_.sequence + 1);
   fitted.lost_target = !has_next_token_target(example);
   return fitted;
 }
 
-RecordEncoder::FittedExample RecordEncoder::for_masked_tokens(const DataRecord& record, Tally& tally) const {
+RecordEncoder::FittedExample RecordEncoder::for_masked_tokens(const DataRecord& record,
+                                                              CorpusStats& tally) const {
   FittedExample fitted = with_specials(record.text, true, tally);
   fitted.had_target = fitted.example.tokens.size() > prefix_.size() + suffix_.size();
   return fitted;
 }
 
 RecordEncoder::FittedExample RecordEncoder::for_source_to_target(const DataRecord& record,
-                                                                 Tally& tally) const {
+                                                                 CorpusStats& tally) const {
   FittedExample fitted = with_specials(record.prompt, false, tally);
   fitted.had_target = !fitted.example.tokens.empty();  // A decoder cannot attend to nothing.
   std::vector<Token> answer = without_added_specials(recipe_.tokenizer->encode(record.completion), tally);
@@ -271,14 +274,14 @@ RecordEncoder::FittedExample RecordEncoder::for_source_to_target(const DataRecor
   return fitted;
 }
 
-RecordEncoder::FittedExample RecordEncoder::with_specials(const std::string& text, bool is_answer,
-                                                          Tally& tally) const {
+RecordEncoder::FittedExample RecordEncoder::with_specials(const std::string& text, bool is_trained,
+                                                          CorpusStats& tally) const {
   FittedExample fitted;
   std::vector<Token> tokens = without_added_specials(recipe_.tokenizer->encode(text), tally);
   fitted.length = std::ssize(prefix_) + std::ssize(tokens) + std::ssize(suffix_);
   fitted.was_cut = cut_to(tokens, recipe_.sequence - std::ssize(prefix_) - std::ssize(suffix_));
   append(fitted.example, prefix_, false);
-  append(fitted.example, tokens, is_answer);
+  append(fitted.example, tokens, is_trained);
   append(fitted.example, suffix_, false);
   return fitted;
 }
@@ -305,7 +308,7 @@ std::vector<std::string> RecordEncoder::options() const {
   return options;
 }
 
-std::vector<std::string> RecordEncoder::template_warnings(const Tally& tally) const {
+std::vector<std::string> RecordEncoder::template_warnings(const CorpusStats& tally) const {
   std::vector<std::string> warnings;
   const auto warn = [&](int64_t count, const char* what, int64_t total, const char* noun,
                         const char* outcome) {
@@ -323,7 +326,7 @@ std::vector<std::string> RecordEncoder::template_warnings(const Tally& tally) co
 }
 
 void RecordEncoder::report_on(Corpus& corpus) const {
-  const Tally& tally = corpus.tally;
+  const CorpusStats& tally = corpus.tally;
   std::string limit = fmt::format("model.sequence = {}", recipe_.sequence);
   if (recipe_.objective == Objective::source_to_target) {
     limit +=

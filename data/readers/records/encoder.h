@@ -32,14 +32,14 @@ class RecordEncoder {
 
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
-  std::vector<Token> without_added_specials(std::vector<Token> tokens, Tally& tally) const;
-  MaskedTokens encode_text(const DataRecord& record, Tally& tally) const;
-  MaskedTokens encode_chat(const Chat& chat, Tally& tally, bool& has_answer) const;
-  FittedExample for_next_token(const DataRecord& record, Tally& tally) const;
-  FittedExample for_masked_tokens(const DataRecord& record, Tally& tally) const;
-  FittedExample for_source_to_target(const DataRecord& record, Tally& tally) const;
-  FittedExample with_specials(const std::string& text, bool is_answer, Tally& tally) const;
-  std::vector<std::string> template_warnings(const Tally& tally) const;
+  std::vector<Token> without_added_specials(std::vector<Token> tokens, CorpusStats& tally) const;
+  MaskedTokens encode_text(const DataRecord& record, CorpusStats& tally) const;
+  MaskedTokens encode_chat(const Chat& chat, CorpusStats& tally, bool& has_answer) const;
+  FittedExample for_next_token(const DataRecord& record, CorpusStats& tally) const;
+  FittedExample for_masked_tokens(const DataRecord& record, CorpusStats& tally) const;
+  FittedExample for_source_to_target(const DataRecord& record, CorpusStats& tally) const;
+  FittedExample with_specials(const std::string& text, bool is_trained, CorpusStats& tally) const;
+  std::vector<std::string> template_warnings(const CorpusStats& tally) const;
 
   RecordKind kind_;
   bool is_packed_;

@@ -1,6 +1,6 @@
 #include "data/readers/records/reader.h"
 
-#include "data/corpus/formats.h"
+#include "data/corpus/detect_format.h"
 #include "data/corpus/text_stream.h"
 #include "data/corpus/wrong_format.h"
 

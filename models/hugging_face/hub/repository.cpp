@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "data/corpus/claim.h"
+#include "data/corpus/file_lock.h"
 #include "data/corpus/progress.h"
 #include "support/encoding.h"
 #include "support/files.h"

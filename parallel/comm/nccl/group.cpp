@@ -231,7 +231,7 @@ void check_known_sums(Communicator& group, at::Device device) {
     group.all_reduce(data).wait();
     is_right = data.cpu().eq(expected).all().item<bool>() && is_right;
   }
-  together(group, [&] {
+  with_synced_errors(group, [&] {
     if (is_right) {
       return;
     }
@@ -245,7 +245,7 @@ void check_known_sums(Communicator& group, at::Device device) {
 
 std::unique_ptr<Communicator> nccl_group(std::unique_ptr<Communicator> host, at::Device device) {
   double timeout = 0;
-  together(*host, [&] { timeout = timeout_seconds(); });
+  with_synced_errors(*host, [&] { timeout = timeout_seconds(); });
   const auto session = std::make_shared<NcclSession>();
   std::vector<int> everyone(host->size());
   std::iota(everyone.begin(), everyone.end(), 0);

@@ -100,10 +100,10 @@ class HeadChunk final : public Block {
   HeadChunk(ColumnLinear output, Tensor targets, int64_t vocab)
       : output_(output), targets_(std::move(targets)), vocab_(vocab) {}
 
-  std::vector<std::string> inputs() const override { return {stream_value}; }
+  std::vector<std::string> inputs() const override { return {hidden_value}; }
 
   Values forward(const Values& inputs, const Context& context) const override {
-    return {{loss_value, final_loss(output_, inputs.at(stream_value), targets_, vocab_, context)}};
+    return {{loss_value, final_loss(output_, inputs.at(hidden_value), targets_, vocab_, context)}};
   }
 
  private:
@@ -131,7 +131,7 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
     Tensor loss = trace->record({.inputs = {x}, .saves_inputs = true});
     for (int part = parts - 1; part >= 0; --part) {
       trace->within_backward(
-          [&] { head(part).forward({{stream_value, rows_in(rows, {part, parts})}}, context); },
+          [&] { head(part).forward({{hidden_value, rows_in(rows, {part, parts})}}, context); },
           trace->bytes(x.sizes().vec()));
     }
     return loss;
@@ -140,7 +140,7 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
   Tensor loss = rows.new_zeros({}, at::kDouble);
   if (!c10::GradMode::is_enabled()) {
     for (int part = 0; part < parts; ++part) {
-      loss.add_(head(part).forward({{stream_value, rows_in(rows, {part, parts})}}, context).at(loss_value));
+      loss.add_(head(part).forward({{hidden_value, rows_in(rows, {part, parts})}}, context).at(loss_value));
     }
     return loss;
   }
@@ -149,11 +149,11 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
   return with_backward({x}, loss, [=, shape = x.sizes().vec()](const Tensor& scale) {
     const Tensor dx = rows.new_empty(rows.sizes());
     for (int part = 0; part < parts; ++part) {
-      Values values{{stream_value, rows_in(rows, {part, parts})}};
+      Values values{{hidden_value, rows_in(rows, {part, parts})}};
       Values gradients{{loss_value, scale}};
       BlockGraph::record(head(part), values, without_deferral).backward(gradients);
       loss.add_(values.at(loss_value));
-      rows_in(dx, {part, parts}).copy_(gradients.at(stream_value));
+      rows_in(dx, {part, parts}).copy_(gradients.at(hidden_value));
     }
     return std::vector{dx.view(shape)};
   });

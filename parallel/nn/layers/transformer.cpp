@@ -56,19 +56,19 @@ void TransformerLayer::add_residual(const Scope& scope, const std::string& name,
 
 std::vector<std::string> TransformerLayer::inputs() const {
   if (reads_memory_) {
-    return {stream_value, "memory"};
+    return {hidden_value, "memory"};
   }
-  return {stream_value};
+  return {hidden_value};
 }
 
 Values TransformerLayer::forward(const Values& inputs, const Context& context) const {
   return {
-      {stream_value, post_norm_ ? forward_post_norm(inputs, context) : forward_pre_norm(inputs, context)}};
+      {hidden_value, post_norm_ ? forward_post_norm(inputs, context) : forward_pre_norm(inputs, context)}};
 }
 
 // Each residual sum is fused with the next sublayer's norm.
 Tensor TransformerLayer::forward_pre_norm(const Values& inputs, const Context& context) const {
-  NormedStream now = residuals_.front().norm.branch_from(inputs.at(stream_value), context);
+  NormedStream now = residuals_.front().norm.branch_from(inputs.at(hidden_value), context);
   for (size_t next = 1; next < residuals_.size(); ++next) {
     const Residual& residual = residuals_[next - 1];
     const Tensor output = residual.sublayer(std::exchange(now.normed, {}), inputs, context);
@@ -79,7 +79,7 @@ Tensor TransformerLayer::forward_pre_norm(const Values& inputs, const Context& c
 }
 
 Tensor TransformerLayer::forward_post_norm(const Values& inputs, const Context& context) const {
-  Tensor x = inputs.at(stream_value);
+  Tensor x = inputs.at(hidden_value);
   for (const Residual& residual : residuals_) {
     x = residual.norm.branch_from_sum(x, residual.sublayer(x, inputs, context), residual.dropout, context)
             .normed;

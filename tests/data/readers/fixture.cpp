@@ -76,7 +76,7 @@ Texts examples_of(const data::Corpus& corpus) {
     std::string& text = texts.emplace_back();
     bool is_open = false;
     for (size_t at = 0; at < example.tokens.size(); ++at) {
-      if (is_open != (example.is_answer[at] != 0)) {
+      if (is_open != (example.loss_mask[at] != 0)) {
         text += (is_open = !is_open) ? '[' : ']';
       }
       text += static_cast<char>(example.tokens[at]);

@@ -1,4 +1,4 @@
-#include "models/common/keys.h"
+#include "models/common/shared_keys.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "config/schema/keys.h"
+#include "config/schema/unknown_keys.h"
 
 #include <algorithm>
 #include <set>

@@ -10,7 +10,7 @@
 namespace braid::data {
 
 /// Counts what happened to a corpus's records.
-struct Tally {
+struct CorpusStats {
   int64_t records = 0;
   int64_t cut = 0;            ///< Truncated, and kept.
   int64_t dropped = 0;        ///< Dropped as too long.
@@ -32,14 +32,14 @@ struct Tally {
   std::set<Token> stop_tokens;          ///< The tokens that end an answer.
   std::set<std::string> unused_fields;  ///< Up to a few dozen.
 
-  void add(const Tally& other);
+  void add(const CorpusStats& other);
   void add_unused_field(const std::string& name);
   /// The quantile of the records' lengths, for a `share` from 0 to 1.
   int64_t length_at(double share) const;
 };
 
-std::string serialized(const Tally& tally);
+std::string serialized(const CorpusStats& tally);
 /// The inverse of `serialized`.
-Tally tally_from(std::string_view text);
+CorpusStats tally_from(std::string_view text);
 
 }  // namespace braid::data

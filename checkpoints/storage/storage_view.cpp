@@ -1,4 +1,4 @@
-#include "checkpoints/storage/storage.h"
+#include "checkpoints/storage/storage_view.h"
 
 #include <algorithm>
 #include <map>
@@ -24,13 +24,13 @@ std::vector<Item> gather_union(const std::vector<Item>& mine, parallel::Communic
 
 }  // namespace
 
-Storage Storage::shared(std::filesystem::path path, parallel::Communicator& group) {
+StorageView StorageView::shared(std::filesystem::path path, parallel::Communicator& group) {
   return on_nodes(std::move(path), std::vector<std::string>(group.size()), group);
 }
 
-Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          parallel::Communicator& group) {
-  Storage storage;
+StorageView StorageView::on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
+                                  parallel::Communicator& group) {
+  StorageView storage;
   storage.path_ = std::move(path);
   storage.group_ = &group;
   storage.reader_ = std::make_shared<EntryReader>(storage.path_);
@@ -47,8 +47,8 @@ Storage Storage::on_nodes(std::filesystem::path path, const std::vector<std::str
   return storage;
 }
 
-Storage Storage::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          parallel::Communicator& group) {
+StorageView StorageView::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
+                                  parallel::Communicator& group) {
   if (std::ranges::count(nodes, nodes.front()) == group.size()) {
     return shared(std::move(path), group);
   }
@@ -59,15 +59,15 @@ Storage Storage::detected(std::filesystem::path path, const std::vector<std::str
   return on_nodes(std::move(path), sites, group);
 }
 
-Storage Storage::of_run(Run run, bool owns_unknown) const {
-  Storage narrowed = *this;
+StorageView StorageView::of_run(Run run, bool owns_unknown) const {
+  StorageView narrowed = *this;
   narrowed.run_ = std::move(run);
   narrowed.owns_unknown_ = [owns_unknown](const StoredEntry& /*entry*/) { return owns_unknown; };
   return narrowed;
 }
 
 // One that the system would not read may be the run's newest, so it counts even beside another run's.
-Storage Storage::of_run(Run run) const {
+StorageView StorageView::of_run(Run run) const {
   bool has_own = false;
   bool has_others = false;
   read_on_leaders([&] {
@@ -76,7 +76,7 @@ Storage Storage::of_run(Run run) const {
       has_others |= entry.has_known_owner() && !entry.belongs_to(run);
     }
   });
-  Storage narrowed = of_run(std::move(run), /*owns_unknown=*/false);
+  StorageView narrowed = of_run(std::move(run), /*owns_unknown=*/false);
   narrowed.owns_unknown_ = [has_own, has_others, steps = narrowed.steps()](const StoredEntry& entry) {
     if (!has_own && !steps.empty() && !std::ranges::binary_search(steps, entry.step)) {
       return false;
@@ -87,20 +87,20 @@ Storage Storage::of_run(Run run) const {
   return narrowed;
 }
 
-bool Storage::owns(const StoredEntry& entry) const {
+bool StorageView::owns(const StoredEntry& entry) const {
   if (!run_) {
     return true;
   }
   return entry.has_known_owner() ? entry.belongs_to(*run_) : owns_unknown_(entry);
 }
 
-std::vector<StoredEntry> Storage::entries() const {
+std::vector<StoredEntry> StorageView::entries() const {
   std::vector<StoredEntry> all = reader_->read_all();
   std::erase_if(all, [&](const StoredEntry& entry) { return !owns(entry); });
   return all;
 }
 
-std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
+std::optional<StoredEntry> StorageView::entry_of(const std::string& name) const {
   const std::optional<int64_t> step = step_named(name);
   if (!step) {
     return is_absent(path_ / name) ? std::nullopt : std::optional(StoredEntry{.name = name});
@@ -114,13 +114,13 @@ std::optional<StoredEntry> Storage::entry_of(const std::string& name) const {
   return std::nullopt;
 }
 
-std::string Storage::with_site_name(int site, const std::string& message) const {
+std::string StorageView::with_site_name(int site, const std::string& message) const {
   return site_count() > 1 ? fmt::format("on {}, {}", names_[site], message) : message;
 }
 
-void Storage::read_on_leaders(const std::function<void()>& read) const {
+void StorageView::read_on_leaders(const std::function<void()>& read) const {
   try {
-    together(*group_, [&] {
+    with_synced_errors(*group_, [&] {
       if (is_leader()) {
         read();
       }
@@ -132,14 +132,14 @@ void Storage::read_on_leaders(const std::function<void()>& read) const {
   }
 }
 
-std::vector<std::string> Storage::names(std::string_view prefix) const {
+std::vector<std::string> StorageView::names(std::string_view prefix) const {
   std::vector<std::string> mine;
   read_on_leaders([&] { mine = names_in(path_); });
   std::erase_if(mine, [&](const std::string& name) { return !name.starts_with(prefix); });
   return gather_union(mine, *group_);
 }
 
-std::vector<int64_t> Storage::steps() const {
+std::vector<int64_t> StorageView::steps() const {
   std::vector<int64_t> mine;
   read_on_leaders([&] {
     for (const StoredEntry& entry : entries()) {

@@ -1,4 +1,4 @@
-#include "planner/search/choices.h"
+#include "planner/search/search_space.h"
 
 #include <algorithm>
 #include <numeric>
@@ -40,8 +40,8 @@ std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& s
   return shares;
 }
 
-Choices::Choices(const Workload& workload, const Profile& profile,
-                 const parallel::PlanConstraints& constraints, std::optional<int> ranks)
+SearchSpace::SearchSpace(const Workload& workload, const Profile& profile,
+                         const parallel::PlanConstraints& constraints, std::optional<int> ranks)
     : workload_(workload), profile_(profile), constraints_(constraints) {
   for (int device = 0; device < std::ssize(profile.devices); ++device) {
     speeds_.push_back(1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch));
@@ -63,7 +63,7 @@ Choices::Choices(const Workload& workload, const Profile& profile,
 }
 
 // Each order keeps like devices together, and within those, a node's.
-void Choices::list_orders() {
+void SearchSpace::list_orders() {
   std::vector<int> by_node(profile_.ranks.size());
   std::iota(by_node.begin(), by_node.end(), 0);
   std::ranges::stable_sort(by_node, {}, [&](int rank) { return profile_.ranks[rank].node; });
@@ -95,7 +95,7 @@ void Choices::list_orders() {
   add_order();
 }
 
-void Choices::list_all_degrees() {
+void SearchSpace::list_all_degrees() {
   const int ranks = profile_.rank_count();
   for (int tensor = 1, most = parallel::largest_tensor_degree(workload_.spec(), ranks); tensor <= most;
        ++tensor) {
@@ -113,7 +113,7 @@ void Choices::list_all_degrees() {
 
 // From the most down. Among many, a number is worth trying if it fills the devices of a kind, or if no
 // smaller one gives the busiest replica the same share; of the latter, one in every tenth or so is enough.
-std::vector<int> Choices::replica_counts(int group) const {
+std::vector<int> SearchSpace::replica_counts(int group) const {
   const int most = profile_.rank_count() / group;
   const int pinned = constraints_.replica_batches ? static_cast<int>(constraints_.replica_batches->size())
                                                   : constraints_.data.value_or(0);
@@ -145,7 +145,7 @@ std::vector<int> Choices::replica_counts(int group) const {
   return counts;
 }
 
-std::vector<parallel::Plan> Choices::placements(const Degrees& degrees) const {
+std::vector<parallel::Plan> SearchSpace::placements(const Degrees& degrees) const {
   std::vector<std::vector<Range>> orders;
   if (constraints_.rank_order || is_one_plan_) {
     orders = {constraints_.rank_order.value_or(std::vector<Range>())};
@@ -181,8 +181,8 @@ std::vector<parallel::Plan> Choices::placements(const Degrees& degrees) const {
   return plans;
 }
 
-std::vector<std::vector<int64_t>> Choices::shares(const parallel::Plan& plan,
-                                                  const PlanTopology& topology) const {
+std::vector<std::vector<int64_t>> SearchSpace::shares(const parallel::Plan& plan,
+                                                      const PlanTopology& topology) const {
   if (constraints_.replica_batches) {
     return {*constraints_.replica_batches};
   }
@@ -223,7 +223,7 @@ std::vector<std::vector<int64_t>> Choices::shares(const parallel::Plan& plan,
   return {{}};
 }
 
-std::vector<int64_t> Choices::micro_batches(const parallel::Plan& plan) const {
+std::vector<int64_t> SearchSpace::micro_batches(const parallel::Plan& plan) const {
   if (constraints_.micro_batch) {
     return {*constraints_.micro_batch};
   }
@@ -242,7 +242,7 @@ std::vector<int64_t> Choices::micro_batches(const parallel::Plan& plan) const {
   return sizes;
 }
 
-std::vector<int> Choices::zero_stages(const parallel::Plan& plan) const {
+std::vector<int> SearchSpace::zero_stages(const parallel::Plan& plan) const {
   if (constraints_.zero) {
     return {*constraints_.zero};
   }
@@ -252,7 +252,7 @@ std::vector<int> Choices::zero_stages(const parallel::Plan& plan) const {
   return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
 }
 
-std::optional<std::vector<int>> Choices::fixed_cuts(const parallel::Plan& plan) const {
+std::optional<std::vector<int>> SearchSpace::fixed_cuts(const parallel::Plan& plan) const {
   if (constraints_.stage_blocks || (!is_one_plan_ && plan.pipeline > 1)) {
     return constraints_.stage_blocks;
   }

@@ -15,23 +15,23 @@ namespace braid::checkpoints {
 /// is one site, and node-local storage has one for each node. The first rank of a site leads it.
 ///
 /// A storage shows all runs' checkpoints under their plain names, until `of_run` narrows it to one.
-class Storage {
+class StorageView {
  public:
   /// `path` is this rank's name for its folder. The group must outlive the storage.
-  static Storage shared(std::filesystem::path path, parallel::Communicator& group);
+  static StorageView shared(std::filesystem::path path, parallel::Communicator& group);
   /// `nodes` is by rank.
-  static Storage on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          parallel::Communicator& group);
+  static StorageView on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
+                              parallel::Communicator& group);
 
   /// Nodes that prove to see the same folder are one site. Collective.
-  static Storage detected(std::filesystem::path path, const std::vector<std::string>& nodes,
-                          parallel::Communicator& group);
+  static StorageView detected(std::filesystem::path path, const std::vector<std::string>& nodes,
+                              parallel::Communicator& group);
 
   /// The same folders, with only that run's checkpoints. One whose manifest cannot be read counts as the
   /// run's only where that is likely. Collective.
-  Storage of_run(Run run) const;
+  StorageView of_run(Run run) const;
   /// The same, with all or none of the unreadable ones. It does not communicate.
-  Storage of_run(Run run, bool owns_unknown) const;
+  StorageView of_run(Run run, bool owns_unknown) const;
 
   const std::filesystem::path& path() const { return path_; }
   const std::optional<Run>& run() const { return run_; }

@@ -1,4 +1,4 @@
-#include "checkpoints/storage/validation.h"
+#include "checkpoints/storage/validation_loss.h"
 
 #include "checkpoints/format/limits.h"
 #include "checkpoints/storage/gather.h"
@@ -25,7 +25,7 @@ std::optional<ValidationLoss> read_validation(const std::filesystem::path& folde
   return validation;
 }
 
-std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage) {
+std::map<int64_t, ValidationLoss> validation_losses(const StorageView& storage) {
   nlohmann::json mine = nlohmann::json::array();
   storage.read_on_leaders([&] {
     for (const StoredEntry& entry : storage.entries()) {

@@ -1,7 +1,7 @@
 // A checkpoint is saved before it is evaluated, so the result is added to its folder afterwards.
 #pragma once
 
-#include "checkpoints/storage/storage.h"
+#include "checkpoints/storage/storage_view.h"
 
 namespace braid::checkpoints {
 
@@ -18,6 +18,6 @@ std::string to_json(const ValidationLoss& validation);
 std::optional<ValidationLoss> read_validation(const std::filesystem::path& folder);
 
 /// The validation losses of all checkpoints, by step. Collective.
-std::map<int64_t, ValidationLoss> validation_losses(const Storage& storage);
+std::map<int64_t, ValidationLoss> validation_losses(const StorageView& storage);
 
 }  // namespace braid::checkpoints

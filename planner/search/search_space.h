@@ -7,11 +7,11 @@
 namespace braid::planner {
 
 /// What the constraints leave open to a search, one part of a plan at a time. The arguments must outlive it.
-class Choices {
+class SearchSpace {
  public:
   /// Plans use just `ranks` of the profile's ranks, or without that number, any of them.
-  Choices(const Workload& workload, const Profile& profile, const parallel::PlanConstraints& constraints,
-          std::optional<int> ranks);
+  SearchSpace(const Workload& workload, const Profile& profile, const parallel::PlanConstraints& constraints,
+              std::optional<int> ranks);
 
   struct Degrees {
     int data = 1;

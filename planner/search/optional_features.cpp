@@ -25,7 +25,7 @@ constexpr double least_gain = 0.01;
 constexpr double option_effort = 0.2;
 
 bool is_one_plan(const Problem& problem) {
-  return Choices(problem.workload, problem.profile, problem.constraints, problem.ranks).is_one_plan();
+  return SearchSpace(problem.workload, problem.profile, problem.constraints, problem.ranks).is_one_plan();
 }
 
 bool has_layers(const ModelSpec& spec) {

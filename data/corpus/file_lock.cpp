@@ -1,4 +1,4 @@
-#include "data/corpus/claim.h"
+#include "data/corpus/file_lock.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,4 +1,4 @@
-#include "data/corpus/formats.h"
+#include "data/corpus/detect_format.h"
 
 #include <algorithm>
 #include <map>
