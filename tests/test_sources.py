@@ -34,7 +34,7 @@ def test_no_two_headers_define_a_type_of_one_name():
                     r"^(?:struct|class|enum class) (\w+)(?: final)?(?: :[^{;]*)? \{", text, re.MULTILINE
                 )
                 names.update(f"{namespace[1]}::{name}" for name in types)
-    assert names["braid::Plan"] == 1
+    assert names["braid::parallel::Plan"] == 1
     assert [name for name, count in names.items() if count > 1] == []
 
 

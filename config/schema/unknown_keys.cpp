@@ -83,8 +83,10 @@ const std::map<std::string, std::vector<std::string>>& job_keys() {
 }
 
 void check_keys(const Settings& settings) {
+  std::set<std::string> tables;
   std::set<std::string> known;
   for (const auto& [table, names] : job_keys()) {
+    tables.insert(table);
     known.insert(table);
     for (const std::string& name : names) {
       known.insert(fmt::format("{}.{}", table, name));
@@ -110,7 +112,7 @@ void check_keys(const Settings& settings) {
     }
     if (!known.contains(key)) {
       throw bad_input("{}: unknown {} {}; {}", setting.origin, setting.is_table() ? "table" : "key", key,
-                      setting.is_table() ? suggest_nearest(key, known) : suggest_key(key, known));
+                      setting.is_table() ? suggest_nearest(key, tables) : suggest_key(key, known));
     }
   }
 }

@@ -13,7 +13,7 @@ using at::Tensor;
 // Frees or regrows a tensor's memory in place. Dropping the handle would free nothing if autograd held a
 // view.
 void resize_storage(const Tensor& tensor, size_t bytes) {
-  const c10::StorageView& storage = tensor.storage();
+  const c10::Storage& storage = tensor.storage();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
 }
