@@ -107,11 +107,11 @@ std::optional<Run> earlier_run(const Catalog& catalog, const RunEvidence& eviden
       save.step > 0 && !save.run.empty() &&
       std::ranges::none_of(runs, [&](const StoredRun& each) { return each.run.id == save.run; });
   if (is_missing) {
-    constexpr double latest_time = 1e11;
+    constexpr double latest_logged_time = 1e11;
     runs.push_back({.run = {save.run},
                     .name = save.run,
                     .step = save.step,
-                    .time = static_cast<int64_t>(std::min(save.time, latest_time))});
+                    .time = static_cast<int64_t>(std::min(save.time, latest_logged_time))});
   }
   if (start.run) {
     return named_run(runs, *start.run, folder).run;

@@ -132,6 +132,8 @@ struct KeyBinding {
           }
           if constexpr (std::is_arithmetic_v<Target>) {
             target = static_cast<Target>(*value);
+          } else if constexpr (std::is_same_v<const Target, decltype(value)>) {
+            target = value;
           } else {
             target = *value;
           }

@@ -15,8 +15,9 @@ Tensor CpuKernels::gelu(const Tensor& x) const {
     const auto* in = target.data(x);
     auto* out = target.data(y);
 #pragma omp simd
-    for (int64_t i = range.begin; i < range.end; ++i)
+    for (int64_t i = range.begin; i < range.end; ++i) {
       out[i] = gelu_value(in[i]);
+    }
   });
   return y;
 }
@@ -28,8 +29,9 @@ Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor
     const auto* above = target.data(dy);
     auto* out = target.data(dx);
 #pragma omp simd
-    for (int64_t i = range.begin; i < range.end; ++i)
+    for (int64_t i = range.begin; i < range.end; ++i) {
       out[i] = above[i] * gelu_slope(in[i]);
+    }
   });
   if (bias_gradient.defined()) {
     add_column_sums(bias_gradient, dx);
@@ -47,8 +49,9 @@ Tensor CpuKernels::swiglu(const Tensor& x) const {
       const auto* up = gate + width;
       auto* out = target.data(y) + row * width;
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i)
+      for (int64_t i = 0; i < width; ++i) {
         out[i] = silu_value(gate[i]) * up[i];
+      }
     }
   });
   return y;
@@ -90,12 +93,14 @@ Tensor CpuKernels::dropout(const Tensor& x, const DropoutMask& mask, const Tenso
       if (residual.defined()) {
         const auto* base = target.data(residual) + row * width;
 #pragma omp simd
-        for (int64_t i = 0; i < width; ++i)
+        for (int64_t i = 0; i < width; ++i) {
           out[i] = base[i] + in[i] * kept[i];
+        }
       } else {
 #pragma omp simd
-        for (int64_t i = 0; i < width; ++i)
+        for (int64_t i = 0; i < width; ++i) {
           out[i] = in[i] * kept[i];
+        }
       }
     }
   });

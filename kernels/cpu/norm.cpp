@@ -32,8 +32,9 @@ void CpuKernels::add_column_sums(const Tensor& sums, const Tensor& x) const {
     const auto* in = target.data(x);
     for (int64_t row = 0; row < rows; ++row, in += width) {
 #pragma omp simd
-      for (int64_t i = columns.begin; i < columns.end; ++i)
+      for (int64_t i = columns.begin; i < columns.end; ++i) {
         out[i] += in[i];
+      }
     }
   });
 }
@@ -51,8 +52,9 @@ Tensor CpuKernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bia
       auto* out = target.data(y) + row * width;
       const RowStatistics statistics = statistics_of(in, width, options);
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i)
+      for (int64_t i = 0; i < width; ++i) {
         out[i] = statistics.normalised(in[i]) * gain[i] + offset[i];
+      }
     }
   });
   return y;

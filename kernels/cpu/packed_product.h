@@ -169,8 +169,9 @@ class PackedProduct {
 #pragma GCC unroll 8
       for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j)
+        for (int j = 0; j < Vectors; ++j) {
           Multiplier::add(sums[i][j], left_word(i), right[j]);
+        }
       }
     };
     const int64_t words = extent.depth / per_word;

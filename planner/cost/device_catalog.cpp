@@ -83,7 +83,7 @@ const DeviceDataSheet* find_device(const std::string& name) {
   std::string plain;
   for (const std::string& word : split_at(name, " -_")) {
     const std::string part = plain_name(word);
-    const auto is_noise = [&](const char* noise) { return part.starts_with(noise); };
+    const auto is_noise = [&](const char* prefix) { return part.starts_with(prefix); };
     if (std::ranges::none_of(std::array{"nvidia", "geforce", "tesla", "sxm", "hbm"}, is_noise)) {
       plain += part;
     }

@@ -69,7 +69,7 @@ class NcclWatchdog::Shared {
         abort_all(to_abort);
       }
       while (!is_last && retire_oldest()) {
-        continue;
+        // Each call retires one finished transfer.
       }
     }
   }
