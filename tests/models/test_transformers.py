@@ -1,4 +1,4 @@
-"""Plans could all agree on a wrong model, so one rank is compared with transformers and with PyTorch's optimizers."""
+"""Plans could all agree on a wrong model, so one rank is compared with transformers and with torch.optim."""
 
 import json
 
