@@ -84,8 +84,8 @@ StepResult Trainer::train_step() {
 }
 
 void Trainer::check_divergence(const StepResult& result) {
-  constexpr int64_t most_skipped_in_a_row =
-      100;  // A loss scale that halves comes down from its highest in fewer.
+  // A loss scale that halves comes down from its highest in fewer steps.
+  constexpr int64_t most_skipped_in_a_row = 100;
   skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
   state_.modify([&](State& state) {
     if (skipped_in_a_row_ == most_skipped_in_a_row) {

@@ -1,4 +1,4 @@
-// Events as lines of metrics.jsonl, which docs/operating.md documents.
+// Events as lines of metrics.jsonl, which docs/running.md documents.
 #pragma once
 
 #include "runtime/metrics/events.h"
