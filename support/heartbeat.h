@@ -15,8 +15,8 @@ struct Heartbeat {
   int64_t saved_step = 0;   ///< Of the last checkpoint that it has written, or resumed from.
   std::string run;          ///< Serialized, once it has begun.
   std::string activity = "starting";  ///< "step 5: forward layer2 micro-batch 0"
-  std::vector<int>
-      awaited;  ///< The ranks at the other ends of the transfers that it has been waiting on for a long time.
+  /// The ranks at the other ends of the transfers that it has been waiting on for a long time.
+  std::vector<int> awaited;
 };
 
 /// Any thread may call any of these, and they cost next to nothing.

@@ -8,8 +8,8 @@ namespace braid::cli {
 
 struct AdviceOptions {
   std::optional<std::filesystem::path> cluster;
-  std::optional<std::filesystem::path>
-      profile;  ///< From a run. Without a cluster, its machines are planned for.
+  /// From a run. Without a cluster, its machines are planned for.
+  std::optional<std::filesystem::path> profile;
   std::optional<std::filesystem::path> trace;   ///< Where to write the best plan's predicted step.
   std::vector<std::filesystem::path> netbench;  ///< Its outputs, whose rates replace the cluster's.
   planner::Goal goal;

@@ -16,8 +16,8 @@ struct Matrix {
   Precision type = Precision::fp32;
   int64_t rows = 0;
   int64_t width = 0;
-  int64_t stride =
-      0;  ///< Only the loss and `sum_columns` take more than `width`. They may overwrite the padding.
+  /// Only the loss and `sum_columns` take more than `width`. They may overwrite the padding.
+  int64_t stride = 0;
 };
 
 void gelu(Matrix y, Matrix x, cudaStream_t stream);

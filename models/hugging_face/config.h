@@ -28,8 +28,8 @@ struct ExportDetails {
   std::string dtype;
   std::optional<int64_t> begin_token;
   std::vector<int64_t> end_tokens;
-  std::optional<std::string>
-      source;  ///< The base model's file. An export keeps all of it that is still true.
+  /// The base model's file. An export keeps all of it that is still true.
+  std::optional<std::string> source;
 };
 
 /// The text of the model's `config.json`. It is bad input if transformers' class cannot be such a model.

@@ -32,8 +32,8 @@ struct Context {
   const Values* fields = nullptr;
 
   Share tensor;
-  parallel::Communicator* tensor_group =
-      nullptr;  ///< Without one, collectives are skipped, as when timing a block.
+  /// Without one, collectives are skipped, as when timing a block.
+  parallel::Communicator* tensor_group = nullptr;
 
   bool training = false;
   RandomKey step_key;

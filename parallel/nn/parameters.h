@@ -49,8 +49,8 @@ class Parameters {
   Share tensor_;
   std::vector<int64_t> offsets_;
   std::vector<FlatBuffers> buffers_;
-  std::vector<std::vector<Range>>
-      non_matrix_ranges_;                   // By bucket. The last run has no end, to take in any padding.
+  // By bucket. The last run has no end, to take in any padding.
+  std::vector<std::vector<Range>> non_matrix_ranges_;
   mutable std::vector<bool> is_unwritten_;  // By parameter.
 };
 

@@ -67,8 +67,8 @@ struct Action {
   int bucket = -1;
   int transfer = -1;  ///< Names the transfer that the action starts or awaits.
   std::vector<PipelineTransfer> p2p_transfers;
-  bool defers_weight_gradients =
-      false;  ///< A backward pass leaves its linear weights' gradients to a later action.
+  /// A backward pass leaves its linear weights' gradients to a later action.
+  bool defers_weight_gradients = false;
 };
 
 /// One step, as the ranks of one stage run it. They differ only in their shards and their samples.

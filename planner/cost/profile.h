@@ -27,8 +27,8 @@ struct Rates {
   double score_bytes = 0;        ///< Traffic for each attention score, where attention is not fused.
   double kernel_seconds = 1e-5;  ///< The least that the device spends on an operation.
   double launch_seconds = 0;     ///< What the host spends on one, while a GPU works on those before it.
-  double interference =
-      0;  ///< The part of a transfer's time that a GPU loses, as the transfer takes some of its cores.
+  /// The part of a transfer's time that a GPU loses, as the transfer takes some of its cores.
+  double interference = 0;
   double host_bytes = 20e9;  ///< Between a GPU and its host, one way at a time. This is PCIe 4.
 };
 
@@ -42,10 +42,10 @@ struct DeviceProfile {
   Rates rates;
   int64_t memory_bytes = 0;   ///< What one rank may use.
   int64_t process_bytes = 0;  ///< The part of that which goes to code, libraries and the transport.
-  int64_t reserve_bytes =
-      0;            ///< The part that no plan may count on, in case the process grows by more than expected.
-  int threads = 0;  ///< The cores that a rank computes on. None if it is a GPU.
-  double slowdown = 1;                                     ///< Of real steps, against the times below.
+  /// The part that no plan may count on, in case the process grows by more than expected.
+  int64_t reserve_bytes = 0;
+  int threads = 0;      ///< The cores that a rank computes on. None if it is a GPU.
+  double slowdown = 1;  ///< Of real steps, against the times below.
   std::map<std::string, std::vector<Measurement>> blocks;  ///< By kind of block, each with cores to itself.
 
   std::optional<int64_t> spare_host_bytes;  ///< What a rank on a GPU may offload to, if that is known.

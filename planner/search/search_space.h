@@ -50,8 +50,8 @@ class SearchSpace {
   const Profile& profile_;
   const parallel::PlanConstraints& constraints_;
   std::vector<double> speeds_;
-  std::vector<std::vector<int>>
-      orders_;  // Of all the ranks. A plan takes as many as it needs from the front.
+  // Of all the ranks. A plan takes as many as it needs from the front.
+  std::vector<std::vector<int>> orders_;
   std::vector<Degrees> degrees_;
   bool is_one_plan_ = false;
 };
