@@ -10,6 +10,7 @@
 #include <initializer_list>
 
 #include "device.h"
+#include "fails_with.h"
 #include "models/families.h"
 #include "support/error.h"
 
@@ -36,26 +37,6 @@ class Scratch {
  private:
   std::filesystem::path path_;
 };
-
-/// Whether `action` throws an error with this status, whose message has all of `words`.
-inline testing::AssertionResult fails_with(ExitStatus status, std::initializer_list<std::string> words,
-                                           const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    const std::string message = error.what();
-    for (const std::string& word : words) {
-      if (message.find(word) == std::string::npos) {
-        return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
-      }
-    }
-    if (error.status() != status) {
-      return testing::AssertionFailure() << "wrong status for: " << message;
-    }
-    return testing::AssertionSuccess();
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
-}
 
 /// Sets any key of the model's family, even one that only its own file can name the field of.
 inline void set_model_key(models::ModelConfig& model, const std::string& key,

@@ -1,5 +1,7 @@
 #include "fixture.h"
 
+#include "fails_with.h"
+
 #include <cstdlib>
 
 namespace braid {
@@ -41,21 +43,7 @@ testing::AssertionResult CorpusTest::refuses(std::string_view content,
 
 testing::AssertionResult fails(std::initializer_list<std::string> words, const std::function<void()>& action,
                                ExitStatus status) {
-  try {
-    action();
-  } catch (const Error& error) {
-    const std::string message = error.what();
-    for (const std::string& word : words) {
-      if (message.find(word) == std::string::npos) {
-        return testing::AssertionFailure() << '"' << word << "\" is not in: " << message;
-      }
-    }
-    if (error.status() != status) {
-      return testing::AssertionFailure() << "wrong status for: " << message;
-    }
-    return testing::AssertionSuccess();
-  }
-  return testing::AssertionFailure() << "nothing was thrown";
+  return fails_with(status, words, action);
 }
 
 Ids ids_of(const data::Corpus& corpus) {
