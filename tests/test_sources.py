@@ -1,7 +1,8 @@
 """What no compiler checks, as it sees one source at a time."""
 
+import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from conftest import BRAID, ROOT, run
@@ -54,8 +55,12 @@ def free_calls(text):
 def test_no_source_calls_a_name_that_is_private_to_another_of_its_target():
     """Sources are compiled in batches, where the other's function could silently be the better overload."""
     clashes, names = [], 0
-    for folder in Path(BRAID).parent.parent.rglob("Unity"):
-        batches = "".join(batch.read_text() for batch in folder.glob("*.cxx"))
+    # A build folder also keeps the batches of targets that have since moved or shrunk.
+    by_target = defaultdict(str)
+    for unit in json.loads((Path(BRAID).parent.parent / "compile_commands.json").read_text()):
+        if (file := Path(unit["file"])).parent.name == "Unity":
+            by_target[file.parent] += file.read_text()
+    for batches in by_target.values():
         texts = {source: source.read_text() for source in map(Path, re.findall(r'#include "(.*)"', batches))}
         calls = {source: free_calls(text) for source, text in texts.items()}
         for source, text in texts.items():
