@@ -268,8 +268,15 @@ class Cluster:
         )
 
     def await_event(self, kind, **fields):
-        """Returns the first matching event from now on."""
-        since, seen = time.time(), len(self.events)
+        """Returns the first matching event from now on. It suits events that keep coming, such as steps."""
+        return self.await_since(time.time(), kind, **fields)
+
+    def await_first(self, kind, **fields):
+        """Returns the first matching event of all. One that comes only once may be there before the call."""
+        return self.await_since(0, kind, **fields)
+
+    def await_since(self, since, kind, **fields):
+        seen = 0
 
         def find():
             nonlocal seen

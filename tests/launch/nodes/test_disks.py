@@ -72,7 +72,7 @@ def test_with_no_settings_a_lost_node_costs_only_recent_steps_and_they_are_repor
     cluster.await_event("step")
     cluster.await_event("step")
     cluster.kill(0)
-    resume = cluster.await_event("resume", world=1)
+    resume = cluster.await_first("resume", world=1)
     cluster.await_event("step", world=1)
     cluster.stop()
     last = max(step["step"] for step in cluster.of_kind("step") if step["world"] == 2)
@@ -88,10 +88,10 @@ def test_a_node_lost_during_the_final_evaluation_costs_no_step(cluster):
     for index in (0, 1):
         (cluster.disk(index) / "long.txt").write_bytes(cluster.job.corpus.read_bytes() * 3000)
     cluster.start([1, 1], train__steps=5, checkpoint__every=0, data__validation="long.txt")
-    cluster.await_event("checkpoint", step=5)
+    cluster.await_first("checkpoint", step=5)
     assert not cluster.of_kind("eval")
     cluster.kill(1)
-    assert cluster.await_event("resume", step=5)["lost_steps"] == 0
+    assert cluster.await_first("resume", step=5)["lost_steps"] == 0
 
 
 def test_node_local_checkpoints_of_format_1_resume_elastically(cluster):

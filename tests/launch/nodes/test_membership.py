@@ -113,7 +113,7 @@ def test_a_spare_takes_a_lost_nodes_place(cluster):
     assert f"spare: {cluster.address(2)}" in first.output
     assert not spare.workers()
     cluster.kill(1)
-    cluster.await_event("resume", world=2)
+    cluster.await_first("resume", world=2)
     assert spare.workers()
     cluster.stop()
 
@@ -152,7 +152,7 @@ def test_survivors_that_lack_the_state_wait_for_the_node_that_has_it(cluster):
     second.signal_machine(signal.SIGKILL)
     first.await_words("waiting for up to")
     cluster.start_node(1)
-    cluster.await_event("resume", world=2)
+    cluster.await_first("resume", world=2)
     cluster.await_event("step")
     cluster.stop()
     cluster.assert_equals_unbroken()

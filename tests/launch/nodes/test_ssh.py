@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -70,16 +71,16 @@ class Hosts:
         found = {}
         for process, its_name in braid_processes(self.cluster.job.folder).items():
             if name in its_name:
-                text = os.fsdecode(Path(f"/proc/{process}/environ").read_bytes())
-                found[process] = dict(each.split("=", 1) for each in text.split("\0") if each)
+                with contextlib.suppress(OSError):  # It may have ended since.
+                    text = os.fsdecode(Path(f"/proc/{process}/environ").read_bytes())
+                    found[process] = dict(each.split("=", 1) for each in text.split("\0") if each)
         return found
 
     def agent_on(self, index):
         address = self.cluster.address(index)
-        agents = self.processes("braid").keys() - self.processes("braid ").keys()
-        return next(
-            id for id in agents if f" {address} " in self.processes("braid")[id].get("SSH_CONNECTION", "")
-        )
+        processes = self.processes("braid")
+        agents = processes.keys() - self.processes("braid ").keys()
+        return next(id for id in agents if f" {address} " in processes[id].get("SSH_CONNECTION", ""))
 
     def close(self):
         for daemon in self.daemons:
@@ -224,8 +225,9 @@ def test_when_all_hosts_are_lost_the_launcher_starts_them_again(cluster, hosts):
     cluster.await_saved(world=2)
     signal_all([hosts.agent_on(1)], signal.SIGTERM)
     cluster.await_saved(world=1)
+    before = time.time()
     signal_all([hosts.agent_on(0)], signal.SIGKILL)
-    cluster.await_event("resume", world=1)
+    cluster.await_since(before, "resume", world=1)
     console.signal(signal.SIGUSR1)
     console.await_end(128 + signal.SIGUSR1)
 
