@@ -43,8 +43,8 @@ void list_ranks_explicitly(parallel::Plan& plan) {
   }
 }
 
-bool could_fit(const Workload& workload, const Profile& profile,
-               const parallel::PlanConstraints& constraints) {
+bool could_fit_unconstrained(const Workload& workload, const Profile& profile) {
+  const parallel::PlanConstraints constraints;
   const std::optional<Candidate> smallest =
       lowest_memory_with_options({.workload = workload, .profile = profile, .constraints = constraints});
   return smallest && smallest->fits();
@@ -120,7 +120,7 @@ bool Planner::has_choice() const {
 // some room.
 std::optional<Planner> Planner::offloading() const {
   const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
-  if (constraints_.offload || !std::ranges::all_of(profile_.devices, has_room) ||
+  if (constraints_.offload.has_value() || !std::ranges::all_of(profile_.devices, has_room) ||
       (mode_ == Mode::advise && SearchSpace(*workload_, profile_, constraints_, ranks_).is_one_plan())) {
     return std::nullopt;
   }
@@ -241,12 +241,12 @@ Error Planner::nothing_fits() const {
                                                           ? larger_gpu_margin_divisor
                                                           : limit_margin_divisor);
   std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
-  if (constraints_.constrains() && could_fit(*workload_, profile_, {})) {
+  if (constraints_.constrains() && could_fit_unconstrained(*workload_, profile_)) {
     helps.emplace_back("leaving [parallel] to the planner");
   }
   for (int times = 2;
        times <= most_times_to_suggest && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
-    if (!could_fit(*workload_, multiplied(profile_, times), {})) {
+    if (!could_fit_unconstrained(*workload_, multiplied(profile_, times))) {
       continue;
     }
     if (helps.size() == 1) {
@@ -255,8 +255,12 @@ Error Planner::nothing_fits() const {
     }
     break;
   }
-  if (!constraints_.offload && !offloading() && could_fit(*workload_, profile_, {.offload = true})) {
-    helps.emplace_back("parallel.offload = true, if the hosts have the memory");
+  if (!constraints_.offload.has_value() && !offloading()) {
+    Planner offloaded = *this;
+    offloaded.constraints_.offload = true;
+    if (offloaded.lowest_memory().fits()) {
+      helps.emplace_back("parallel.offload = true, if the hosts have the memory");
+    }
   }
   if (use.process < use.limit) {
     helps.emplace_back(use.activations > use.total() - use.limit ? "a shorter model.sequence"

@@ -371,5 +371,19 @@ TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {
   EXPECT_FALSE(best({.offload = true}).plan.offload);
 }
 
+TEST_F(Planning, SuggestsOffloadingOnlyIfThePinnedPlanWouldThenFit) {
+  Profile profile = ideal(1);
+  const auto best = [&](const parallel::PlanConstraints& constraints) {
+    return Planner(workload_, profile, constraints).candidates(1).front();
+  };
+  profile.devices.front().memory_bytes = best({.micro_batch = 1, .offload = true}).memory.total();
+  const auto fails_saying = [&](int64_t micro_batch, const std::string& words) {
+    return fails_with(ExitStatus::no_plan_fits, {words}, [&] { best({.micro_batch = micro_batch}); });
+  };
+  EXPECT_TRUE(fails_saying(1, "parallel.offload = true"));
+  EXPECT_TRUE(fails_saying(workload_.batch(), "no plan fits in memory"));
+  EXPECT_FALSE(fails_saying(workload_.batch(), "parallel.offload = true"));
+}
+
 }  // namespace
 }  // namespace braid::planner
