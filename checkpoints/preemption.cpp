@@ -37,16 +37,18 @@ PreemptionHandler::PreemptionHandler(double grace_seconds, StateLock& state_lock
         return goes_on;
       }) {}
 
-bool PreemptionHandler::poll(bool is_leaving) {
+bool PreemptionHandler::poll(bool is_shutting_down) {
   const std::optional<StopRequest> request = stop_request();
   const bool is_overdue =
       request && request->seconds_ago >= patience_seconds(grace_seconds_, saver_.expected_seconds());
   const std::vector<double> largest = largest_of(
-      *channel_, {is_leaving ? 1.0 : 0.0, is_overdue ? static_cast<double>(request->signal) : 0.0});
-  if (largest[0] > 0) {
+      *channel_, {is_shutting_down ? 1.0 : 0.0, is_overdue ? static_cast<double>(request->signal) : 0.0});
+  const bool has_any_rank_finished = largest[0] > 0;
+  const auto overdue_signal = static_cast<int>(largest[1]);
+  if (has_any_rank_finished) {
     return false;
   }
-  if (largest[1] == 0) {
+  if (overdue_signal == 0) {
     return true;
   }
 
@@ -57,7 +59,7 @@ bool PreemptionHandler::poll(bool is_leaving) {
   if (is_ending_anyway) {
     return false;
   }
-  save_and_exit(static_cast<int>(largest[1]));
+  save_and_exit(overdue_signal);
 }
 
 // The others may be waiting for this rank on any channel, until its launcher stops them.

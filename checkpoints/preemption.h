@@ -27,7 +27,8 @@ class PreemptionHandler {
   ~PreemptionHandler() { state_lock_.close(); }
 
  private:
-  bool poll(bool is_leaving);
+  // Returns whether to keep polling.
+  bool poll(bool is_shutting_down);
   [[noreturn]] void save_and_exit(int signal);
   [[noreturn]] void fail_alone(const std::exception& error) const;
 

@@ -9,8 +9,8 @@
 namespace braid::runtime {
 namespace {
 
-Diverged all_skipped(const std::string& steps) {
-  return Diverged(
+NumericalFailure all_skipped(const std::string& steps) {
+  return NumericalFailure(
       fmt::format("{} overflowed fp16, and changed no weights. Lower train.loss_scale, leave "
                   "train.loss_scale_window at its default, or train in bf16",
                   steps));
@@ -59,7 +59,8 @@ void train(const config::JobFile& file, const checkpoints::StartOptions& start,
 
 Trainer::Outcome Trainer::advance() {
   Outcome outcome;
-  saving_on_error([&] { outcome.step = train_step(); });
+  with_failure_handling([&] { outcome.step = train_step(); });
+  check_skipped_steps(outcome.step);
   check_divergence(outcome.step);
   reporter_.replicate();  // Before any save, or the step might never be recorded again.
   observe_speed(outcome.step);
@@ -83,17 +84,18 @@ StepResult Trainer::train_step() {
   return result;
 }
 
-void Trainer::check_divergence(const StepResult& result) {
-  // A loss scale that halves comes down from its highest in fewer steps.
+void Trainer::check_skipped_steps(const StepResult& result) {
+  // A dynamic loss scale reaches 1 within 60 halvings, so only a fixed one meets this limit.
   constexpr int64_t most_skipped_in_a_row = 100;
   skipped_in_a_row_ = result.skipped ? skipped_in_a_row_ + 1 : 0;
+  if (skipped_in_a_row_ == most_skipped_in_a_row) {
+    with_saver(&checkpoints::Saver::try_to_save);
+    throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
+  }
+}
+
+void Trainer::check_divergence(const StepResult& result) {
   state_.modify([&](State& state) {
-    if (skipped_in_a_row_ == most_skipped_in_a_row) {
-      if (state.saver) {
-        state.saver->try_to_save(view());
-      }
-      throw all_skipped(fmt::format("the last {} steps", most_skipped_in_a_row));
-    }
     if (checkpoints::observe_loss(state.loss_trend, result.step, result.loss)) {
       const auto kept = state.saver
                             ? state.saver->keep_permanently(checkpoints::last_good_weights(state.loss_trend))
@@ -141,7 +143,7 @@ std::optional<Evaluation> Trainer::save_and_evaluate(bool has_trained) {
 
 Evaluation Trainer::evaluate() {
   Evaluation result;
-  saving_on_error([&] { result = engine_->evaluate(session_->data.validation); });
+  with_failure_handling([&] { result = engine_->evaluate(session_->data.validation); });
   state_.modify([&](State& state) {
     reporter_.emit(Evaluated{step(), result});
     state.evaluated_step = step();
@@ -252,13 +254,14 @@ void Trainer::save_profile() {
   }
 }
 
-// Weights that give no finite loss are not to be resumed. Bad data says nothing against them.
-void Trainer::saving_on_error(const std::function<void()>& work) {
+// After non-finite values, the last checkpoint is set aside unless a good step has followed it. After an
+// error on one rank, such as bad data, the weights are still good, so they are saved.
+void Trainer::with_failure_handling(const std::function<void()>& work) {
   try {
     work();
-  } catch (const Diverged& error) {
+  } catch (const NumericalFailure& error) {
     with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& /*now*/) {
-      throw Diverged(error.what() + saver.quarantine(step()));
+      throw NumericalFailure(error.what() + saver.quarantine(step()));
     });
     throw;
   } catch (const parallel::RankError&) {

@@ -8,7 +8,7 @@
 
 namespace braid::runtime {
 
-/// Trains a job to its end, unless its generation of workers only hands checkpoints over. Collective.
+/// Trains a job to its end. If nodes are leaving, it only moves their checkpoints to the others. Collective.
 void train(const config::JobFile& file, const checkpoints::StartOptions& start,
            parallel::Communicator& world);
 
@@ -23,7 +23,8 @@ class Trainer {
   bool finished() const { return step() >= steps_; }
   const Engine& engine() const { return *engine_; }
 
-  /// If a decision is due, has the controller choose a plan, and switches to it.
+  /// If a decision is due, has the controller choose a plan, and switches to it. After a preemption signal,
+  /// it saves and throws.
   void maybe_replan();
 
   struct Outcome {
@@ -48,13 +49,14 @@ class Trainer {
   Trainer(Startup startup, Reporter& reporter);
 
   StepResult train_step();
+  void check_skipped_steps(const StepResult& result);
   void check_divergence(const StepResult& result);
   void observe_speed(const StepResult& result);
   std::optional<Evaluation> save_and_evaluate(bool has_trained);
   Evaluation evaluate();
   void start_engine(State& state, AppliedDecision applied);
   void save_profile();
-  void saving_on_error(const std::function<void()>& work);
+  void with_failure_handling(const std::function<void()>& work);
   void with_saver(const std::function<void(checkpoints::Saver&, const checkpoints::StateView&)>& use);
   checkpoints::StateView view() const;
   PlanSwitcher switcher();

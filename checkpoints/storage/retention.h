@@ -18,7 +18,8 @@ struct RetentionPolicy {
   int64_t count = 1;               ///< checkpoint.keep: the number of newest checkpoints.
   int64_t every = 0;               ///< checkpoint.keep_every: the multiples of this step, unless it is 0.
   std::set<int64_t> spared_steps;  ///< checkpoint.keep_best: the steps with the lowest validation loss.
-  /// The last step before the loss diverged. The newest checkpoint up to it is kept.
+  /// The last step whose loss was near the run's lowest. The newest checkpoint up to it is kept, in case the
+  /// loss is diverging.
   std::optional<int64_t> last_good_step;
 };
 

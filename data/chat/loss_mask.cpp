@@ -14,7 +14,7 @@ size_t count_prompt_tokens(const Tokenizer& tokenizer, std::string_view text, st
 struct ChatMaskBuilder::Answer {
   std::vector<Extent> extents;
   size_t bounds_begin = 0;  // Where the text of the messages before it ends.
-  bool is_marked = false;
+  bool is_trained = false;
   bool is_continued = false;  // The next message is the assistant's too.
 };
 
@@ -45,14 +45,14 @@ std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::by_generation_blocks(
       const Answer& answer = answers[index];
       for (size_t next = index + 1; next < answers.size() && answers[next].extents.front().begin < block.end;
            ++next) {
-        if (answers[next].is_marked == answer.is_marked) {
+        if (answers[next].is_trained == answer.is_trained) {
           continue;
         }
         throw bad_input(
             "it joins messages of the assistant, of which only some are to be trained; put another role's "
             "between them");
       }
-      if (!answer.is_marked) {
+      if (!answer.is_trained) {
         continue;
       }
       const Extent before{block.begin, std::clamp(answer.extents.front().begin, block.begin, block.end)};
@@ -157,7 +157,7 @@ std::vector<ChatMaskBuilder::Answer> ChatMaskBuilder::find_answers(const Chat& c
         index + 1 < chat.messages.size() && chat.messages[index + 1].role == "assistant";
     answers.push_back({.extents = finder.find(index, runs[index]),
                        .bounds_begin = runs[index].front().bounds.begin,
-                       .is_marked = message.is_trained && !is_emptied,
+                       .is_trained = message.is_trained && !is_emptied,
                        .is_continued = is_continued});
   }
   std::ranges::sort(answers, {}, &Answer::bounds_begin);
@@ -171,7 +171,7 @@ std::vector<ChatMaskBuilder::Target> ChatMaskBuilder::targets_of(const jinja::Re
   }
   std::vector<Target> targets;
   for (const Answer& answer : answers) {
-    if (answer.is_marked && answer.extents.front().size() > 0) {
+    if (answer.is_trained && answer.extents.front().size() > 0) {
       targets.push_back({answer.extents, !answer.is_continued});
     }
   }
@@ -240,27 +240,27 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
   };
   TokenLocator locator(tokenizer_, full.text, tokens);
   size_t copied = 0;
-  for (const auto& [stretches, needs_end] :
+  for (const auto& [byte_spans, needs_end] :
        targets_of(full, find_answers(chat, input, full, max_bytes, result))) {
-    bool is_marked = false;
+    bool has_trained_tokens = false;
     bool has_stopped = false;
-    for (const Extent& stretch : stretches) {
-      if (stretch.begin >= max_bytes) {
+    for (const Extent& byte_span : byte_spans) {
+      if (byte_span.begin >= max_bytes) {
         break;
       }
-      const Extent marked = locator.covering(stretch);
-      copy_up_to(copied, marked.begin, false);
-      copy_up_to(copied, marked.end, true);
+      const Extent token_span = locator.covering(byte_span);
+      copy_up_to(copied, token_span.begin, false);
+      copy_up_to(copied, token_span.end, true);
       // A `generation` block may include the newline after the token that stops it.
-      size_t content_end = marked.end;
-      while (content_end > marked.begin + 1 && !can_stop(tokens[content_end - 1], end) &&
+      size_t content_end = token_span.end;
+      while (content_end > token_span.begin + 1 && !can_stop(tokens[content_end - 1], end) &&
              is_blank_token(tokens[content_end - 1])) {
         --content_end;
       }
-      if (content_end == marked.begin) {
+      if (content_end == token_span.begin) {
         continue;
       }
-      is_marked = true;
+      has_trained_tokens = true;
       const Token last = tokens[content_end - 1];
       if (!can_stop(last, end)) {
         continue;
@@ -270,8 +270,8 @@ EncodedChat ChatMaskBuilder::encode_all_turns(const Chat& chat, std::optional<To
         result.stop_tokens.insert(last);
       }
     }
-    if (is_marked && needs_end && !has_stopped && end) {
-      add_end(*end, full.text, stretches.back().end, result);
+    if (has_trained_tokens && needs_end && !has_stopped && end) {
+      add_end(*end, full.text, byte_spans.back().end, result);
     }
   }
   copy_up_to(copied, tokens.size(), false);

@@ -69,7 +69,7 @@ WorkerOutcome::Kind kind_of(const std::exception& error) {
   if (is_a<StateMissing>(error) || status == ExitStatus::no_plan_fits) {
     return WorkerOutcome::Kind::needs_more_nodes;
   }
-  if (is_a<runtime::Diverged>(error) || is_a<checkpoints::NonFiniteState>(error) ||
+  if (is_a<runtime::NumericalFailure>(error) || is_a<checkpoints::NonFiniteState>(error) ||
       status == ExitStatus::bad_input) {
     return WorkerOutcome::Kind::fatal;
   }

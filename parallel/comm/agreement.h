@@ -20,7 +20,7 @@ std::string broadcast_text(Communicator& group, int root, const std::string& tex
 /// Every rank's `numbers`, in rank order. All give the same count.
 std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::vector<double>& numbers);
 
-/// The largest of each of `numbers` over the ranks.
+/// The largest of each of `numbers` over the ranks: an all-reduce with max.
 std::vector<double> largest_of(Communicator& group, std::vector<double> numbers);
 
 /// The sum of each, in rank order, so that every rank gets the same bits.

@@ -16,7 +16,7 @@ void require_finite(double value, const char* subject, int64_t step) {
   if (std::isfinite(value)) {
     return;
   }
-  throw Diverged(
+  throw NumericalFailure(
       fmt::format("the {} is non-finite ({}) at step {}, so training has stopped, and nothing more is saved. "
                   "Lower optimizer.lr, or lengthen lr_schedule.warmup_steps",
                   subject, std::isnan(value) ? "NaN" : "infinite", step));
@@ -72,7 +72,9 @@ PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters 
                     .samples = batch.samples,
                     .targets = batch.targets};
   if (layout_.spec().precision == Precision::fp16) {
-    result.loss_scale = progress.loss_scale ? progress.loss_scale->value : config_.train.loss_scale;
+    // A fixed scale is the job's, so that a resume can lower it.
+    const bool is_carried_over = progress.loss_scale && config_.train.loss_scale_window > 0;
+    result.loss_scale = is_carried_over ? progress.loss_scale->value : config_.train.loss_scale;
   }
   const double scale = result.loss_scale.value_or(1);
   const at::Tensor totals = zeros_on_device(2);
@@ -174,9 +176,9 @@ void Engine::check_overflow(StepResult& result, parallel::Progress& progress) co
   if (!result.loss_scale) {
     return;
   }
-  std::optional<parallel::LossScale>& scale = progress.loss_scale;
-  scale = next_loss_scale(scale.value_or(parallel::LossScale{*result.loss_scale}), result.skipped,
-                          config_.train.loss_scale_window);
+  const int64_t clean_steps = progress.loss_scale ? progress.loss_scale->clean_steps : 0;
+  progress.loss_scale =
+      next_loss_scale({*result.loss_scale, clean_steps}, result.skipped, config_.train.loss_scale_window);
 }
 
 Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {

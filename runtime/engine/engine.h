@@ -27,10 +27,10 @@ struct Evaluation {
   std::optional<double> accuracy;  ///< Top-1, for a classifier.
 };
 
-/// A loss or a gradient is not finite.
-class Diverged : public AgreedError {
+/// A loss or a gradient is not finite, or fp16 keeps overflowing.
+class NumericalFailure : public AgreedError {
  public:
-  explicit Diverged(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
+  explicit NumericalFailure(const std::string& message) : AgreedError(ExitStatus::failed, message) {}
 };
 
 struct EngineConfig {
@@ -60,7 +60,7 @@ class Engine {
   /// Runs forward and backward on the next batch, with gradient accumulation over its micro-batches, and
   /// waits for the device once. Bad data throws a `RankError`. The data must outlive the engine.
   PendingStep forward_backward(const data::Mix& data, StepHyperparameters hyperparameters, StepTimer* timer);
-  /// The optimizer step, on the constructor's state. If it throws `Diverged`, the state is unchanged.
+  /// The optimizer step, on the constructor's state. If it throws `NumericalFailure`, the state is unchanged.
   StepResult update(parallel::TrainState& state, const PendingStep& step, StepTimer* timer);
 
   /// The means over all targets, with each sample counted once.

@@ -61,7 +61,11 @@ def test_a_finished_run_with_other_settings_is_refused(job):
     assert len(job.events("eval")) == 1
 
 
-def test_a_run_whose_steps_all_overflow_fp16_fails(job):
+def test_a_run_whose_steps_all_overflow_fp16_fails_and_resumes_with_a_lower_scale(job):
     settings = dict(train__precision="fp16", train__loss_scale=1e18, train__loss_scale_window=0)
     assert "all 8 steps overflowed" in job.run(**settings, status=1).stderr
     assert "the last 100 steps" in job.run(**settings, train__steps=200, status=1).stderr
+
+    job.run(**settings | dict(train__loss_scale=8), train__steps=200)
+    last = job.events("step")[-1]
+    assert (last["step"], last["loss_scale"], last["skipped"]) == (200, 8, False)
