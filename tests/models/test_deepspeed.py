@@ -11,7 +11,9 @@ from hub import export, first_samples
 
 STEPS, RANKS = 20, 2
 WITH_REFERENCES = ROOT / "scripts/with-references"
-ADAM = dict(type="Adam", params=dict(lr=3e-3, betas=[0.8, 0.99], weight_decay=0.3))
+# DeepSpeed takes minutes to compile its fused Adam, so only a long run compares with that one.
+KERNEL = dict(torch_adam=not IS_LONG)
+ADAM = dict(type="Adam", params=KERNEL | dict(lr=3e-3, betas=[0.8, 0.99], weight_decay=0.3))
 WARMUP = dict(type="WarmupLR", params=dict(warmup_max_lr=4e-3, warmup_num_steps=6))
 CYCLE = dict(cycle_min_lr=5e-4, cycle_max_lr=5e-3, cycle_first_step_size=6, cycle_second_step_size=7)
 CYCLE |= dict(cycle_first_stair_count=3, decay_step_size=2, decay_lr_rate=0.5, decay_mom_rate=0.02)
@@ -23,7 +25,7 @@ CONFIGS = {
     },
     "cycle": dict(scheduler=dict(type="OneCycle", params=CYCLE), gradient_clipping=0.3),
     "coupled": dict(
-        optimizer=dict(type="Adam", params=dict(lr=3e-3, weight_decay=0.01, adam_w_mode=False)),
+        optimizer=dict(type="Adam", params=KERNEL | dict(lr=3e-3, weight_decay=0.01, adam_w_mode=False)),
         scheduler=dict(type="WarmupCosineLR", params=COSINE),
     ),
     "nesterov": dict(
