@@ -31,8 +31,10 @@ while os.path.exists(sys.argv[1] + "/exe") and len(held) < 512:
 
 
 def test_too_little_shared_memory_is_named(job, own_crashes):
+    """It is filled first, as ranks that happened to start in turn could make do with its one page."""
+    filling = ["sh", "-c", 'echo >/dev/shm/full && exec "$@"', "sh"]
     result = subprocess.run(
-        with_shared_memory("4k", job.command(via="launch", ranks=2)),
+        with_shared_memory("4k", [*filling, *job.command(via="launch", ranks=2)]),
         capture_output=True,
         text=True,
         timeout=600,
