@@ -22,6 +22,7 @@ class Communicator;
 class Parameters;
 class DeferredWeightGradients;
 class CostTracer;
+class KeyValueCache;
 
 /// All that a block may know while it runs on one micro-batch. It is cheap to copy, and a copy stays valid
 /// until that micro-batch's backward pass has ended. A block needs only `training` and the two functions; the
@@ -43,6 +44,10 @@ struct Context {
   CostTracer* trace = nullptr;
   /// If set, the loss leaves its logits here.
   at::Tensor* logits = nullptr;
+  /// If set, the micro-batch continues the positions whose keys and values are kept here, as in sampling.
+  KeyValueCache* cache = nullptr;
+  /// Without them, a model with LoRA computes what its base model does.
+  bool uses_adapters = true;
 
   /// Under sequence parallelism, the full sequence's length; the block then has only this tensor rank's
   /// positions. Otherwise zero.
