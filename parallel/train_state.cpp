@@ -12,12 +12,18 @@ namespace {
 
 using at::Tensor;
 
-Tensor unwritten_for(const ModelSpec& spec, const BucketLayout& bucket, at::Device device) {
+// How many elements are drawn at a time, so that a large frozen parameter never exists in fp32.
+constexpr int64_t draw_run = 1 << 22;
+
+bool has_slot(const ModelSpec& spec, int bucket, size_t slot) {
+  return slot == 0 || !spec.buckets[bucket].is_frozen;
+}
+
+Tensor unwritten_for(const BucketLayout& bucket, Precision precision, at::Device device) {
   if (bucket.size == 0) {
     return {};
   }
-  Tensor flat = at::empty({bucket.held.size()},
-                          at::device(device).dtype(kernels::scalar_type(master_of(spec.precision))));
+  Tensor flat = at::empty({bucket.held.size()}, at::device(device).dtype(kernels::scalar_type(precision)));
   int64_t used = 0;
   for (const Piece& piece : bucket.held_pieces) {
     used += piece.area.size();
@@ -32,18 +38,25 @@ at::Device device_of_slot(size_t slot, const Plan& plan, at::Device device) {
 
 Tensor moved_to(const Tensor& shard, at::Device device) { return shard.defined() ? shard.to(device) : shard; }
 
-// Always on the host, as a GPU's logarithm and cosine round differently.
-Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, RandomKey key) {
-  Tensor weights = at::empty({area.size()}, at::kFloat);
+float draw(const Initializer& rule, RandomKey key) {
+  if (rule.bound == 0) {
+    return rule.mean + rule.deviation * key.normal();
+  }
+  constexpr int64_t steps = 1 << 23;  // On each side of the mean. A float holds that many exactly.
+  return rule.mean + rule.bound * (static_cast<float>(key.below(2 * steps) - steps) / steps);
+}
+
+// A run of the area's elements. Always on the host, as a GPU's logarithm and cosine round differently.
+Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, Range run, RandomKey key) {
+  Tensor weights = at::empty({run.size()}, at::kFloat);
   auto* values = weights.data_ptr<float>();
   const int64_t row_length = matrix_of(parameter).columns.size();
   const int64_t width = area.columns.size();
-  const Initializer rule = parameter.initializer;
-  kernels::cpu::on_threads(kernels::cpu::threads_for(area.size(), 1), [&](Share share) {
-    const Range mine = split(area.size(), share);
-    for (int64_t i = mine.begin; i < mine.end; ++i) {
+  kernels::cpu::on_threads(kernels::cpu::threads_for(run.size(), 1), [&](Share share) {
+    const Range mine = split(run.size(), share);
+    for (int64_t i = run.begin + mine.begin; i < run.begin + mine.end; ++i) {
       const int64_t index = (area.rows.begin + i / width) * row_length + area.columns.begin + i % width;
-      values[i] = rule.mean + rule.deviation * key.with(index).normal();
+      values[i - run.begin] = draw(parameter.initializer, key.with(index));
     }
   });
   return weights;
@@ -73,7 +86,7 @@ std::vector<Tensor> shared_views(const Tensor& buffer, Side side, const BucketLa
 class BucketMove {
  public:
   BucketMove(const Layout& from, const Layout& to, int bucket, Communicator& world, at::Device device)
-      : spec_(from.spec()), world_(world), device_(device) {
+      : precision_(from.spec().state_precision(bucket)), world_(world), device_(device) {
     for (int rank = 0; rank < world.size(); ++rank) {
       before_.push_back(from.bucket(rank, bucket));
       after_.push_back(to.bucket(rank, bucket));
@@ -82,7 +95,7 @@ class BucketMove {
 
   Tensor operator()(const Tensor& source) const {
     const int me = world_.rank();
-    Tensor target = unwritten_for(spec_, after_[me], device_);
+    Tensor target = unwritten_for(after_[me], precision_, device_);
     for (int shift = 0; shift < world_.size(); ++shift) {
       const int receiver = (me + shift) % world_.size();
       const int sender = (me - shift + world_.size()) % world_.size();
@@ -116,7 +129,7 @@ class BucketMove {
     return incoming;
   }
 
-  const ModelSpec& spec_;
+  Precision precision_;
   Communicator& world_;
   at::Device device_;
   std::vector<BucketLayout> before_;
@@ -137,8 +150,11 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
     const BucketLayout bucket = layout.bucket(rank, index);
     for (size_t slot = 0; slot < state.slots.size(); ++slot) {
-      state.slots[slot].push_back(
-          unwritten_for(layout.spec(), bucket, device_of_slot(slot, layout.plan(), device)));
+      Tensor& shard = state.slots[slot].emplace_back();
+      if (has_slot(layout.spec(), index, slot)) {
+        shard = unwritten_for(bucket, layout.spec().state_precision(index),
+                              device_of_slot(slot, layout.plan(), device));
+      }
     }
   }
   return state;
@@ -156,24 +172,31 @@ TrainState blank_state(const Layout& layout, int rank, int moments, at::Device d
   return state;
 }
 
-TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed, at::Device device) {
-  TrainState state = blank_state(layout, rank, moments, device);
-  state.progress.seed = seed;
+void initialize_weights(Shards& weights, const Layout& layout, int rank, uint64_t seed) {
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     for (const Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = layout.spec().parameters[piece.parameter];
       const RandomKey key = RandomKey(seed).with("weights").with(parameter.name);
-      state.weights()[bucket]
-          .narrow(0, piece.offset, piece.area.size())
-          .copy_(draw_weights(parameter, piece.area, key));
+      for (int64_t first = 0; first < piece.area.size(); first += draw_run) {
+        const Range run{first, std::min(first + draw_run, piece.area.size())};
+        weights[bucket]
+            .narrow(0, piece.offset + first, run.size())
+            .copy_(draw_weights(parameter, piece.area, run, key));
+      }
     }
   }
+}
+
+TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed, at::Device device) {
+  TrainState state = blank_state(layout, rank, moments, device);
+  state.progress.seed = seed;
+  initialize_weights(state.weights(), layout, rank, seed);
   return state;
 }
 
 void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
              at::Device device) {
-  const bool stays = same_layout(from.plan(), to.plan());
+  const bool stays = same_layout(from.spec(), from.plan(), to.plan());
   if (stays && from.plan().offload == to.plan().offload) {
     return;
   }
@@ -182,7 +205,7 @@ void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, C
       stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
   for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
     const BucketMove move(from, to, bucket, temporary ? *temporary : world, device);
-    for (size_t slot = 0; slot < slots.size(); ++slot) {
+    for (size_t slot = 0; slot < slots.size() && has_slot(from.spec(), bucket, slot); ++slot) {
       Tensor& shard = slots[slot][bucket];
       shard =
           moved_to(stays ? shard : move(moved_to(shard, device)), device_of_slot(slot, to.plan(), device));

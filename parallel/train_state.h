@@ -10,13 +10,15 @@
 namespace braid::parallel {
 
 /// One number for each parameter element that a rank holds: a flat tensor for each bucket, laid out as
-/// `BucketLayout::held_pieces` says. It is undefined for the buckets of other stages.
+/// `BucketLayout::held_pieces` says. It is undefined for the buckets of other stages, and so are the moments
+/// and gradients of frozen buckets.
 using Shards = std::vector<at::Tensor>;
 
-/// All that survives a change of plan, and all that a checkpoint holds.
+/// All that survives a change of plan, and all that a checkpoint holds or refers to.
 struct TrainState {
   Progress progress;
-  std::vector<Shards> slots;  ///< The master weights, then each of the optimizer's moments.
+  /// The master weights, then each of the optimizer's moments. Frozen weights are in the working precision.
+  std::vector<Shards> slots;
 
   Shards& weights() { return slots.front(); }
 };
@@ -32,7 +34,11 @@ TrainState blank_state(const Layout& layout, int rank, int moments, at::Device d
 /// the memory.
 TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
 
-/// The state before the first step. Each weight depends only on the seed, its name and its global index.
+/// Gives `rank`'s pieces their initial values. Each depends only on the seed, its parameter's name and its
+/// global index.
+void initialize_weights(Shards& weights, const Layout& layout, int rank, uint64_t seed);
+
+/// The state before the first step.
 TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed,
                          at::Device device = at::kCPU);
 

@@ -33,7 +33,7 @@ double part_of_room(const MemoryUse& use, int64_t tensors) {
 // Roughly how long it takes to move the state from one plan to another.
 double switch_seconds(const Workload& workload, const Profile& profile, const parallel::Plan& from,
                       const parallel::Plan& to) {
-  if (parallel::same_layout(from, to)) {
+  if (parallel::same_layout(workload.spec(), from, to)) {
     return 0;
   }
   // At worst, each rank's whole state comes from other nodes.

@@ -258,12 +258,18 @@ std::string shard_name(int rank) { return fmt::format("shard-{:05}.safetensors",
 
 std::string to_json(const Manifest& manifest) {
   const parallel::Progress& progress = manifest.progress;
-  json document{{"format", checkpoint_format},     {"id", manifest.id},
-                {"number", manifest.number},       {"time", manifest.time},
-                {"step", progress.step},           {"updates", progress.updates},
-                {"seed", progress.seed},           {"owes_evaluation", manifest.evaluation_is_pending},
-                {"precision", manifest.precision}, {"job", manifest.job},
-                {"fields", manifest.fields},       {"shapes", manifest.shapes}};
+  json document{{"format", manifest.frozen.empty() ? 1 : checkpoint_format},
+                {"id", manifest.id},
+                {"number", manifest.number},
+                {"time", manifest.time},
+                {"step", progress.step},
+                {"updates", progress.updates},
+                {"seed", progress.seed},
+                {"owes_evaluation", manifest.evaluation_is_pending},
+                {"precision", manifest.precision},
+                {"job", manifest.job},
+                {"fields", manifest.fields},
+                {"shapes", manifest.shapes}};
   if (const auto& scale = progress.loss_scale) {
     document["loss_scale"] = {{"value", scale->value}, {"clean_steps", scale->clean_steps}};
   }

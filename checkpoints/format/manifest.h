@@ -16,7 +16,8 @@
 
 namespace braid::checkpoints {
 
-inline constexpr int checkpoint_format = 1;
+/// The newest format. A checkpoint without frozen weights needs only format 1, and is written in that.
+inline constexpr int checkpoint_format = 2;
 /// Increase it when a release produces different samples from the same files.
 inline constexpr int64_t readers_version = 2;
 inline constexpr const char* manifest_name = "manifest.json";
@@ -37,6 +38,23 @@ struct Run {
   bool has_taken(const std::string& branch_id) const;
   /// `change` describes what differs from the next step on.
   void branch_off(int64_t step, const std::string& change);
+};
+
+/// Where the weights of some frozen parameters come from.
+struct FrozenSource {
+  enum class Kind {
+    shards,        ///< The checkpoint's own, which hold no moments for them.
+    seed,          ///< They still have their initial values.
+    model_folder,  ///< A Hugging Face folder.
+    checkpoint,    ///< Another checkpoint's shards.
+  };
+
+  Kind kind = Kind::shards;
+  std::set<std::string> parameters;
+  uint64_t seed = 0;
+  std::string path;         ///< Absolute. Where the folder or the checkpoint was last found.
+  std::string hub_name;     ///< "owner/name@commit", if the folder is a download.
+  std::string fingerprint;  ///< A checksum of all the folder's weights, or the checkpoint's id.
 };
 
 /// What a checkpoint holds, and where. It describes tensors by global coordinates, and knows no plan.
@@ -81,11 +99,16 @@ struct Manifest {
   std::vector<Source> sources;             ///< One for each of `Progress::cursors`.
   std::vector<std::string> fields;         ///< The names of `TrainState::slots`.
   std::map<std::string, Shape> shapes;     ///< By parameter.
+  std::vector<FrozenSource> frozen;        ///< Each frozen parameter is in exactly one.
   std::vector<Shard> shards;
   /// To be saved in the first shard, from which `load_files` reads them. A parsed manifest has none.
   std::shared_ptr<const FileSet> files;
 
   int64_t bytes() const;
+  /// Null unless the parameter is frozen.
+  const FrozenSource* frozen_source_of(const std::string& parameter) const;
+  /// How many of the first `fields` the shards hold of one of its parameters.
+  size_t stored_fields(const std::string& parameter) const;
 };
 
 inline constexpr size_t run_id_digits = 16;
@@ -106,8 +129,8 @@ class NewerFormat : public Error {
   explicit NewerFormat(const std::string& message) : Error(ExitStatus::bad_input, message) {}
 };
 
-/// A damaged manifest is bad input. In one that is returned, each element lies in exactly one piece, and each
-/// file has a `shard_name`. `path` is for messages.
+/// A damaged manifest is bad input. In one that is returned, each stored element lies in exactly one piece,
+/// and each file has a `shard_name`. `path` is for messages.
 Manifest parse_manifest(std::string_view text, const std::filesystem::path& path);
 
 /// The text of a manifest file, unless it is too large to be one.

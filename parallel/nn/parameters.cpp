@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/kernels.h"
+
 namespace braid {
 namespace {
 
@@ -41,8 +43,15 @@ Shape Parameters::shape(ParameterRef parameter) const {
 }
 
 at::Tensor Parameters::gradient(ParameterRef parameter) const {
-  if (parameter) {
-    zero_if_unwritten({parameter.first, parameter.first + parameter.count});
+  if (!parameter) {
+    return {};
+  }
+  if (!is_trained(parameter)) {
+    return buffers_[bucket_of(parameter)].weights.new_zeros(
+        shape(parameter), kernels::scalar_type(master_of(spec_->precision)));
+  }
+  for (int index = parameter.first; index < parameter.first + parameter.count; ++index) {
+    zero_if_unwritten(index);
   }
   return view(parameter, &FlatBuffers::gradients);
 }
@@ -60,21 +69,22 @@ void Parameters::clear_gradients(int bucket) {
   for (const Range run : non_matrix_ranges_[bucket]) {
     buffers_[bucket].gradients.slice(0, run.begin, run.end).zero_();
   }
-  const Range members = spec_->buckets[bucket].parameters;
-  for (int64_t index = members.begin; index < members.end; ++index) {
+  for (const int index : spec_->buckets[bucket].parameters) {
     is_unwritten_[index] = is_matrix(spec_->parameters[index]);
   }
 }
 
-void Parameters::finish_gradients(int bucket) const { zero_if_unwritten(spec_->buckets[bucket].parameters); }
-
-void Parameters::zero_if_unwritten(Range parameters) const {
-  for (auto index = static_cast<int>(parameters.begin); index < parameters.end; ++index) {
-    if (is_unwritten_[index]) {
-      view({index}, &FlatBuffers::gradients).zero_();
-    }
-    is_unwritten_[index] = false;
+void Parameters::finish_gradients(int bucket) const {
+  for (const int index : spec_->buckets[bucket].parameters) {
+    zero_if_unwritten(index);
   }
+}
+
+void Parameters::zero_if_unwritten(int parameter) const {
+  if (is_unwritten_[parameter]) {
+    view({parameter}, &FlatBuffers::gradients).zero_();
+  }
+  is_unwritten_[parameter] = false;
 }
 
 at::Tensor Parameters::view(ParameterRef parameter, at::Tensor FlatBuffers::* buffer) const {

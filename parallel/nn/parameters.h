@@ -23,10 +23,15 @@ class Parameters {
   const FlatBuffers& buffers(int bucket) const { return buffers_[bucket]; }
   int bucket_of(ParameterRef parameter) const { return spec_->parameters[parameter.first].bucket; }
   Shape shape(ParameterRef parameter) const;
+  /// False for a frozen parameter and for an empty reference. A layer may then skip its gradient.
+  bool is_trained(ParameterRef parameter) const {
+    return parameter && !spec_->parameters[parameter.first].is_frozen;
+  }
 
   /// Views of the buffers as they are now, or undefined for an empty reference. Under ZeRO the buffers
   /// come and go, so a backward pass asks again instead of keeping a view.
   at::Tensor weight(ParameterRef parameter) const { return view(parameter, &FlatBuffers::weights); }
+  /// That of a frozen parameter is new scratch memory at each call, which nothing reads.
   at::Tensor gradient(ParameterRef parameter) const;
 
   /// Makes a bucket's gradients count as zero. Those of matrices are not written yet, as a matmul will
@@ -43,7 +48,7 @@ class Parameters {
 
  private:
   at::Tensor view(ParameterRef parameter, at::Tensor FlatBuffers::* buffer) const;
-  void zero_if_unwritten(Range parameters) const;
+  void zero_if_unwritten(int parameter) const;
 
   const ModelSpec* spec_;
   Share tensor_;

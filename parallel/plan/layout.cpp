@@ -48,8 +48,7 @@ Shape shard_shape(const ParameterSpec& parameter, Share tensor) {
 
 std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor) {
   std::vector<Piece> pieces;
-  const Range members = spec.buckets[bucket].parameters;
-  for (auto index = static_cast<int>(members.begin); index < members.end; ++index) {
+  for (const int index : spec.buckets[bucket].parameters) {
     const ParameterSpec& parameter = spec.parameters[index];
     Rectangle area = matrix_of(parameter);
     if (parameter.split) {
@@ -70,8 +69,7 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
 
 int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
   int64_t elements = 0;
-  const Range members = spec.buckets[bucket].parameters;
-  for (int64_t index = members.begin; index < members.end; ++index) {
+  for (const int index : spec.buckets[bucket].parameters) {
     const ParameterSpec& parameter = spec.parameters[index];
     const int64_t whole = element_count(parameter.shape);
     const auto& rule = parameter.split;
@@ -115,11 +113,15 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
   const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
   BucketLayout layout{.size = sizes_[bucket]};
   // Replicas that hold the same shard each own a part of it.
-  const int held = place.replica % plan_.shards();
-  const int owned = held * (plan_.data / plan_.shards()) + place.replica / plan_.shards();
+  const int parts = shards_of(bucket);
+  const int held = place.replica % parts;
+  const int owned = held * (plan_.data / parts) + place.replica / parts;
   const Range share = split(layout.size, {owned, plan_.data});
-  layout.held = split(layout.size, {held, plan_.shards()});
+  layout.held = split(layout.size, {held, parts});
   for (const Piece& shard : shards) {
+    if (!is_left_out_.empty() && is_left_out_[shard.parameter]) {
+      continue;
+    }
     append_clipped(layout.held_pieces, shard, layout.held, layout.held.begin);
     const bool first_copy = place.stage == stages_[bucket].front() &&
                             (place.tensor == 0 || spec_->parameters[shard.parameter].split);
@@ -133,14 +135,29 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
 int64_t Layout::held_elements(int stage) const {
   int64_t elements = 0;
   for (int index = 0; index < spec_->bucket_count(); ++index) {
-    if (std::ranges::binary_search(stages_[index], stage)) {
+    if (!spec_->buckets[index].is_frozen && std::ranges::binary_search(stages_[index], stage)) {
       elements += held_size_of(index);
     }
   }
   return elements;
 }
 
-bool same_layout(const Plan& a, const Plan& b) {
+Layout Layout::restricted_to(const std::function<bool(const ParameterSpec&)>& is_included) const {
+  Layout part = *this;
+  part.is_left_out_.resize(spec_->parameters.size());
+  for (size_t index = 0; index < spec_->parameters.size(); ++index) {
+    if (!is_included(spec_->parameters[index])) {
+      part.is_left_out_[index] = true;
+    }
+  }
+  return part;
+}
+
+bool same_layout(const ModelSpec& spec, const Plan& a, const Plan& b) {
+  if (a.shards() > 1 && (a.zero == 3) != (b.zero == 3) &&
+      std::ranges::any_of(spec.buckets, &BucketSpec::is_frozen)) {
+    return false;
+  }
   return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
          a.placement == b.placement && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
          a.shards() == b.shards();

@@ -52,7 +52,7 @@ int64_t padded_size(int64_t elements, int replicas);
 struct BucketLayout {
   /// Of the flat buffers of working weights and gradients, padded to divide among replicas.
   int64_t size = 0;
-  Range held;                      ///< The part of those for which this rank has master weights and moments.
+  Range held;                      ///< The part of those that is in this rank's training state.
   std::vector<Piece> held_pieces;  ///< What lies there, with offsets from `held.begin`.
   /// The part of that which no other rank owns. Every element has one owner.
   std::vector<Piece> owned_pieces;
@@ -74,22 +74,31 @@ class Layout {
 
   /// The length of a bucket's flat buffers, and of the part that a rank holds, on any rank that has it.
   int64_t size_of(int bucket) const { return sizes_[bucket]; }
-  int64_t held_size_of(int bucket) const { return sizes_[bucket] / plan_.shards(); }
+  int64_t held_size_of(int bucket) const { return sizes_[bucket] / shards_of(bucket); }
+  /// Into how many parts a bucket's state is divided. Only ZeRO-3 divides frozen weights.
+  int shards_of(int bucket) const {
+    return spec_->buckets[bucket].is_frozen && plan_.zero < 3 ? 1 : plan_.shards();
+  }
 
   /// Idle ranks have nothing.
   BucketLayout bucket(int rank, int bucket) const;
 
-  /// The length of one field of the state on each rank of a stage, over all buckets.
+  /// The length of one slot of the state on each rank of a stage, over all buckets but the frozen ones.
   int64_t held_elements(int stage) const;
+
+  /// The same buffers, with the pieces of only some parameters. Loading through it leaves the others as they
+  /// are.
+  Layout restricted_to(const std::function<bool(const ParameterSpec&)>& is_included) const;
 
  private:
   const ModelSpec* spec_;
   Plan plan_;
   std::vector<std::vector<int>> stages_;
   std::vector<int64_t> sizes_;
+  std::vector<bool> is_left_out_;  // By parameter. Empty if none is.
 };
 
 /// Whether two plans put every element of the state in the same place.
-bool same_layout(const Plan& a, const Plan& b);
+bool same_layout(const ModelSpec& spec, const Plan& a, const Plan& b);
 
 }  // namespace braid::parallel

@@ -25,6 +25,23 @@ int64_t ModelSpec::parameter_count() const {
   return count;
 }
 
+int64_t ModelSpec::trained_parameter_count() const {
+  int64_t count = 0;
+  for (const ParameterSpec& parameter : parameters) {
+    if (!parameter.is_statistic && !parameter.is_frozen) {
+      count += element_count(parameter.shape);
+    }
+  }
+  return count;
+}
+
+int ModelSpec::first_trained_block() const {
+  const auto is_trained = [&](const BlockSpec& block) {
+    return std::ranges::any_of(block.buckets, [&](int bucket) { return !buckets[bucket].is_frozen; });
+  };
+  return static_cast<int>(std::ranges::find_if(blocks, is_trained) - blocks.begin());
+}
+
 bool ModelSpec::counts_hits() const {
   return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0;
 }

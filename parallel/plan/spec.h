@@ -28,10 +28,11 @@ struct TensorSplit {
   std::string unit;  ///< For messages: "key/value head".
 };
 
-/// Initial values are normal with this mean and deviation.
+/// Initial values are normal with this mean and deviation, or else uniform within `bound` of the mean.
 struct Initializer {
   float mean = 0;
   float deviation = 0;
+  float bound = 0;
 };
 
 struct ParameterSpec {
@@ -43,6 +44,9 @@ struct ParameterSpec {
   /// It is a running mean, such as BatchNorm keeps, and not learnt. In place of a gradient, its layer adds up
   /// the values that each group of samples gave.
   bool is_statistic = false;
+  /// It never changes, so it has only working weights: no master copy, gradient or moments.
+  bool is_frozen = false;
+  bool is_adapter = false;  ///< It is a factor of an `AdapterSpec`, so the base model lacks it.
 
   /// Weight decay applies to matrices, not to biases and norms.
   bool decays() const { return shape.size() > 1; }
@@ -57,11 +61,22 @@ struct ParameterRef {
   explicit operator bool() const { return first >= 0; }
 };
 
-/// Consecutive parameters that lie in one flat buffer, and are gathered and reduced together. Each block
-/// has one, and a weight that several blocks share has its own.
+/// LoRA's low-rank term of a linear layer: its output gains `scale` × B × A × dropout(x).
+struct AdapterSpec {
+  std::string name;
+  ParameterRef weight;  ///< What it adapts. Several weights share one A where other tools fuse them.
+  ParameterRef a;       ///< [rank, inputs]
+  ParameterRef b;       ///< [outputs, rank], for each of the weights.
+  double scale = 1;
+  double dropout = 0;
+};
+
+/// Parameters that lie in one flat buffer, and are gathered and reduced together. A block's frozen and
+/// trained parameters are in different buckets, and a weight that several blocks share has its own.
 struct BucketSpec {
   std::string name;
-  Range parameters;
+  std::vector<int> parameters;  ///< In ascending order.
+  bool is_frozen = false;       ///< As each of its parameters is.
 };
 
 /// An activation that passes from block to block.
@@ -82,7 +97,8 @@ struct FieldSpec {
 
 struct BlockSpec {
   std::string name;
-  std::string kind;  ///< Blocks of one kind have the same shapes and costs.
+  std::string
+      kind;  ///< Blocks of one kind have the same shapes and costs, and so the same frozen parameters.
   std::vector<std::string> inputs;
   std::vector<ValueSpec> outputs;  ///< An output replaces any earlier value of its name.
   std::vector<int> buckets;
@@ -116,7 +132,7 @@ struct BlockShape {
 
 /// What a block costs one rank for one micro-batch.
 struct BlockDescription {
-  double flops = 0;            ///< In the matrix products of the forward pass. Backward has twice as many.
+  double flops = 0;            ///< In the matrix products of the forward pass.
   double attention_flops = 0;  ///< The part of those that is attention's.
   double hiding_flops = 0;     ///< Those of backward that run while its collectives are in flight.
   double scores = 0;           ///< Attention's, masked ones included. A fused kernel never stores them.
@@ -130,6 +146,9 @@ struct BlockDescription {
   double weight_flops = 0;       ///< Those of backward that may be deferred: its linear weights' gradients.
   int64_t deferred_bytes = 0;    ///< What they need, which is kept until then.
   int64_t recomputed_bytes = 0;  ///< Read and written by selective recompute.
+  double frozen_flops = 0;       ///< The part of `flops` whose weights are frozen, and so take no gradient.
+
+  double backward_flops() const { return 2 * flops - frozen_flops; }
 };
 
 /// The value that the last block leaves: the sum of the micro-batch's losses.
@@ -148,13 +167,24 @@ struct ModelSpec {
   std::vector<ParameterSpec> parameters;
   std::vector<BucketSpec> buckets;
   std::vector<BlockSpec> blocks;
+  std::vector<AdapterSpec> adapters;  ///< In the order of their weights.
   std::function<BlockDescription(int block, BlockShape shape)> describe;
 
   int block_count() const { return static_cast<int>(blocks.size()); }
   int bucket_count() const { return static_cast<int>(buckets.size()); }
   /// Without the statistics.
   int64_t parameter_count() const;
+  /// Without the frozen parameters either.
+  int64_t trained_parameter_count() const;
   bool counts_hits() const;
+
+  /// The type of a bucket's weights in the training state: that of master weights, unless it is frozen.
+  Precision state_precision(int bucket) const {
+    return buckets[bucket].is_frozen ? precision : master_of(precision);
+  }
+  /// The first block with a bucket that is not frozen, or `block_count` if none has one. Earlier blocks have
+  /// no backward pass.
+  int first_trained_block() const;
 
   /// The values that blocks before `cut` produce, and blocks from `cut` on read.
   std::vector<ValueSpec> live_values(int cut) const;

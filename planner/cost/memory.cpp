@@ -180,7 +180,7 @@ int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, in
 MemoryUse switch_memory(const Workload& workload, const Profile& profile, const parallel::Plan& from,
                         const parallel::Plan& to) {
   MemoryUse fullest{.limit = profile.device_of(0).memory_bytes};
-  if (parallel::same_layout(from, to)) {
+  if (parallel::same_layout(workload.spec(), from, to)) {
     return fullest;
   }
   const parallel::Layout source(workload.spec(), from);

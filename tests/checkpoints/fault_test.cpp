@@ -22,7 +22,7 @@ class Faults : public testing::TestWithParam<Nodes> {
   // With one tensor of each field, there is one write of each kind.
   Faults() {
     spec_.parameters = {{.name = "w", .shape = {3, 100}, .initializer = {0, 1}}};
-    spec_.buckets = {{"all", {0, 1}}};
+    spec_.buckets = {{"all", {0}}};
     spec_.blocks = {{.buckets = {0}}};
   }
 
