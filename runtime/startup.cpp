@@ -229,7 +229,7 @@ Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& s
       manifest.files = std::make_shared<FileSet>(files.all());
       startup.validation_data = checksum_of(session->data.describe_validation());
     });
-    manifest.base_weights = startup.loader->base_weights();
+    startup.loader->describe_base(manifest);
     manifest.number = saved != nullptr ? saved->number : 0;
   }
   return startup;

@@ -212,7 +212,7 @@ std::string HuggingFaceWeights::checksum(int parameter) const {
 }
 
 void HuggingFaceWeights::load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const {
-  for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
+  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = spec_.parameters[piece.parameter];
       const int64_t width = element_count(parameter.shape) / parameter.shape[0];

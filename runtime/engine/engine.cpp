@@ -217,7 +217,8 @@ std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
 void Engine::add_owned_squares(const at::Tensor& sum) const {
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
-      if (layout_.spec().parameters[piece.parameter].is_statistic) {
+      if (layout_.spec().buckets[bucket].is_frozen ||
+          layout_.spec().parameters[piece.parameter].is_statistic) {
         continue;
       }
       kernels_.add_squares(sum, gradients()[bucket].narrow(0, piece.offset, piece.area.size()));
