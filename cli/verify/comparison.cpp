@@ -43,11 +43,16 @@ double tensor_difference(const ModelSpec& spec, const parallel::Shards& expected
     return infinity;
   }
   double whole = 0;
-  for (const at::Tensor& bucket : expected) {
-    whole = std::hypot(whole, norm_of(bucket));
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    if (!spec.buckets[bucket].is_frozen) {
+      whole = std::hypot(whole, norm_of(expected[bucket]));
+    }
   }
   double largest = 0;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    if (!expected[bucket].defined() && !actual[bucket].defined()) {
+      continue;
+    }
     for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, {})) {
       const at::Tensor wanted = parallel::view_of(expected[bucket], piece, piece.area);
       const double difference = norm_of(parallel::view_of(actual[bucket], piece, piece.area).sub(wanted));

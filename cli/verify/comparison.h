@@ -16,7 +16,7 @@ struct Differences {
 
 std::string to_string(const Differences& differences);
 
-/// Each tensor's difference is relative to its own norm, or to a thousandth of the whole model's if that is
+/// Each tensor's difference is relative to its own norm, or to a thousandth of all trained ones' if that is
 /// larger: a key bias's true gradient is zero, so it holds only noise. Anything missing or not a number
 /// counts as infinitely different.
 Differences compare(const ModelSpec& spec, const Record& expected, const Record& actual);

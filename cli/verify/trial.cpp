@@ -21,14 +21,21 @@ std::vector<parallel::Shards> gather_whole(std::vector<parallel::Shards> fields,
   return fields;
 }
 
+// Frozen buckets have none. As a slot after the first, they are resharded without those.
+parallel::Shards whole_gradients(const runtime::Engine& engine, parallel::Communicator& group) {
+  return gather_whole({engine.state().slots.front(), engine.gradients()}, engine.layout(), group).back();
+}
+
 parallel::TrainState whole_state(const runtime::Engine& engine, parallel::Communicator& group) {
   return {engine.state().progress, gather_whole(engine.state().slots, engine.layout(), group)};
 }
 
 bool same_bits(const parallel::TrainState& a, const parallel::TrainState& b) {
   const auto same_shard = [](const at::Tensor& x, const at::Tensor& y) {
-    return x.defined() && y.defined() && x.nbytes() == y.nbytes() &&
-           std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0;
+    if (!x.defined() || !y.defined()) {
+      return x.defined() == y.defined();
+    }
+    return x.nbytes() == y.nbytes() && std::memcmp(x.data_ptr(), y.data_ptr(), x.nbytes()) == 0;
   };
   return a.progress == b.progress &&
          std::ranges::equal(a.slots, b.slots, [&](const parallel::Shards& x, const parallel::Shards& y) {
@@ -107,8 +114,7 @@ class Recorder {
           record_.validation_losses.push_back(*validation->accuracy);
         }
       }
-      record_.gradients.push_back(
-          gather_whole({trainer.engine().gradients()}, trainer.engine().layout(), group).front());
+      record_.gradients.push_back(whole_gradients(trainer.engine(), group));
     }
     state_ = whole_state(trainer.engine(), group);
   }

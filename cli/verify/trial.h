@@ -31,7 +31,7 @@ struct Record {
   std::vector<double> losses;
   std::vector<double> grad_norms;
   std::vector<double> validation_losses;    ///< A classifier's are each followed by its accuracy.
-  std::vector<parallel::Shards> gradients;  ///< By step.
+  std::vector<parallel::Shards> gradients;  ///< By step. Frozen buckets have none.
   parallel::Shards weights;                 ///< At the end.
   int handovers = 0;                        ///< Switches and resumes.
   int exact_handovers = 0;                  ///< Those that left the state the same, bit for bit.

@@ -101,7 +101,8 @@ Layout::Layout(const ModelSpec& spec, Plan plan)
 }
 
 bool Layout::is_tied_on(int stage, int bucket) const {
-  return stages_[bucket].size() > 1 && std::ranges::binary_search(stages_[bucket], stage);
+  return !spec_->buckets[bucket].is_frozen && stages_[bucket].size() > 1 &&
+         std::ranges::binary_search(stages_[bucket], stage);
 }
 
 BucketLayout Layout::bucket(int rank, int bucket) const {

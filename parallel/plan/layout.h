@@ -69,7 +69,7 @@ class Layout {
   /// The stages with a block that uses the bucket. There are several if it holds a tied weight.
   const std::vector<int>& stages_of(int bucket) const { return stages_[bucket]; }
 
-  /// Whether `stage` uses the bucket, and another stage does too.
+  /// Whether `stage` trains the bucket, and another stage does too.
   bool is_tied_on(int stage, int bucket) const;
 
   /// The length of a bucket's flat buffers, and of the part that a rank holds, on any rank that has it.

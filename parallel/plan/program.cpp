@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -51,12 +52,18 @@ const char* op_name(Op op) {
 class StageCompiler {
  public:
   StageCompiler(const Layout& layout, int stage, Purpose purpose)
-      : layout_(layout), plan_(layout.plan()), stage_(stage), chunks_(plan_.chunks()), purpose_(purpose) {}
+      : layout_(layout),
+        plan_(layout.plan()),
+        stage_(stage),
+        chunks_(plan_.chunks()),
+        purpose_(purpose),
+        first_backward_(purpose == Purpose::train ? layout.spec().first_trained_block()
+                                                  : layout.spec().block_count()) {}
 
   StageProgram compile(const std::vector<Tick>& ticks) && {
     expand_schedule(ticks);
     if (purpose_ == Purpose::train) {
-      if (plan_.schedule == Schedule::zero_bubble && stage_ > 0) {
+      if (plan_.schedule == Schedule::zero_bubble && chunks_[stage_].begin > first_backward_) {
         defer_weight_gradients(take());
       }
       add_recompute(take());
@@ -81,12 +88,19 @@ class StageCompiler {
     return program_.transfers++;
   }
 
-  const std::vector<int>& buckets_of(const Action& action) const {
-    return layout_.spec().blocks[action.block].buckets;
+  auto buckets_of(int64_t block, bool with_frozen) const {
+    const ModelSpec& spec = layout_.spec();
+    return std::views::filter(spec.blocks[block].buckets, [&spec, with_frozen](int bucket) {
+      return with_frozen || !spec.buckets[bucket].is_frozen;
+    });
   }
 
+  auto trained_buckets(const Action& action) const { return buckets_of(action.block, /*with_frozen=*/false); }
+  // Only ZeRO-3 divides frozen weights.
+  auto gathered_buckets(const Action& action) const { return buckets_of(action.block, plan_.zero == 3); }
+
   bool uses(const Action& action, int bucket) const {
-    return std::ranges::count(buckets_of(action), bucket) > 0;
+    return std::ranges::count(layout_.spec().blocks[action.block].buckets, bucket) > 0;
   }
 
   // Everything that a tick produces travels at the end of that tick, in one exchange for each stage. All
@@ -104,20 +118,15 @@ class StageCompiler {
         if (const auto arrival = arrivals.extract({pass->micro_batch, pass->backward})) {
           await_once(arrival.mapped());
         }
-        const Range blocks = chunks_[pass->chunk];
-        for (int64_t i = 0; i < blocks.size(); ++i) {
-          const Op forward = purpose_ == Purpose::train ? Op::forward : Op::forward_no_save;
-          emit({.op = pass->backward ? Op::backward : forward,
-                .block = static_cast<int>(pass->backward ? blocks.end - 1 - i : blocks.begin + i),
-                .micro_batch = pass->micro_batch});
-        }
+        emit_blocks(*pass);
       }
       const std::vector<PipelineTransfer> p2p_transfers = p2p_after(tick);
       if (p2p_transfers.empty()) {
         continue;
       }
       // With no backward to pace it, the first stage would run ahead and hold every output at once.
-      if (purpose_ == Purpose::evaluate && stage_ == 0 && program_.transfers > 0) {
+      if (stage_ == 0 && chunks_[chunks_.size() - plan_.pipeline].end <= first_backward_ &&
+          program_.transfers > 0) {
         await_once(program_.transfers - 1);
       }
       const int transfer = start({.op = Op::exchange, .p2p_transfers = p2p_transfers});
@@ -125,6 +134,20 @@ class StageCompiler {
         if (!p2p.outgoing) {
           arrivals[{p2p.micro_batch, p2p.gradient}] = transfer;
         }
+      }
+    }
+  }
+
+  void emit_blocks(const Pass& pass) {
+    const Range blocks = chunks_[pass.chunk];
+    for (int64_t i = 0; i < blocks.size(); ++i) {
+      const auto block = static_cast<int>(pass.backward ? blocks.end - 1 - i : blocks.begin + i);
+      if (block >= first_backward_) {
+        emit({.op = pass.backward ? Op::backward : Op::forward,
+              .block = block,
+              .micro_batch = pass.micro_batch});
+      } else if (!pass.backward) {
+        emit({.op = Op::forward_no_save, .block = block, .micro_batch = pass.micro_batch});
       }
     }
   }
@@ -143,6 +166,9 @@ class StageCompiler {
         return;
       }
       const auto cut = static_cast<int>(chunks_[std::max(pass->chunk, next_chunk)].begin);
+      if (pass->backward && cut <= first_backward_) {
+        return;
+      }
       p2p_transfers.push_back({.outgoing = sender == stage_,
                                .peer_stage = sender == stage_ ? receiver : sender,
                                .cut = cut,
@@ -161,8 +187,13 @@ class StageCompiler {
 
   // The earlier stages wait for the inputs' gradients, and nobody for the weights'. Stage N defers those by N
   // micro-batches. It then keeps no more of them than the first, and has work left for the time in which the
-  // last one goes back.
+  // last one goes back. Stages count from the first that has a backward pass.
   void defer_weight_gradients(std::vector<Action> actions) {
+    const int64_t lag = std::ranges::count_if(chunks_.begin(), chunks_.begin() + stage_,
+                                              [&](Range earlier) { return earlier.end > first_backward_; });
+    const auto is_trained = [&](int64_t block) { return !buckets_of(block, /*with_frozen=*/false).empty(); };
+    const int64_t trained_blocks =
+        std::ranges::count_if(std::views::iota(chunks_[stage_].begin, chunks_[stage_].end), is_trained);
     std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
       for (; std::ssize(deferred) > count; deferred.pop_front()) {
@@ -170,7 +201,7 @@ class StageCompiler {
       }
     };
     for (Action& action : actions) {
-      action.defers_weight_gradients = action.op == Op::backward;
+      action.defers_weight_gradients = action.op == Op::backward && is_trained(action.block);
       if (action.defers_weight_gradients) {
         deferred.push_back(
             {.op = Op::weight_gradient, .block = action.block, .micro_batch = action.micro_batch});
@@ -178,7 +209,7 @@ class StageCompiler {
       const bool ends_tick = action.op == Op::exchange;
       emit(std::move(action));
       if (ends_tick) {
-        catch_up_to(int64_t{stage_} * plan_.stage_blocks[stage_]);
+        catch_up_to(lag * trained_blocks);
       }
     }
     catch_up_to(0);
@@ -203,6 +234,7 @@ class StageCompiler {
       if (runs_block(action.op) && recomputed.contains(action.block)) {
         if (action.op == Op::forward) {
           action.op = Op::forward_no_save;
+          action.keeps_inputs = true;
         }
         if (action.op == Op::backward) {
           emit({.op = Op::recompute, .block = action.block, .micro_batch = action.micro_batch});
@@ -223,7 +255,7 @@ class StageCompiler {
       if (!adds_gradient(action.op)) {
         continue;
       }
-      for (const int bucket : buckets_of(action)) {
+      for (const int bucket : trained_buckets(action)) {
         ++additions_left[bucket];
       }
     }
@@ -243,7 +275,7 @@ class StageCompiler {
     };
     for (const Action& action : actions) {
       if (adds_gradient(action.op)) {
-        for (const int bucket : buckets_of(action)) {
+        for (const int bucket : trained_buckets(action)) {
           if (reducing.contains(bucket)) {
             finish_reductions();
           }
@@ -261,7 +293,7 @@ class StageCompiler {
       if (!adds_gradient(action.op) || plan_.data == 1) {
         continue;
       }
-      for (const int bucket : buckets_of(action)) {
+      for (const int bucket : trained_buckets(action)) {
         if (--additions_left[bucket] == 0 || transient) {
           reducing[bucket] = start({.op = Op::reduce, .bucket = bucket});
         }
@@ -287,7 +319,7 @@ class StageCompiler {
     std::set<int> present;
     std::map<int, int> arriving;
     const auto request = [&](const Action& action) {
-      for (const int bucket : buckets_of(action)) {
+      for (const int bucket : gathered_buckets(action)) {
         if (present.insert(bucket).second) {
           arriving[bucket] = start({.op = Op::gather, .bucket = bucket});
         }
@@ -304,13 +336,13 @@ class StageCompiler {
       if (next != actions.end()) {
         request(*next);
       }
-      for (const int bucket : buckets_of(*action)) {
+      for (const int bucket : gathered_buckets(*action)) {
         if (const auto arrival = arriving.extract(bucket)) {
           await(arrival.mapped());
         }
       }
       emit(*action);
-      for (const int bucket : buckets_of(*action)) {
+      for (const int bucket : gathered_buckets(*action)) {
         if (plan_.zero < 3 || (next != actions.end() && uses(*next, bucket))) {
           continue;
         }
@@ -339,6 +371,7 @@ class StageCompiler {
   int stage_;
   std::vector<Range> chunks_;
   Purpose purpose_;
+  int first_backward_;  // Blocks before this one have no backward pass.
   StageProgram program_;
 };
 

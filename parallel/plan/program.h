@@ -12,7 +12,7 @@ namespace braid::parallel {
 enum class Op {
   // These run a block on a micro-batch.
   forward,          ///< Keeps what backward needs.
-  forward_no_save,  ///< Keeps only the block's inputs, and in evaluation nothing.
+  forward_no_save,  ///< Keeps nothing, or only the block's inputs.
   recompute,        ///< Activation checkpointing: computes from those inputs what `forward` keeps.
   backward,
 
@@ -69,6 +69,7 @@ struct Action {
   std::vector<PipelineTransfer> p2p_transfers;
   /// A backward pass leaves its linear weights' gradients to a later action.
   bool defers_weight_gradients = false;
+  bool keeps_inputs = false;  ///< A `forward_no_save` keeps them for a `recompute`.
 };
 
 /// One step, as the ranks of one stage run it. They differ only in their shards and their samples.
@@ -85,6 +86,7 @@ struct Program {
   std::vector<StageProgram> stages;
 };
 
+/// Blocks before `ModelSpec::first_trained_block` only run forward, and are sent no gradients.
 Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 
 /// The collective that a gather or one of the three reductions runs.

@@ -20,6 +20,7 @@ class Dataflow {
         zero_(layout.plan().effective_zero()),
         stage_(stage),
         training_(program.purpose == Purpose::train),
+        first_backward_(training_ ? spec_.first_trained_block() : spec_.block_count()),
         batches_(program.micro_batches),
         buckets_(spec_.buckets.size()) {
     const std::vector<Range> all = layout.plan().chunks();
@@ -29,8 +30,10 @@ class Dataflow {
     for (MicroBatch& batch : batches_) {
       batch.values.cut = stage == 0 ? 0 : nowhere;
     }
-    for (Bucket& bucket : buckets_) {
-      bucket.has_weights = zero_ == 0;
+    for (int index = 0; index < spec_.bucket_count(); ++index) {
+      Bucket& bucket = buckets_[index];
+      bucket.is_frozen = spec_.buckets[index].is_frozen;
+      bucket.has_weights = zero_ == 0 || (bucket.is_frozen && zero_ < 3);
     }
     for (const Action& action : program.stages.at(stage).actions) {
       current_ = &action;
@@ -62,6 +65,7 @@ class Dataflow {
   enum class CopyReduction { not_started, under_way, done };
 
   struct Bucket {
+    bool is_frozen = false;
     bool has_weights = false;
     bool gathering = false;
     Gradient gradient = Gradient::closed;
@@ -100,9 +104,9 @@ class Dataflow {
     if (adds_gradient(action.op)) {
       for (const int index : spec_.blocks.at(action.block).buckets) {
         const Bucket& bucket = buckets_[index];
-        require(bucket.gradient == Gradient::open && bucket.copy_reduction == CopyReduction::not_started &&
-                    !bucket.tied,
-                "the gradient is not open");
+        const bool is_open = bucket.gradient == Gradient::open &&
+                             bucket.copy_reduction == CopyReduction::not_started && !bucket.tied;
+        require(is_open || bucket.is_frozen, "the gradient is not open");
       }
     }
     if (runs_block(action.op)) {
@@ -143,8 +147,11 @@ class Dataflow {
       }
     } else {
       require(batch.values.cut == action.block && !batch.values.arriving, "the inputs have not arrived");
-      std::set<int>& kept = action.op == Op::forward ? batch.saved : batch.recomputable;
-      kept.insert(action.block);
+      if (action.op == Op::forward || action.keeps_inputs) {
+        require(action.block >= first_backward_, "the block has no backward pass to keep anything for");
+        std::set<int>& kept = action.op == Op::forward ? batch.saved : batch.recomputable;
+        kept.insert(action.block);
+      }
       if (++batch.values.cut == spec_.block_count()) {
         batch.gradients.cut = batch.values.cut;
       }
@@ -166,13 +173,23 @@ class Dataflow {
     }
   }
 
-  // Whether they have left each chunk, or else ended in the last one at the model's own `end`.
-  bool has_finished(const Position& position, bool ends_here, int64_t end) const {
-    return position.rounds + (ends_here ? 1 : 0) == std::ssize(chunks_) &&
-           position.cut == (ends_here ? end : nowhere);
+  // Whether they have left each chunk, or else ended in the last one at the model's end.
+  bool has_finished_forward(const Position& values) const {
+    const bool ends_here = stage_ + 1 == layout_.plan().pipeline;
+    return values.rounds + (ends_here ? 1 : 0) == std::ssize(chunks_) &&
+           values.cut == (ends_here ? spec_.block_count() : nowhere);
+  }
+
+  // Whether they have left each chunk after the first trained block, and ended at that one.
+  bool has_finished_backward(const Position& gradients) const {
+    const auto is_later = [&](Range chunk) { return chunk.begin > first_backward_; };
+    const auto ends_in = [&](Range chunk) { return chunk.contains(first_backward_); };
+    return gradients.rounds == std::ranges::count_if(chunks_, is_later) &&
+           gradients.cut == (std::ranges::any_of(chunks_, ends_in) ? first_backward_ : nowhere);
   }
 
   void manage(Op op, Bucket& bucket) const {
+    require(!bucket.is_frozen || op == Op::gather || op == Op::release, "a frozen bucket has no gradient");
     if (op == Op::gather) {
       require(!bucket.has_weights && !bucket.gathering, "the weights are gathered already");
       bucket.gathering = true;
@@ -219,9 +236,8 @@ class Dataflow {
   void check_finished() const {
     require(in_flight_.empty(), "a transfer is never awaited");
     for (const MicroBatch& batch : batches_) {
-      require(has_finished(batch.values, stage_ + 1 == layout_.plan().pipeline, spec_.block_count()),
-              "a micro-batch has not gone all the way forward");
-      require(!training_ || has_finished(batch.gradients, stage_ == 0, 0),
+      require(has_finished_forward(batch.values), "a micro-batch has not gone all the way forward");
+      require(!training_ || has_finished_backward(batch.gradients),
               "a micro-batch has not gone all the way backward");
       require(batch.deferred.empty(), "a deferred weight gradient is never computed");
     }
@@ -231,9 +247,11 @@ class Dataflow {
         continue;
       }
       require(zero_ < 3 || !buckets_[index].has_weights, "weights are never released");
-      require(!training_ || is_summed(buckets_[index]), "a gradient is not summed over replicas");
-      require(!training_ || buckets_[index].tied == (stages.size() > 1),
-              "a tied gradient is not summed over stages");
+      if (!training_ || buckets_[index].is_frozen) {
+        continue;
+      }
+      require(is_summed(buckets_[index]), "a gradient is not summed over replicas");
+      require(buckets_[index].tied == (stages.size() > 1), "a tied gradient is not summed over stages");
     }
   }
 
@@ -243,6 +261,7 @@ class Dataflow {
   int stage_;
   std::vector<Range> chunks_;
   bool training_;
+  int first_backward_;  // Blocks before this one have no backward pass.
   std::vector<MicroBatch> batches_;
   std::vector<Bucket> buckets_;
   std::map<int, const Action*> in_flight_;

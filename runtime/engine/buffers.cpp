@@ -33,8 +33,10 @@ Buffers::Buffers(const parallel::Layout& layout, int rank, parallel::Shards& mas
     }
     auto& [weights, gradients] = parameters_.buffers(bucket);
     const bool same_type = working == master[bucket].scalar_type();
+    const bool is_frozen = layout.spec().buckets[bucket].is_frozen;
+    const bool is_whole = zero_ == 0 || (is_frozen && zero_ < 3);
     weights =
-        zero_ == 0 && same_type ? master[bucket] : at::empty({size}, master[bucket].options().dtype(working));
+        is_whole && same_type ? master[bucket] : at::empty({size}, master[bucket].options().dtype(working));
     if (zero_ == 3) {
       release_weights(bucket);
     } else if (!weights.is_same(master[bucket])) {
@@ -42,6 +44,9 @@ Buffers::Buffers(const parallel::Layout& layout, int rank, parallel::Shards& mas
       if (same_type) {
         master[bucket] = held_part(weights, bucket);
       }
+    }
+    if (is_frozen) {
+      continue;
     }
     if (zero_ < 2) {
       gradients = at::empty({size}, master[bucket].options());

@@ -6,7 +6,8 @@
 namespace braid::runtime {
 
 /// One rank's working weights and gradients under a plan. The ZeRO stages differ only in which of these
-/// exist between uses: from stage 2 on the whole gradients do not, and at stage 3 nor do the weights.
+/// exist between uses: from stage 2 on the whole gradients do not, and at stage 3 nor do the weights. A
+/// frozen bucket has no gradients, and below stage 3 its working weights are those of the training state.
 class Buffers {
  public:
   /// Where working and master weights have one type, `master` is changed to lie inside the working ones.

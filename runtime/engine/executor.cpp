@@ -16,7 +16,8 @@ Executor::Executor(const Model& model, const parallel::Layout& layout, Buffers& 
       buffers_(buffers),
       groups_(std::move(groups)),
       place_(groups_.place),
-      chunks_(plan_.chunks()) {}
+      chunks_(plan_.chunks()),
+      first_trained_block_(layout.spec().first_trained_block()) {}
 
 void Executor::run(const parallel::Program& program, const data::Batch& batch, const at::Tensor& loss,
                    const Options& options) {
@@ -121,8 +122,11 @@ void Executor::run_block(const parallel::Action& action, MicroBatch& micro) {
   if (micro.values.contains(loss_value)) {
     take_loss(micro);
   }
+  if (backward && action.block == first_trained_block_) {
+    micro.gradients.clear();
+  }
   const bool ends_chunk = std::ranges::count(chunks_, action.block + 1, &Range::end) > 0;
-  if (micro.graphs.empty() && micro.kept_inputs.empty() && (training_ || ends_chunk)) {
+  if (micro.graphs.empty() && micro.kept_inputs.empty() && (backward || ends_chunk)) {
     micro.fields.clear();
   }
 }
@@ -143,7 +147,7 @@ void Executor::run_pass(const parallel::Action& action, MicroBatch& micro, const
   } else if (action.op == parallel::Op::forward) {
     micro.graphs[action.block] = BlockGraph::record(block, micro.values, context);
   } else {
-    if (training_) {
+    if (action.keeps_inputs) {
       micro.kept_inputs[action.block] = micro.values;
     }
     BlockGraph::run(block, micro.values, context);

@@ -61,6 +61,7 @@ class Executor {
   PlanGroups groups_;
   parallel::MeshCoordinate place_;
   std::vector<Range> chunks_;
+  int first_trained_block_;
   Values constants_;
 
   // These last for one run.

@@ -17,7 +17,7 @@ int64_t largest_transfer(const parallel::Layout& layout) {
   const ModelSpec& spec = layout.spec();
   int64_t bytes = 0;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    bytes = std::max(bytes, layout.size_of(bucket) * element_bytes(master_of(spec.precision)));
+    bytes = std::max(bytes, layout.size_of(bucket) * element_bytes(spec.state_precision(bucket)));
   }
   for (int cut = 1; cut < spec.block_count(); ++cut) {
     bytes = std::max(bytes, spec.live_bytes(cut) * layout.plan().micro_batch);

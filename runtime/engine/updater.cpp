@@ -55,7 +55,7 @@ at::Tensor Updater::owned_trust_squares(const Update& update) const {
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : buffers_.layout_of(bucket).owned_pieces) {
       const ParameterSpec& parameter = spec.parameters[piece.parameter];
-      if (parameter.is_statistic) {
+      if (parameter.is_statistic || parameter.is_frozen) {
         continue;
       }
       const kernels::UpdateRule<double> rule = update_rule(optimizer_, update, parameter);
@@ -80,6 +80,9 @@ void Updater::apply(const Update& update) {
   timer_ = device_.start_timer();
   std::function<void()> finish_download = [] {};
   for (int bucket = 0; bucket < layout_.spec().bucket_count(); ++bucket) {
+    if (layout_.spec().buckets[bucket].is_frozen) {
+      continue;
+    }
     for (const parallel::Piece& piece : buffers_.layout_of(bucket).held_pieces) {
       const ParameterSpec& parameter = layout_.spec().parameters[piece.parameter];
       const kernels::UpdateRule<double> rule = update_rule(
