@@ -70,10 +70,14 @@ std::vector<Candidate> plans_with_less_memory(const Planner& planner, const Cand
   return lowest_memory.fullest.fullness() < use.fullness() ? std::vector{lowest_memory} : smaller;
 }
 
-// By stage. A tied weight is owned by the first that uses it.
+// By stage. A tied weight is owned by the first that uses it. Frozen weights never change, so they need no
+// copy.
 std::vector<int64_t> snapshot_bytes(const Workload& workload, const parallel::Layout& layout) {
   std::vector<int64_t> bytes(layout.plan().pipeline);
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
+    if (layout.spec().buckets[bucket].is_frozen) {
+      continue;
+    }
     bytes[layout.stages_of(bucket).front()] +=
         layout.size_of(bucket) / layout.plan().data * (1 + workload.moments()) * workload.master_bytes();
   }

@@ -155,8 +155,10 @@ int64_t block_profiling_bytes(const ModelSpec& spec, int block, BlockShape shape
   const BlockDescription description = spec.describe(block, shape);
   int64_t bytes = description.saved_bytes + description.scratch_bytes;
   for (const int bucket : spec.blocks[block].buckets) {
+    const int64_t gradient_bytes =
+        spec.buckets[bucket].is_frozen ? 0 : element_bytes(master_of(spec.precision));
     bytes += parallel::bucket_elements(spec, bucket, shape.tensor) *
-             (element_bytes(spec.precision) + element_bytes(master_of(spec.precision)));
+             (element_bytes(spec.precision) + gradient_bytes);
   }
   return bytes;
 }

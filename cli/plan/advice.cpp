@@ -148,9 +148,12 @@ std::string heading_of(const config::Job& job, const ModelSpec& spec, const plan
   for (const auto& [name, count] : counts) {
     devices.push_back(fmt::format("{} x {}", format_count(count), name));
   }
+  const int64_t trained = spec.trained_parameter_count();
   return fmt::format(
-      "{} ({}) in {}, batch {}{}, on {} in {}", job.model.family,
-      counted(spec.parameter_count(), "parameter"), name_of(spec.precision), format_count(job.train.batch),
+      "{} ({}{}) in {}, batch {}{}, on {} in {}", job.model.family,
+      counted(spec.parameter_count(), "parameter"),
+      trained < spec.parameter_count() ? fmt::format(", {} trained", format_count(trained)) : "",
+      name_of(spec.precision), format_count(job.train.batch),
       job.model.sequence > 0 ? fmt::format(" x {} tokens", format_count(job.model.sequence)) : "",
       fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
 }

@@ -15,6 +15,24 @@ namespace {
 constexpr int64_t fixed_slack_bytes = 4 * mebibyte;
 constexpr int64_t slack_divisor = 50;
 
+int64_t held_frozen_elements(const parallel::Layout& layout, int stage) {
+  int64_t elements = 0;
+  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
+    if (layout.spec().buckets[bucket].is_frozen &&
+        std::ranges::binary_search(layout.stages_of(bucket), stage)) {
+      elements += layout.held_size_of(bucket);
+    }
+  }
+  return elements;
+}
+
+// Before ZeRO divides them.
+WeightCount weights_on(const parallel::Layout& layout, int stage) {
+  const int shards = layout.plan().shards();
+  return {.trained = layout.held_elements(stage) * shards,
+          .frozen = held_frozen_elements(layout, stage) * (layout.plan().zero == 3 ? shards : 1)};
+}
+
 // Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
 class MemorySimulation {
  public:
@@ -24,8 +42,7 @@ class MemorySimulation {
         zero_(layout.plan().effective_zero()),
         samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
         blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().activation_memory())),
-        now_(persistent_memory(workload, layout.plan(), layout.held_elements(stage) * layout.plan().shards(),
-                               share)) {}
+        now_(persistent_memory(workload, layout.plan(), weights_on(layout, stage), share)) {}
 
   MemoryUse peak_of(const parallel::StageProgram& program) && {
     for (const parallel::Action& action : program.actions) {
@@ -132,15 +149,17 @@ std::string to_string(const MemoryUse& use) {
       use.offloaded > 0 ? fmt::format("; and {} on the host", format_bytes(use.offloaded)) : "");
 }
 
-MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, int64_t elements,
+MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, WeightCount weights,
                             int64_t share) {
   const int zero = plan.effective_zero();
+  const int64_t elements = weights.trained;
+  const int64_t frozen = zero == 3 ? weights.frozen / plan.shards() : weights.frozen;
   const int64_t held = elements / plan.shards();
   const int64_t master = workload.master_bytes();
   // Working weights of the master's own type are the same memory as the master.
   const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;
   const int64_t resident = plan.offload ? std::min(held, parallel::offload_run) : held;
-  return {.weights = held * master + working * workload.working_bytes(),
+  return {.weights = held * master + (working + frozen) * workload.working_bytes(),
           .gradients = (zero < 2 ? elements : held) * master,
           .optimizer = resident * master * workload.moments(),
           .buffers = batches_in_memory * share * workload.spec().sample_bytes,
@@ -173,8 +192,9 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
 }
 
 int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int rank) {
-  return layout.held_elements(layout.plan().place_of(rank).stage) * resident_slots(workload, layout.plan()) *
-         workload.master_bytes();
+  const int stage = layout.plan().place_of(rank).stage;
+  return layout.held_elements(stage) * resident_slots(workload, layout.plan()) * workload.master_bytes() +
+         held_frozen_elements(layout, stage) * workload.working_bytes();
 }
 
 MemoryUse switch_memory(const Workload& workload, const Profile& profile, const parallel::Plan& from,
@@ -186,9 +206,9 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
   const parallel::Layout source(workload.spec(), from);
   const parallel::Layout target(workload.spec(), to);
   const auto held = [](const parallel::Layout& layout, int stage, int bucket) {
-    return std::ranges::binary_search(layout.stages_of(bucket), stage) ? layout.held_size_of(bucket) : 0;
+    const int64_t bytes = layout.held_size_of(bucket) * element_bytes(layout.spec().state_precision(bucket));
+    return std::ranges::binary_search(layout.stages_of(bucket), stage) ? bytes : 0;
   };
-  const int slots = 1 + workload.moments();
   std::set<std::array<int, 3>> seen;
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     const int old_stage = from.place_of(rank).stage;
@@ -196,22 +216,22 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
     if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) {
       continue;
     }
-    int64_t elements = resident_slots(workload, from) * source.held_elements(old_stage);
+    int64_t bytes = state_bytes(workload, source, rank);
     int64_t peak = 0;
     for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
       const int64_t before = held(source, old_stage, bucket);
       const int64_t after = held(target, new_stage, bucket);
+      const int slots = workload.spec().buckets[bucket].is_frozen ? 1 : 1 + workload.moments();
       // One field at a time exists in both layouts, with packed copies of what leaves and what arrives.
       for (int slot = 0; slot < slots; ++slot) {
         if (slot >= resident_slots(workload, from)) {
-          elements += before;
+          bytes += before;
         }
-        peak = std::max(peak, elements + after + (before + after));
-        elements += (slot < resident_slots(workload, to) ? after : 0) - before;
+        peak = std::max(peak, bytes + after + (before + after));
+        bytes += (slot < resident_slots(workload, to) ? after : 0) - before;
       }
     }
-    const int64_t bytes = peak * workload.master_bytes();
-    const MemoryUse use{.buffers = bytes + allocator_slack(bytes),
+    const MemoryUse use{.buffers = peak + allocator_slack(peak),
                         .process = profile.device_of(rank).process_bytes,
                         .limit = profile.device_of(rank).memory_bytes};
     if (use.fullness() > fullest.fullness()) {

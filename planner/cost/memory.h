@@ -38,8 +38,8 @@ struct MemoryUse {
 /// "weights 1.20 GiB, gradients ..."
 std::string to_string(const MemoryUse& use);
 
-/// The memory that persists between steps on a rank that has `elements` weights and takes `share` samples.
-MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, int64_t elements,
+/// The memory that persists between steps on a rank that has these weights and takes `share` samples.
+MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, WeightCount weights,
                             int64_t share);
 
 /// The peak of each of the topology's stage slots, found by simulating the program that the executor would
@@ -47,7 +47,7 @@ MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
                                    const PlanTopology& topology, const parallel::Layout& layout);
 
-/// The master weights and moments on a rank's device.
+/// The master weights, moments and frozen weights on a rank's device.
 int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int rank);
 
 /// The peak of the fullest rank while the state moves from one plan to another.

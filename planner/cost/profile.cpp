@@ -8,9 +8,7 @@ namespace {
 
 using Measurement = DeviceProfile::Measurement;
 
-// Backward's cost as a multiple of forward's. It computes two products for each of forward's, and fused
-// attention also recomputes its scores.
-constexpr double backward_product_factor = 2;
+// Backward's cost as a multiple of forward's. Fused attention recomputes its scores.
 constexpr double backward_attention_factor = 2.5;
 constexpr double backward_other_factor = 1.5;
 
@@ -23,12 +21,13 @@ double overlapped_seconds(double host, double device) {
 PassSeconds from_rates(const Rates& rates, const BlockDescription& block) {
   const double bytes = static_cast<double>(block.streamed_bytes) + block.scores * rates.score_bytes;
   const double products = (block.flops - block.attention_flops) / rates.flops;
+  const double backward_products = (block.backward_flops() - 2 * block.attention_flops) / rates.flops;
   const double attention = block.attention_flops / rates.attention_flops;
   const double rest = bytes / rates.memory_bytes + block.operations * rates.kernel_seconds;
   const double host = block.operations * rates.launch_seconds;
   const double recomputing = static_cast<double>(block.recomputed_bytes) / rates.memory_bytes;
   return {overlapped_seconds(host, products + attention + rest),
-          overlapped_seconds(backward_other_factor * host, backward_product_factor * products +
+          overlapped_seconds(backward_other_factor * host, backward_products +
                                                                backward_attention_factor * attention +
                                                                backward_other_factor * rest + recomputing),
           block.weight_flops / rates.flops};

@@ -193,9 +193,9 @@ class Simulation {
       return block_of(worker, action).compute.weights;
     }
     const int64_t elements = streamed_elements(action);
-    const double seconds =
-        elements == 0 ? 0
-                      : streaming_seconds(worker, elements * workload_.master_bytes(), &Rates::memory_bytes);
+    const int64_t bytes =
+        elements == 0 ? 0 : elements * element_bytes(layout_.spec().state_precision(action.bucket));
+    const double seconds = bytes == 0 ? 0 : streaming_seconds(worker, bytes, &Rates::memory_bytes);
     if (action.op != parallel::Op::gather && action.op != parallel::Op::reduce &&
         action.op != parallel::Op::reduce_across_replicas) {
       return seconds;

@@ -178,6 +178,10 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
   for (const Collective& collective : block.forward_collectives) {
     seconds.tensor.forward += tensor_group.links.seconds(profile, collective);
   }
+  if (!workload.has_backward(kind)) {
+    seconds.compute = {.forward = seconds.compute.forward};
+    return seconds;
+  }
   double latency = 0;
   for (const Collective& collective : block.backward_collectives) {
     seconds.tensor.backward += tensor_group.links.seconds(profile, collective);

@@ -3,13 +3,27 @@
 #include "parallel/plan/layout.h"
 
 namespace braid::planner {
+namespace {
+
+// What it would have saved exists only while it runs.
+void drop_backward(BlockDescription& block) {
+  block.scratch_bytes += block.saved_bytes;
+  block.saved_bytes = block.input_bytes = block.deferred_bytes = 0;
+}
+
+}  // namespace
 
 Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
-    : spec_(&spec), batch_(batch), moments_(moments), users_(spec.buckets.size()) {
+    : spec_(&spec),
+      batch_(batch),
+      moments_(moments),
+      first_trained_block_(spec.first_trained_block()),
+      users_(spec.buckets.size()) {
   divided_bytes_.resize(spec.blocks.size() + 1);
-  std::map<std::string, int> numbers;
+  std::map<std::pair<std::string, bool>, int> numbers;
   for (int block = 0; block < spec.block_count(); ++block) {
-    const auto [number, is_new] = numbers.try_emplace(spec.blocks[block].kind, kind_count());
+    const auto [number, is_new] =
+        numbers.try_emplace({spec.blocks[block].kind, block < first_trained_block_}, kind_count());
     if (is_new) {
       examples_.push_back(block);
     }
@@ -45,31 +59,36 @@ const std::vector<BlockDescription>& Workload::describe(int64_t samples, int ten
     blocks.push_back(samples == 0
                          ? BlockDescription()
                          : spec_->describe(examples_[kind], {samples, {0, tensor}, activation_memory}));
+    if (!has_backward(kind)) {
+      drop_backward(blocks.back());
+    }
   }
   return blocks;
 }
 
-int64_t Workload::elements(Range blocks, int tensor) const {
+WeightCount Workload::elements(Range blocks, int tensor) const {
   Elements& counts = elements_[tensor];
   if (counts.before.empty()) {
-    counts.before.push_back(0);
+    counts.before.emplace_back();
     for (const BlockSpec& block : spec_->blocks) {
       counts.before.push_back(counts.before.back());
       for (const int bucket : block.buckets) {
-        const int64_t size = parallel::bucket_elements(*spec_, bucket, {0, tensor});
+        const int64_t count = parallel::bucket_elements(*spec_, bucket, {0, tensor});
+        const WeightCount size =
+            spec_->buckets[bucket].is_frozen ? WeightCount{.frozen = count} : WeightCount{.trained = count};
         if (users_[bucket].size() > 1) {
           counts.tied[bucket] = size;
         }
         if (users_[bucket].size() == 1) {
-          counts.before.back() += size;
+          counts.before.back() = counts.before.back() + size;
         }
       }
     }
   }
-  int64_t total = counts.before[blocks.end] - counts.before[blocks.begin];
+  WeightCount total = counts.before[blocks.end] - counts.before[blocks.begin];
   for (const auto& [bucket, size] : counts.tied) {
     if (std::ranges::any_of(users_[bucket], [&](int block) { return blocks.contains(block); })) {
-      total += size;
+      total = total + size;
     }
   }
   return total;

@@ -8,6 +8,16 @@
 
 namespace braid::planner {
 
+/// A number of weights, by what they cost.
+struct WeightCount {
+  int64_t trained = 0;  ///< These have a master copy, a gradient and moments.
+  int64_t frozen = 0;
+
+  WeightCount operator+(WeightCount other) const { return {trained + other.trained, frozen + other.frozen}; }
+  WeightCount operator-(WeightCount other) const { return {trained - other.trained, frozen - other.frozen}; }
+  WeightCount operator/(int64_t parts) const { return {trained / parts, frozen / parts}; }
+};
+
 /// A job as the planner sees it. It remembers its answers about the model, as a search asks for them again
 /// and again, and so only one thread may use it. The spec must outlive it.
 class Workload {
@@ -29,10 +39,12 @@ class Workload {
   /// What an update moves to a GPU and back for each weight, if the moments are offloaded.
   int64_t offload_bytes() const { return 2 * master_bytes() * moments_; }
 
-  /// Kinds of block are numbered in the order in which they first appear.
+  /// Kinds of block are numbered in the order in which they first appear. Blocks without a backward pass are
+  /// of kinds of their own.
   int kind_count() const { return static_cast<int>(examples_.size()); }
   int kind_of(int64_t block) const { return kinds_[block]; }
   int example_of(int kind) const { return examples_[kind]; }
+  bool has_backward(int kind) const { return examples_[kind] >= first_trained_block_; }
 
   /// The sum of `value(kind)` over some blocks.
   template <class Value>
@@ -44,11 +56,12 @@ class Workload {
     return total;
   }
 
-  /// Each kind of block on the first rank of a tensor group, which has the largest shards.
+  /// Each kind of block on the first rank of a tensor group, which has the largest shards. One without a
+  /// backward pass saves nothing.
   const std::vector<BlockDescription>& describe(int64_t samples, int tensor,
                                                 ActivationMemoryOptions activation_memory = {}) const;
   /// The weights that such a rank has for some blocks. A tied weight counts once.
-  int64_t elements(Range blocks, int tensor) const;
+  WeightCount elements(Range blocks, int tensor) const;
   /// What crosses a pipeline cut for each sample.
   int64_t live_bytes(int64_t cut) const { return live_bytes_[cut]; }
   /// How much of that the receiving tensor group joins again. The rest stays divided by position.
@@ -58,13 +71,14 @@ class Workload {
 
  private:
   struct Elements {
-    std::vector<int64_t> before;  // By block, in the buckets that one block has to itself.
-    std::map<int, int64_t> tied;  // By bucket.
+    std::vector<WeightCount> before;  // By block, in the buckets that one block has to itself.
+    std::map<int, WeightCount> tied;  // By bucket.
   };
 
   const ModelSpec* spec_;
   int64_t batch_;
   int moments_;
+  int first_trained_block_;
   std::vector<int> kinds_;
   std::vector<int> examples_;
   std::vector<std::vector<int>> before_;  // By kind and block: how many of the kind come before it.

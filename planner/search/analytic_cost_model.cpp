@@ -74,13 +74,13 @@ int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, R
                          [&](int kind) { return kinds[kind].saved_bytes - kinds[kind].input_bytes; });
   };
   const int zero = plan_.effective_zero();
-  const int64_t transient_bytes =
-      (zero >= 2 ? workload_.master_bytes() : 0) + (zero == 3 ? workload_.working_bytes() : 0);
+  const int64_t gathered_bytes = zero == 3 ? workload_.working_bytes() : 0;
   int64_t running = 0;
   for (const int64_t block : {blocks.begin, std::max(blocks.begin, blocks.end - 2), blocks.end - 1}) {
     const BlockDescription& own = kinds[workload_.kind_of(block)];
-    const int64_t transient =
-        transient_bytes > 0 ? transient_bytes * workload_.elements({block, block + 1}, plan_.tensor) : 0;
+    const auto [trained, frozen] =
+        zero >= 2 ? workload_.elements({block, block + 1}, plan_.tensor) : WeightCount();
+    const int64_t transient = trained * workload_.master_bytes() + (trained + frozen) * gathered_bytes;
     running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + transient);
   }
   int64_t waiting = (std::min(micro_batches_, plan_.pipeline - stage) - 1) * kept_before(blocks.end);
@@ -137,21 +137,25 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
   const PlanTopology::StageSlot& slot = topology_.slot(replica_class, stage);
   const std::vector<BlockSeconds>& kinds = replica_classes_[replica_class].seconds[slot.tensor_group];
   const auto forward_of = [&](int kind) { return kinds[kind].forward(); };
+  const auto recompute_of = [&](int kind) { return workload_.has_backward(kind) ? forward_of(kind) : 0; };
   const int64_t first_layer = std::max<int64_t>(1, blocks.begin);
   const double forward = part * workload_.sum(blocks, forward_of);
   const double backward = part * (workload_.sum(blocks, [&](int kind) { return kinds[kind].backward(); }) +
-                                  workload_.sum({first_layer, first_layer + recomputed}, forward_of));
+                                  workload_.sum({first_layer, first_layer + recomputed}, recompute_of));
 
   const int zero = plan_.effective_zero();
-  const double elements = part * static_cast<double>(workload_.elements(blocks, plan_.tensor));
+  const WeightCount weights = workload_.elements(blocks, plan_.tensor);
+  const double elements = part * static_cast<double>(weights.trained);
+  const double gathered = elements + (zero == 3 ? part * static_cast<double>(weights.frozen) : 0);
   const double buckets = std::max(1.0, part * static_cast<double>(blocks.size()));
-  const auto all_buckets = [&](CollectiveKind kind, int64_t width) {
-    const auto each = static_cast<int64_t>(elements * static_cast<double>(width) / buckets);
-    return buckets * topology_.shard_groups[stage].seconds(profile_, {kind, each});
+  const auto all_buckets = [&](CollectiveKind kind, double count, int64_t width) {
+    const auto each = static_cast<int64_t>(count * static_cast<double>(width) / buckets);
+    return each == 0 ? 0 : buckets * topology_.shard_groups[stage].seconds(profile_, {kind, each});
   };
   const double reduce = all_buckets(zero > 0 ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
-                                    workload_.master_bytes());
-  const double gather = zero > 0 ? all_buckets(CollectiveKind::all_gather, workload_.working_bytes()) : 0;
+                                    elements, workload_.master_bytes());
+  const double gather =
+      zero > 0 ? all_buckets(CollectiveKind::all_gather, gathered, workload_.working_bytes()) : 0;
 
   const DeviceProfile& device = profile_.devices[topology_.tensor_groups[slot.tensor_group].smallest_device];
   const auto exposed = [&](double transfer, double compute) {
@@ -161,7 +165,10 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
   if (zero == 3) {
     // The block at which a pass turns round keeps its weights.
     const double again = gather * (1 - 1 / buckets);
-    times.pass += exposed(again, forward) + exposed(again + reduce, backward);
+    const double going_back = workload_.sum(blocks, [&](int kind) {
+      return workload_.has_backward(kind) ? 1.0 : 0.0;
+    }) / static_cast<double>(blocks.size());
+    times.pass += exposed(again, forward) + exposed(going_back * again + reduce, backward);
   } else {
     times.once = exposed(gather, forward);
     if (zero == 2) {

@@ -37,7 +37,7 @@ void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& probl
 // Roughly what a rank needs at the least: its share of the state, and one block with its gradient.
 int64_t likely_bytes(const Problem& problem, const SearchSpace::Degrees& degrees) {
   const Workload& workload = problem.workload;
-  const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
+  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   const parallel::Plan plan{.data = degrees.data,
                             .zero = problem.constraints.zero.value_or(parallel::highest_zero_stage),
                             .offload = problem.constraints.offload.value_or(false)};
@@ -45,7 +45,7 @@ int64_t likely_bytes(const Problem& problem, const SearchSpace::Degrees& degrees
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     const BlockDescription& block = workload.describe(1, degrees.tensor)[kind];
     const int64_t own =
-        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, degrees.tensor);
+        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, degrees.tensor).trained;
     running = std::max(running, block.saved_bytes + block.scratch_bytes + own * workload.master_bytes());
   }
   return running + persistent_memory(workload, plan, elements / degrees.pipeline, 0).total();

@@ -122,7 +122,7 @@ bool might_fit(const Workload& workload, const parallel::PlanConstraints& constr
   const parallel::Plan plan{.data = degrees.data,
                             .zero = constraints.zero.value_or(parallel::highest_zero_stage),
                             .offload = constraints.offload.value_or(false)};
-  const int64_t elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
+  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
   if (persistent_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
     return false;
   }

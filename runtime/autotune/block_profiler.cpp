@@ -37,9 +37,11 @@ planner::PassSeconds time_block(const Model& model, int block, BlockShape shape,
   Parameters parameters(spec, shape.tensor);
   for (const int bucket : spec.blocks[block].buckets) {
     const int64_t elements = parallel::bucket_elements(spec, bucket, shape.tensor);
-    parameters.buffers(bucket) = {
-        at::full({elements}, dummy_weight, type),
-        at::zeros({elements}, type.dtype(kernels::scalar_type(master_of(spec.precision))))};
+    FlatBuffers& buffers = parameters.buffers(bucket);
+    buffers.weights = at::full({elements}, dummy_weight, type);
+    if (!spec.buckets[bucket].is_frozen) {
+      buffers.gradients = at::zeros({elements}, type.dtype(kernels::scalar_type(master_of(spec.precision))));
+    }
   }
   const Values fields = model.blank_fields(shape.samples, device.id());
   const Context context{.kernels = &model.kernels(),
@@ -215,8 +217,13 @@ void measure_blocks(planner::Profile& profile, const Model& model, const planner
   const Stopwatch whole;
   BlockProfiler profiler(profile, model, budget.ranks, world);
   for (const auto& [degree, sizes] : planner::shapes_to_profile(planner)) {
+    // The planner has two kinds for blocks that are alike but lie on both sides of the first trained one.
+    std::set<std::string> tried;
     for (int kind = 0; kind < planner.workload().kind_count(); ++kind) {
-      profiler.try_shapes(planner.workload().example_of(kind), degree, sizes, budget.bytes);
+      const int block = planner.workload().example_of(kind);
+      if (tried.insert(model.spec().blocks[block].kind).second) {
+        profiler.try_shapes(block, degree, sizes, budget.bytes);
+      }
     }
   }
   for (size_t times = 1; times <= most_sweeps; ++times) {

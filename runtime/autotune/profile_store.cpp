@@ -25,6 +25,10 @@ std::string profile_subject(const models::ModelConfig& model, Precision precisio
   const models::Family& family = models::family_named(model.family);
   std::vector<std::string> parts;
   for (const auto& [setting, value] : config::model_settings(model)) {
+    if (setting == "model.freeze" || (setting.starts_with("lora.") && setting != "lora.alpha")) {
+      parts.push_back(fmt::format("{} {}", setting, value));
+      continue;
+    }
     const models::ModelKey* key = family.find_key(setting.substr(setting.find('.') + 1));
     if (key == nullptr || key->profile == models::ProfileEffect::none) {
       continue;
