@@ -23,11 +23,11 @@ double guess_seconds(const Manifest& base_manifest, const CheckpointConfig& conf
   constexpr double bytes_per_second = 100e6;
   double elements = 0;
   for (const auto& [name, shape] : base_manifest.shapes) {
-    elements += static_cast<double>(element_count(shape));
+    elements +=
+        static_cast<double>(element_count(shape)) * static_cast<double>(base_manifest.stored_fields(name));
   }
   const int copies = std::min(config.replicas, storage.site_count()) + (config.shared_dir ? 1 : 0);
-  return elements * static_cast<double>(base_manifest.fields.size() * sizeof(float) * copies) /
-         bytes_per_second;
+  return elements * static_cast<double>(sizeof(float) * copies) / bytes_per_second;
 }
 
 bool is_multiple(int64_t number, int64_t period) { return period > 0 && number % period == 0; }
@@ -209,10 +209,15 @@ bool Saver::interval_has_passed() const {
   return interval && since_save_.seconds() >= *interval;
 }
 
-CheckpointManager::Request Saver::request_for(const StateView& view) {
+CheckpointManager::Request Saver::request_for(const StateView& view, const Snapshot* snapshot) {
   ++base_manifest_.number;
   CheckpointManager::Request request{base_manifest_, view.layout,
                                      owned_buffers(view.state, view.layout, world_.rank())};
+  if (snapshot != nullptr) {
+    request.buffers = snapshot->take(request.buffers);
+  }
+  std::ranges::copy(frozen_buffers(base_manifest_, view.state, view.layout, world_.rank()),
+                    std::back_inserter(request.buffers));
   request.manifest.time = std::time(nullptr);
   request.manifest.progress = view.state.progress;
   request.manifest.evaluation_is_pending = view.evaluation_is_pending;
@@ -228,7 +233,7 @@ void Saver::start_save(const StateView& view) {
   since_save_ = {};
   unconfirmed_step_ = view.state.progress.step;
   pruning_is_pending_ = true;
-  CheckpointManager::Request request = request_for(view);
+  CheckpointManager::Request request = request_for(view, snapshot_ ? &*snapshot_ : nullptr);
   const auto write_or_warn = [this, began](const CheckpointManager::Request& saved,
                                            std::optional<double> pause_seconds) {
     for (const std::string& cause : write(saved, began, pause_seconds)) {
@@ -238,7 +243,6 @@ void Saver::start_save(const StateView& view) {
   if (!snapshot_) {
     return write_or_warn(request, std::nullopt);
   }
-  request.buffers = snapshot_->take(request.buffers);
   is_busy_ = true;
   in_background([write_or_warn, request = std::move(request), pause = began.seconds()] {
     write_or_warn(request, pause);

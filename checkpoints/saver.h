@@ -78,7 +78,7 @@ class Saver {
   bool is_due(int64_t step) const;
   bool interval_has_passed() const;
   RetentionPolicy retention(std::optional<int64_t> last_good_step) const;
-  CheckpointManager::Request request_for(const StateView& view);
+  CheckpointManager::Request request_for(const StateView& view, const Snapshot* snapshot = nullptr);
   void start_save(const StateView& view);
   void repair_one_older();
   std::vector<std::string> save_in_foreground(const StateView& view);

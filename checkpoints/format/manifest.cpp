@@ -19,7 +19,14 @@ using nlohmann::json;
 constexpr std::string_view checksum_opening = R"({"checksum":")";
 constexpr std::string_view checksum_closing = R"(",)";
 constexpr size_t max_fields = 8;
+constexpr size_t max_frozen_sources = 1024;
 constexpr int64_t latest_time = 250'000'000'000;
+
+const std::map<FrozenSource::Kind, std::string> frozen_source_names = {
+    {FrozenSource::Kind::shards, "shards"},
+    {FrozenSource::Kind::seed, "seed"},
+    {FrozenSource::Kind::model_folder, "model_folder"},
+    {FrozenSource::Kind::checkpoint, "checkpoint"}};
 
 void require(bool condition, const std::string& why) {
   if (!condition) {
@@ -85,12 +92,26 @@ void check_pieces(const Manifest& manifest) {
       tilings[parameter].add(area);
     }
   }
+  size_t stored = 0;
   for (const auto& [parameter, shape] : manifest.shapes) {
+    if (manifest.stored_fields(parameter) == 0) {
+      continue;
+    }
+    ++stored;
     require(tilings[parameter].fills(element_count(shape)),
             fmt::format("its pieces do not hold each element of {:?} exactly once", parameter));
   }
-  require(!tilings.empty() && tilings.size() == manifest.shapes.size(),
-          "its pieces and its shapes do not match");
+  require(!tilings.empty() && tilings.size() == stored, "its pieces and its shapes do not match");
+}
+
+void check_frozen(const Manifest& manifest) {
+  require(manifest.frozen.size() <= max_frozen_sources, "it has too many sources of frozen weights");
+  for (const FrozenSource& source : manifest.frozen) {
+    for (const std::string& parameter : source.parameters) {
+      require(manifest.shapes.contains(parameter) && manifest.frozen_source_of(parameter) == &source,
+              fmt::format("its frozen parameter {:?} has no shape, or several sources", parameter));
+    }
+  }
 }
 
 int64_t read_count(const JsonValue& value) { return value.integer(0, int64_t{1} << 60); }
@@ -114,6 +135,34 @@ Manifest::Shard shard_from(const JsonValue& entry) {
                             .area = {read_range(piece["rows"]), read_range(piece["columns"])}});
   }
   return shard;
+}
+
+FrozenSource frozen_source_from(const JsonValue& entry) {
+  const std::string name = entry["source"].string();
+  const auto kind =
+      std::ranges::find_if(frozen_source_names, [&](const auto& each) { return each.second == name; });
+  require(kind != frozen_source_names.end(), fmt::format("{:?} is not a source of frozen weights", name));
+  const std::vector<std::string> parameters = read_strings(entry["parameters"]);
+  return {.kind = kind->first,
+          .parameters = {parameters.begin(), parameters.end()},
+          .seed = entry.has("seed") ? static_cast<uint64_t>(entry["seed"].integer(0, INT64_MAX)) : 0,
+          .path = entry["path"].string_or(""),
+          .hub_name = entry["hub_name"].string_or(""),
+          .fingerprint = entry["fingerprint"].string_or("")};
+}
+
+json frozen_source_json(const FrozenSource& source) {
+  json entry{{"source", frozen_source_names.at(source.kind)}, {"parameters", source.parameters}};
+  if (source.kind == FrozenSource::Kind::seed) {
+    entry["seed"] = source.seed;
+  }
+  for (const auto& [key, text] :
+       {std::pair("path", source.path), {"hub_name", source.hub_name}, {"fingerprint", source.fingerprint}}) {
+    if (!text.empty()) {
+      entry[key] = text;
+    }
+  }
+  return entry;
 }
 
 parallel::Progress progress_from(const JsonValue& document) {
@@ -201,6 +250,10 @@ Manifest manifest_from(const JsonValue& document) {
     bytes += manifest.shards.emplace_back(shard_from(entry)).bytes;
     require(bytes <= INT64_MAX / 2, "its shards are larger than any disk");
   }
+  for (const JsonValue& entry : document["frozen"].required().items()) {
+    manifest.frozen.push_back(frozen_source_from(entry));
+  }
+  check_frozen(manifest);
   check_pieces(manifest);
   return manifest;
 }
@@ -230,6 +283,20 @@ int64_t Manifest::bytes() const {
     total += shard.bytes;
   }
   return total;
+}
+
+const FrozenSource* Manifest::frozen_source_of(const std::string& parameter) const {
+  const auto source = std::ranges::find_if(
+      frozen, [&](const FrozenSource& each) { return each.parameters.contains(parameter); });
+  return source != frozen.end() ? &*source : nullptr;
+}
+
+size_t Manifest::stored_fields(const std::string& parameter) const {
+  const FrozenSource* source = frozen_source_of(parameter);
+  if (source == nullptr) {
+    return fields.size();
+  }
+  return source->kind == FrozenSource::Kind::shards ? 1 : 0;
 }
 
 const std::string& Run::branch_at(int64_t step) const {
@@ -307,6 +374,9 @@ std::string to_json(const Manifest& manifest) {
       document["sources"].back()["checksum"] = checksum;
     }
   }
+  for (const FrozenSource& source : manifest.frozen) {
+    document["frozen"].push_back(frozen_source_json(source));
+  }
   for (const Manifest::Shard& shard : manifest.shards) {
     document["shards"].push_back(shard_json(shard));
   }
@@ -331,7 +401,7 @@ Manifest parse_manifest(std::string_view text, const std::filesystem::path& path
     const int64_t format = read_count(stored["format"]);
     if (format > checkpoint_format) {
       throw NewerFormat(
-          fmt::format("{} has checkpoint format {}, but this braid reads format {}; use a newer braid",
+          fmt::format("{} has checkpoint format {}, but this braid reads formats up to {}; use a newer braid",
                       path.string(), format, checkpoint_format));
     }
     require(has_right_checksum(text), "its checksum is wrong");

@@ -52,9 +52,10 @@ struct FrozenSource {
   Kind kind = Kind::shards;
   std::set<std::string> parameters;
   uint64_t seed = 0;
-  std::string path;         ///< Absolute. Where the folder or the checkpoint was last found.
-  std::string hub_name;     ///< "owner/name@commit", if the folder is a download.
-  std::string fingerprint;  ///< A checksum of all the folder's weights, or the checkpoint's id.
+  std::string path;      ///< Absolute. Where the folder or the checkpoint was last found.
+  std::string hub_name;  ///< "owner/name@commit", if the folder is a download.
+  /// A checksum of the initializers or of all the folder's weights, or the checkpoint's id.
+  std::string fingerprint;
 };
 
 /// What a checkpoint holds, and where. It describes tensors by global coordinates, and knows no plan.

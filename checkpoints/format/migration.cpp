@@ -31,7 +31,7 @@ json format_1_defaults() {
             {"steps_to_recover", 0}}}};
 }
 
-json upgrade_format_1(const JsonValue& stored) {
+json with_omitted_keys(const JsonValue& stored) {
   json manifest = format_1_defaults();
   manifest.update(stored.raw());
 
@@ -51,10 +51,16 @@ json upgrade_format_1(const JsonValue& stored) {
 }  // namespace
 
 JsonValue upgrade_manifest(const JsonValue& stored) {
-  if (stored["format"].integer() != 1) {
+  const int64_t format = stored["format"].integer();
+  if (format < 1) {
     throw stored["format"].error("there is no such format");
   }
-  return JsonValue::from(upgrade_format_1(stored), checkpoint_json_options());
+  // Format 2 only adds the frozen parameters.
+  json manifest = with_omitted_keys(stored);
+  if (format == 1) {
+    manifest["frozen"] = json::array();
+  }
+  return JsonValue::from(std::move(manifest), checkpoint_json_options());
 }
 
 }  // namespace braid::checkpoints

@@ -33,9 +33,27 @@ std::optional<int64_t> first_non_finite(std::span<const T> values) {
 }
 
 std::optional<int64_t> first_non_finite(const at::Tensor& flat) {
-  return flat.scalar_type() == at::kDouble
-             ? first_non_finite(std::span(flat.const_data_ptr<double>(), flat.numel()))
-             : first_non_finite(std::span(flat.const_data_ptr<float>(), flat.numel()));
+  if (flat.scalar_type() == at::kDouble) {
+    return first_non_finite(std::span(flat.const_data_ptr<double>(), flat.numel()));
+  }
+  const at::Tensor wide = flat.to(at::kFloat);
+  return first_non_finite(std::span(wide.const_data_ptr<float>(), wide.numel()));
+}
+
+// A rank's own pieces of the frozen weights that are stored, or of the trained ones.
+std::vector<parallel::Piece> pieces_to_store(const Manifest& manifest, const parallel::Layout& layout,
+                                             int rank, bool are_frozen) {
+  const ModelSpec& spec = layout.spec();
+  const auto is_stored = [&](const parallel::Piece& piece) {
+    return manifest.stored_fields(spec.parameters[piece.parameter].name) > 0;
+  };
+  std::vector<parallel::Piece> pieces;
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    if (spec.buckets[bucket].is_frozen == are_frozen) {
+      std::ranges::copy_if(layout.bucket(rank, bucket).owned_pieces, std::back_inserter(pieces), is_stored);
+    }
+  }
+  return pieces;
 }
 
 const std::string& name_at(const Entries& entries, int64_t element) {
@@ -87,23 +105,37 @@ std::string ShardWriter::finish() {
   return checksum_.text();
 }
 
-std::vector<Manifest::StoredPiece> owned_pieces(const parallel::Layout& layout, int rank) {
+std::vector<Manifest::StoredPiece> owned_pieces(const Manifest& manifest, const parallel::Layout& layout,
+                                                int rank) {
   std::vector<Manifest::StoredPiece> pieces;
-  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
-    for (const parallel::Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
+  for (const bool are_frozen : {false, true}) {
+    for (const parallel::Piece& piece : pieces_to_store(manifest, layout, rank, are_frozen)) {
       pieces.push_back({layout.spec().parameters[piece.parameter].name, piece.area});
     }
   }
   return pieces;
 }
 
+ShardBuffers frozen_buffers(const Manifest& manifest, const parallel::TrainState& state,
+                            const parallel::Layout& layout, int rank) {
+  ShardBuffers buffers;
+  for (const parallel::Piece& piece : pieces_to_store(manifest, layout, rank, /*are_frozen=*/true)) {
+    const int bucket = layout.spec().parameters[piece.parameter].bucket;
+    buffers.push_back(state.slots.front()[bucket].narrow(0, piece.offset, piece.area.size()));
+  }
+  return buffers;
+}
+
 ShardImage::ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank,
                        ShardBuffers buffers)
     : buffers_(std::move(buffers)) {
-  for (const Manifest::StoredPiece& piece : owned_pieces(layout, rank)) {
-    for (const std::string& field : manifest.fields) {
+  const Precision working = layout.spec().precision;
+  for (const Manifest::StoredPiece& piece : owned_pieces(manifest, layout, rank)) {
+    const bool is_frozen = manifest.frozen_source_of(piece.parameter) != nullptr;
+    for (const std::string& field :
+         std::span(manifest.fields).first(manifest.stored_fields(piece.parameter))) {
       tensors_.emplace_back(piece.tensor_name(field),
-                            TensorEntry{master_of(layout.spec().precision),
+                            TensorEntry{is_frozen ? working : master_of(working),
                                         {piece.area.rows.size(), piece.area.columns.size()}});
     }
   }

@@ -40,8 +40,14 @@ class ShardWriter {
   size_t filled_ = 0;
 };
 
-/// The pieces that a rank owns, in the order of its runs.
-std::vector<Manifest::StoredPiece> owned_pieces(const parallel::Layout& layout, int rank);
+/// The pieces that a rank's shard holds, in the order of its runs. Those of frozen weights come last.
+std::vector<Manifest::StoredPiece> owned_pieces(const Manifest& manifest, const parallel::Layout& layout,
+                                                int rank);
+
+/// The runs that follow `owned_buffers`, if the manifest has any frozen weights stored. They never change, so
+/// they need no snapshot.
+ShardBuffers frozen_buffers(const Manifest& manifest, const parallel::TrainState& state,
+                            const parallel::Layout& layout, int rank);
 
 struct WrittenShard {
   int64_t bytes = 0;
@@ -52,7 +58,7 @@ struct WrittenShard {
 /// The bytes of one rank's shard file, as they lie in memory.
 class ShardImage {
  public:
-  /// It uses the manifest's id, fields and files.
+  /// It uses the manifest's id, fields, frozen sources and files.
   ShardImage(const Manifest& manifest, const parallel::Layout& layout, int rank, ShardBuffers buffers);
 
   /// Checks the values and computes the checksum. Given a path, it also writes and syncs the file.

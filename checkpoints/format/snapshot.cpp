@@ -20,6 +20,9 @@ constexpr int64_t slab_bytes = 64 * mebibyte;
 ShardBuffers owned_buffers(const parallel::TrainState& state, const parallel::Layout& layout, int rank) {
   ShardBuffers buffers;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
+    if (layout.spec().buckets[bucket].is_frozen) {
+      continue;
+    }
     for (const parallel::Piece& piece : layout.bucket(rank, bucket).owned_pieces) {
       for (const parallel::Shards& field : state.slots) {
         buffers.push_back(field[bucket].narrow(0, piece.offset, piece.area.size()));

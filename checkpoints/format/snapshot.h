@@ -8,7 +8,7 @@ namespace braid::checkpoints {
 /// Flat tensors that, end to end, are the data of one rank's shard: each field of each piece that it owns.
 using ShardBuffers = std::vector<at::Tensor>;
 
-/// The data of this rank's shard, as views of the state itself.
+/// The data of this rank's shard, as views of the state itself, without any frozen weights.
 ShardBuffers owned_buffers(const parallel::TrainState& state, const parallel::Layout& layout, int rank);
 
 /// Host memory for a copy of a rank's runs, which is written while training changes the state.

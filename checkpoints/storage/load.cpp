@@ -64,6 +64,10 @@ class Loader {
   }
 
  private:
+  int slots_of(int bucket) const {
+    return layout_.spec().buckets[bucket].is_frozen ? 1 : static_cast<int>(slots_.size());
+  }
+
   int server_of(int shard, int client) const {
     const std::vector<int>& sites = found_.holders[shard];
     if (std::ranges::count(sites, storage_.site_of(client)) > 0) {
@@ -87,7 +91,7 @@ class Loader {
         for (auto [entry, end] = wanted.equal_range(stored.parameter); entry != end; ++entry) {
           const auto& [bucket, held] = entry->second;
           const parallel::Rectangle common = intersect(stored.area, held.area);
-          for (int field = 0; field < std::ssize(slots_) && common.size() > 0; ++field) {
+          for (int field = 0; field < slots_of(bucket) && common.size() > 0; ++field) {
             for (const parallel::Rectangle& area : in_chunks(common)) {
               list.push_back({.shard = shard,
                               .stored = &stored,
@@ -196,9 +200,9 @@ class Loader {
   void check_count() const {
     int64_t held = 0;
     for (const auto& [parameter, entry] : held_by(group_.rank())) {
-      held += entry.second.area.size();
+      held += entry.second.area.size() * slots_of(entry.first);
     }
-    if (elements_ == held * std::ssize(slots_)) {
+    if (elements_ == held) {
       return;
     }
     throw bad_input("{} does not hold all of this model", found_.folder_in(storage_).string());

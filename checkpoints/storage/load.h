@@ -11,6 +11,8 @@ namespace braid::checkpoints {
 /// Fills `slots`, which are laid out for this rank, from the first slots of an intact checkpoint, and
 /// reshards them from whatever plan wrote it. Shards that a rank's own site lacks are sent by a rank that has
 /// them, and nothing is written to disk. Collective. An error on any rank is thrown on all.
+///
+/// The layout must leave out the frozen weights that the checkpoint only refers to.
 void load_slots(std::span<parallel::Shards> slots, const parallel::Layout& layout,
                 const CheckpointInfo& found, const StorageView& storage);
 

@@ -255,7 +255,7 @@ int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const Sha
                     {.target = here, .own_shard = image ? &*image : nullptr}, group_);
     on_leaders([&](Folder& folder) {
       for (size_t shard = 0; shard < writers.size(); ++shard) {
-        manifest.shards[shard].pieces = owned_pieces(layout, writers[shard]);
+        manifest.shards[shard].pieces = owned_pieces(manifest, layout, writers[shard]);
       }
       folder.add(draft, manifest_name, to_json(manifest));
       if (keeps_permanently) {

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <numeric>
+
 #include "config/resume_check.h"
 #include "parallel/comm/agreement.h"
 #include "support/checksum.h"
@@ -71,13 +73,28 @@ SourceCheckpoint::SourceCheckpoint(const std::filesystem::path& path, const std:
 
 std::string identity_of(const models::HuggingFaceWeights& weights, const ModelSpec& spec,
                         parallel::Communicator& world) {
+  std::vector<int> all(world.size());
+  std::iota(all.begin(), all.end(), 0);
+  return identity_of(&weights, spec, all, world);
+}
+
+std::string identity_of(const models::HuggingFaceWeights* weights, const ModelSpec& spec,
+                        const std::vector<int>& readers, parallel::Communicator& world) {
+  const int64_t turn = std::ranges::find(readers, world.rank()) - readers.begin();
   std::string mine;
   with_synced_errors(world, [&] {
-    for (int parameter = world.rank(); parameter < std::ssize(spec.parameters); parameter += world.size()) {
-      mine += fmt::format("{} {}\n", spec.parameters[parameter].name, weights.checksum(parameter));
+    for (int index = 0; index < std::ssize(spec.parameters); ++index) {
+      if (index % std::ssize(readers) == turn && !spec.parameters[index].is_adapter) {
+        mine += fmt::format("{} {}\n", spec.parameters[index].name, weights->checksum(index));
+      }
     }
   });
-  std::vector<std::string> lines = split_at(fmt::to_string(fmt::join(gather_text(world, mine), "")), "\n");
+  const std::vector<std::string> parts = gather_text(world, mine);
+  std::string text;
+  for (const int reader : readers) {
+    text += parts[reader];
+  }
+  std::vector<std::string> lines = split_at(text, "\n");
   std::ranges::sort(lines);
   return checksum_of(fmt::to_string(fmt::join(lines, "\n")));
 }
@@ -95,7 +112,7 @@ std::string require_same_base(const config::Job& job, const checkpoints::Manifes
     return saved.base_weights;
   }
 
-  // A resume has no need of the weights, so they may have been deleted.
+  // Unless some are frozen, a resume has no need of the weights, so they may have been deleted.
   const auto identity_if_usable = [&](const BaseWeights& base) {
     try {
       return identity_at(base, job, spec, nodes, world);
@@ -116,7 +133,12 @@ std::string require_same_base(const config::Job& job, const checkpoints::Manifes
   if (now == before || (before.empty() && original)) {
     return now;
   }
-  const std::string then = original ? "what was then in " + original->path : "other weights";
+  std::string then = original ? "what was then in " + original->path : "other weights";
+  for (const checkpoints::FrozenSource& source : saved.frozen) {
+    if (source.fingerprint == before && !source.hub_name.empty()) {
+      then = source.hub_name;
+    }
+  }
   throw AgreedError(
       ExitStatus::bad_input,
       fmt::format("{} names other weights than the checkpoint {} was trained from:\n"

@@ -22,6 +22,10 @@ struct SourceCheckpoint {
 /// A checksum of all the weights, which the ranks read between them. Collective.
 std::string identity_of(const models::HuggingFaceWeights& weights, const ModelSpec& spec,
                         parallel::Communicator& world);
+/// The same for the copy that `readers` share. Other ranks may name other readers, and one that is not among
+/// its own needs no weights.
+std::string identity_of(const models::HuggingFaceWeights* weights, const ModelSpec& spec,
+                        const std::vector<int>& readers, parallel::Communicator& world);
 
 /// The identity of the weights that the run of `saved` started from, as far as it can be told. It is bad
 /// input if the job now names others, as they would not be used. `path` is for messages. Collective.

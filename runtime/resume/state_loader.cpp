@@ -42,6 +42,12 @@ std::optional<std::string> learning_rate_jump(const checkpoints::Manifest& saved
                      after, 100 * after / job.optimizer.lr);
 }
 
+// Whether a job can count on finding it again, on whichever of its nodes are left.
+bool is_lasting(const SourceCheckpoint& source) {
+  return source.found.is_kept_permanently && !source.found.manifest.is_node_local &&
+         std::ssize(source.found.manifest_sites) == source.location.storage.site_count();
+}
+
 }  // namespace
 
 StateLoader::StateLoader(const Session& session, EarlierRun earlier, checkpoints::CheckpointManager* manager,
@@ -64,8 +70,13 @@ StateLoader::StateLoader(const Session& session, EarlierRun earlier, checkpoints
 }
 
 void StateLoader::check(const checkpoints::Manifest& now) {
-  if (const checkpoints::Manifest* saved = earlier_.resume.manifest()) {
-    return check_resume(*saved, now);
+  const ModelSpec& spec = session_.model->spec();
+  const std::vector<std::string>& nodes = session_.resources.nodes;
+  if (const checkpoints::Search& search = earlier_.resume.search; search.found) {
+    check_resume(search.found->manifest, now);
+    require_same_frozen(search.found->manifest);
+    saved_weights_.emplace(*search.found, *search.storage, job_.model, spec, nodes, job_);
+    return;
   }
   point_.progress = {.cursors = std::vector<int64_t>(now.sources.size()), .seed = job_.train.seed};
   point_.steps = config::step_count(job_.train, session_.data.train.size(), point_.progress);
@@ -74,12 +85,13 @@ void StateLoader::check(const checkpoints::Manifest& now) {
     if (const auto own = inherited_.tokenizer(job_.initial_weights.value_or(""))) {
       data::require_models_tokenizer(job_.data, *own, "model.weights");
     }
+    saved_weights_.emplace(source_checkpoint_->found, source_checkpoint_->location.storage, job_.model, spec,
+                           nodes, job_);
   } else if (job_.model_folder) {
     if (job_.hub_model) {
       models::fetch_hub_weights(*job_.hub_model);
     }
-    pretrained_fingerprint_ =
-        pretrained_.emplace(*job_.model_folder, job_.model, session_.model->spec()).fingerprint();
+    pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
   }
 }
 
@@ -111,6 +123,18 @@ void StateLoader::check_resume(checkpoints::Manifest saved, const checkpoints::M
   }
 }
 
+void StateLoader::require_same_frozen(const checkpoints::Manifest& saved) const {
+  for (const ParameterSpec& parameter : session_.model->spec().parameters) {
+    if (parameter.is_frozen == (saved.frozen_source_of(parameter.name) != nullptr)) {
+      continue;
+    }
+    throw bad_input(
+        "{} is {} in the job, but not in the checkpoint {}. Undo the change to resume. To start a new job "
+        "from its weights, set model.weights to it, and give the job folders of its own.",
+        parameter.name, parameter.is_frozen ? "frozen" : "trained", earlier_.resume.folder.string());
+  }
+}
+
 bool StateLoader::is_evaluated(const std::string& validation_data) const {
   const std::optional<checkpoints::CheckpointInfo>& found = earlier_.resume.search.found;
   if (!found) {
@@ -120,10 +144,26 @@ bool StateLoader::is_evaluated(const std::string& validation_data) const {
   return validation ? validation->data == validation_data : !found->manifest.evaluation_is_pending;
 }
 
-std::string StateLoader::base_weights() const {
+void StateLoader::describe_base(checkpoints::Manifest& manifest) {
+  if (earlier_.resume.manifest() != nullptr) {
+    manifest.frozen = saved_weights_->frozen_sources();
+    manifest.base_weights = base_identity(manifest.frozen);
+  } else {
+    manifest.base_weights = base_identity({});
+    manifest.frozen = first_frozen_sources(manifest.base_weights);
+  }
+}
+
+// The sources in `found` have been read and checked already.
+std::string StateLoader::base_identity(const std::vector<checkpoints::FrozenSource>& found) const {
   const ModelSpec& spec = session_.model->spec();
   if (const checkpoints::Manifest* saved = earlier_.resume.manifest()) {
-    if (session_.start.generation.job_has_begun) {
+    const auto is_jobs_base = [&](const checkpoints::FrozenSource& source) {
+      return source.fingerprint == saved->base_weights && job_.model_folder && !job_.initial_weights &&
+             source.path == recorded_path(*job_.model_folder);
+    };
+    if (session_.start.generation.job_has_begun ||
+        !on_any_rank(session_.world(), std::ranges::none_of(found, is_jobs_base))) {
       return saved->base_weights;
     }
     return require_same_base(job_, *saved, earlier_.resume.folder, spec, session_.resources.nodes,
@@ -133,6 +173,58 @@ std::string StateLoader::base_weights() const {
     return source_checkpoint_->identity();
   }
   return pretrained_ ? identity_of(*pretrained_, spec, session_.world()) : "";
+}
+
+bool StateLoader::is_in_base(const ParameterSpec& parameter) const {
+  return source_checkpoint_ ? source_checkpoint_->found.manifest.shapes.contains(parameter.name)
+                            : pretrained_ && !parameter.is_adapter;
+}
+
+// No source is a checkpoint that only refers to the weights itself, so none depends on another.
+std::vector<checkpoints::FrozenSource> StateLoader::first_frozen_sources(const std::string& identity) {
+  using Kind = checkpoints::FrozenSource::Kind;
+  const ModelSpec& spec = session_.model->spec();
+  std::vector<checkpoints::FrozenSource> sources;
+  checkpoints::FrozenSource base{.kind = Kind::shards};
+  if (source_checkpoint_) {
+    sources = saved_weights_->frozen_sources();
+    std::erase_if(sources, [](const checkpoints::FrozenSource& each) { return each.kind == Kind::shards; });
+    if (is_lasting(*source_checkpoint_)) {
+      base = {.kind = Kind::checkpoint,
+              .path = recorded_path(source_checkpoint_->folder()),
+              .fingerprint = identity};
+    }
+  } else if (pretrained_) {
+    base = {.kind = Kind::model_folder,
+            .path = recorded_path(job_.model_folder.value_or("")),
+            .hub_name = job_.hub_model ? job_.hub_model->pinned_name() : "",
+            .fingerprint = identity};
+  }
+  checkpoints::FrozenSource seed{.kind = Kind::seed, .seed = point_.progress.seed};
+  for (const ParameterSpec& parameter : spec.parameters) {
+    const auto inherited = std::ranges::find_if(sources, [&](const checkpoints::FrozenSource& each) {
+      return each.parameters.contains(parameter.name);
+    });
+    if (inherited != sources.end() && !parameter.is_frozen) {
+      inherited->parameters.erase(parameter.name);
+    } else if (inherited == sources.end() && parameter.is_frozen) {
+      (is_in_base(parameter) ? base : seed).parameters.insert(parameter.name);
+    }
+  }
+  if (base.kind == Kind::shards && !base.parameters.empty()) {
+    reporter_.emit(
+        Note{fmt::format("each checkpoint will hold a copy of the frozen weights, as {} is not permanent, or "
+                         "not whole on every node",
+                         source_checkpoint_->folder().string())});
+  }
+  sources.insert(sources.end(), {base, seed});
+  std::erase_if(sources, [](const checkpoints::FrozenSource& each) { return each.parameters.empty(); });
+  for (checkpoints::FrozenSource& source : sources) {
+    if (source.kind == Kind::seed) {
+      source.fingerprint = initializers_fingerprint(spec, source.parameters);
+    }
+  }
+  return sources;
 }
 
 parallel::TrainState StateLoader::load(const parallel::Layout& layout) {
@@ -166,31 +258,35 @@ parallel::TrainState StateLoader::load(const parallel::Layout& layout) {
 }
 
 parallel::TrainState StateLoader::read_state(const parallel::Layout& layout) const {
-  parallel::Communicator& world = session_.world();
+  const int rank = session_.world().rank();
   const int moments = moment_count(job_.optimizer);
   const at::Device device = session_.placement.device->id();
-  if (const checkpoints::Search& search = earlier_.resume.search; search.found) {
-    parallel::TrainState state = parallel::unwritten_state(layout, world.rank(), moments, device);
-    checkpoints::load_slots(state.slots, layout, *search.found, *search.storage);
+  if (earlier_.resume.manifest() != nullptr) {
+    parallel::TrainState state = parallel::unwritten_state(layout, rank, moments, device);
+    saved_weights_->load(state.slots, layout);
     return state;
   }
+  parallel::TrainState state = parallel::blank_state(layout, rank, moments, device);
+  read_first_weights(state, layout);
+  return state;
+}
+
+void StateLoader::read_first_weights(parallel::TrainState& state, const parallel::Layout& layout) const {
+  parallel::Communicator& world = session_.world();
+  const auto is_new = [&](const ParameterSpec& parameter) { return !is_in_base(parameter); };
+  parallel::initialize_weights(state.weights(), layout.restricted_to(is_new), world.rank(),
+                               point_.progress.seed);
+  const parallel::Layout of_base = layout.restricted_to(std::not_fn(is_new));
   if (source_checkpoint_) {
-    parallel::TrainState state = parallel::blank_state(layout, world.rank(), moments, device);
-    checkpoints::load_slots(std::span(state.slots).first(1), layout, source_checkpoint_->found,
-                            source_checkpoint_->location.storage);
+    saved_weights_->load(std::span(state.slots).first(1), of_base);
     reporter_.emit(Note{"starting from the weights of " + source_checkpoint_->folder().string()});
-    return state;
-  }
-  if (pretrained_) {
-    parallel::TrainState state = parallel::blank_state(layout, world.rank(), moments, device);
+  } else if (pretrained_) {
     with_synced_errors(world,
-                       [&, &source = *pretrained_] { source.load(state.weights(), layout, world.rank()); });
+                       [&, &source = *pretrained_] { source.load(state.weights(), of_base, world.rank()); });
     reporter_.emit(
         Note{fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                          leaving_out(pretrained_->unused()))});
-    return state;
   }
-  return parallel::initial_state(layout, world.rank(), moments, point_.progress.seed, device);
 }
 
 void StateLoader::report_start(double seconds) const {

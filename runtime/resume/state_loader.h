@@ -5,6 +5,7 @@
 #include "runtime/engine/session.h"
 #include "runtime/metrics/reporter.h"
 #include "runtime/resume/base_weights.h"
+#include "runtime/resume/saved_weights.h"
 
 namespace braid::runtime {
 
@@ -41,15 +42,21 @@ class StateLoader {
   const models::ModelFiles& inherited_files() const { return inherited_; }
   /// Of the Hugging Face weights that `check` has opened, if any.
   std::string pretrained_fingerprint() const { return pretrained_fingerprint_; }
-  /// For `Manifest::base_weights`. It is bad input if a resumed run began with others. Collective.
-  std::string base_weights() const;
+  /// Fills in the manifest's `base_weights` and `frozen`. It is bad input if a resumed run began with other
+  /// weights, or if its frozen ones cannot be found. Collective.
+  void describe_base(checkpoints::Manifest& manifest);
 
   /// Reads the state, and makes its checkpoint the newest. Collective.
   parallel::TrainState load(const parallel::Layout& layout);
 
  private:
   void check_resume(checkpoints::Manifest saved, const checkpoints::Manifest& now);
+  void require_same_frozen(const checkpoints::Manifest& saved) const;
+  std::string base_identity(const std::vector<checkpoints::FrozenSource>& found) const;
+  std::vector<checkpoints::FrozenSource> first_frozen_sources(const std::string& identity);
   parallel::TrainState read_state(const parallel::Layout& layout) const;
+  void read_first_weights(parallel::TrainState& state, const parallel::Layout& layout) const;
+  bool is_in_base(const ParameterSpec& parameter) const;
   void report_start(double seconds) const;
 
   const Session& session_;
@@ -58,6 +65,7 @@ class StateLoader {
   checkpoints::CheckpointManager* manager_;
   Reporter& reporter_;
   std::optional<SourceCheckpoint> source_checkpoint_;
+  std::optional<SavedWeights> saved_weights_;  // Of that, or of the checkpoint that is resumed.
   std::optional<models::HuggingFaceWeights> pretrained_;
   std::string pretrained_fingerprint_;
   models::ModelFiles inherited_;

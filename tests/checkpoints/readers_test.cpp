@@ -55,8 +55,8 @@ TEST(Manifest, EveryFlippedBitAndEveryCutIsNoticed) {
 }
 
 TEST(Manifest, ANewerFormatIsRefusedByNameWhateverElseItHolds) {
-  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"format 2", "newer"},
-                         [] { parse_manifest(R"({"format": 2})", ""); }));
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"format 3", "newer"},
+                         [] { parse_manifest(R"({"format": 3})", ""); }));
 }
 
 TEST(Manifest, NoShardNameLeadsOutOfTheFolder) {

@@ -77,9 +77,9 @@ def test_with_nothing_usable_only_a_flag_restarts(job, saved):
 
 def test_a_newer_format_is_refused_by_name_and_never_passed_over(job, saved):
     manifest = saved / "step-00000004/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
     assert (
-        "has checkpoint format 2, but this braid reads format 1"
+        "has checkpoint format 3, but this braid reads formats up to 2"
         in job.run(checkpoint__every=2, status=2).stderr
     )
     assert job.kept() == [2, 4]

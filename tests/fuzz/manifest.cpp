@@ -28,7 +28,7 @@ void check(const checkpoints::Manifest& manifest) {
     for (const parallel::Rectangle& area : areas[parameter]) {
       elements += area.size();
     }
-    require(elements == element_count(shape));
+    require(elements == (manifest.stored_fields(parameter) > 0 ? element_count(shape) : 0));
   }
   require(manifest.bytes() >= 0 && manifest.progress.step >= 0);
   const std::string text = checkpoints::to_json(manifest);
