@@ -87,6 +87,9 @@ std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, c
   std::vector<HuggingFaceTensor> tensors;
   for (int index = 0; index < std::ssize(spec.parameters); ++index) {
     const ParameterSpec& parameter = spec.parameters[index];
+    if (parameter.is_adapter) {
+      continue;
+    }
     const std::string name =
         is_renamed ? renamed_parameter(parameter.name, names, config.family) : parameter.name;
     if (tensors.empty() || tensors.back().name != name) {

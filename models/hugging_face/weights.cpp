@@ -193,7 +193,9 @@ at::Tensor HuggingFaceWeights::read(int parameter, parallel::Rectangle area) con
 std::string HuggingFaceWeights::fingerprint() const {
   std::string samples;
   for (const Location& location : locations_) {
-    samples += sample_of(*location.file, location.matrix);
+    if (location.file != nullptr) {
+      samples += sample_of(*location.file, location.matrix);
+    }
   }
   return checksum_of(samples);
 }
@@ -215,6 +217,9 @@ void HuggingFaceWeights::load(parallel::Shards& weights, const parallel::Layout&
   for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = spec_.parameters[piece.parameter];
+      if (parameter.is_adapter) {
+        continue;
+      }
       const int64_t width = element_count(parameter.shape) / parameter.shape[0];
       const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
       const auto [rows, columns] = piece.area;
