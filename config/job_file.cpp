@@ -1,5 +1,7 @@
 #include "config/job_file.h"
 
+#include "config/schema/lora_table.h"
+
 namespace braid::config {
 namespace {
 
@@ -37,6 +39,9 @@ ResolvedJob JobFile::resolve(const StartupInfo& startup) const {
     set_batch_sizes(resolved.job, translation.settings, sources_.job_file);
     resolved.notes.insert(resolved.notes.end(), translation.notes.begin(), translation.notes.end());
     resolved.warnings = translation.warnings;
+  }
+  if (auto warning = adapter_base_warning(provisional_)) {
+    resolved.warnings.push_back(std::move(*warning));
   }
   return resolved;
 }

@@ -3,6 +3,7 @@
 #include "checkpoints/format/manifest.h"
 #include "data/datasets/file_lists.h"
 #include "models/families.h"
+#include "models/hugging_face/peft_config.h"
 #include "support/files.h"
 #include "support/first_error.h"
 #include "support/privacy.h"
@@ -45,6 +46,9 @@ std::filesystem::perms withheld_from_output(const Job& job) {
         }
       }
     });
+  }
+  if (job.adapter_folder) {
+    sources.push_back(*job.adapter_folder / models::adapter_weights_file);
   }
   if (job.initial_weights) {
     const std::filesystem::path& folder = *job.initial_weights;

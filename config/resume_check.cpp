@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "config/schema/lora_table.h"
 #include "config/schema/model_table.h"
 #include "config/schema/resolved.h"
 
@@ -31,6 +32,21 @@ checkpoints::Manifest with_canonical_model_keys(checkpoints::Manifest saved) {
 
 bool is_another_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now) {
   return saved.shapes != now.shapes || fixed_model_keys_differ(with_canonical_model_keys(saved).job, now.job);
+}
+
+bool has_adapters(const checkpoints::Manifest& manifest) { return manifest.job.contains("lora.rank"); }
+
+checkpoints::Manifest without_adapters(checkpoints::Manifest manifest) {
+  std::erase_if(manifest.shapes, [](const auto& entry) {
+    return entry.first.ends_with(".lora_A") || entry.first.ends_with(".lora_B");
+  });
+  return manifest;
+}
+
+// A resume does not read it, so the job need no longer name it.
+bool names_another_adapter(const checkpoints::Manifest& saved, const checkpoints::Manifest& now) {
+  return now.job.contains(adapter_checksum_key) &&
+         now.job.at(adapter_checksum_key) != saved_value(saved, adapter_checksum_key);
 }
 
 // A checkpoint need not have a checksum, and a small corpus has none.
@@ -184,6 +200,9 @@ parallel::Progress carry_over(const checkpoints::Manifest& saved, const checkpoi
   if (const auto keys = changed_keys(saved.job, now.job, ResumeRule::refused); !keys.empty()) {
     throw refusal(fmt::format("a change of {}", fmt::join(keys, " and ")), afresh);
   }
+  if (names_another_adapter(saved, now)) {
+    throw refusal("another start than the adapter in lora.from", afresh);
+  }
   if (saved.fields != now.fields) {
     throw refusal(
         "another optimizer",
@@ -236,13 +255,23 @@ void require_same_result(const checkpoints::Manifest& saved, const checkpoints::
 
 void require_same_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
                         const std::filesystem::path& path) {
-  if (!is_another_model(saved, now)) {
+  if (is_another_model(without_adapters(saved), without_adapters(now))) {
+    const std::vector<std::string> lines = key_and_size_differences(
+        saved, now, [](std::string_view key) { return key.starts_with("model.") && key != "model.weights"; });
+    throw bad_input("model.weights names {}, which is of another model:{}\n  Give [model] the same shape.",
+                    path.string(), listed(lines));
+  }
+  const auto is_same = [&](const char* key) { return saved_value(saved, key) == saved_value(now, key); };
+  if (!has_adapters(saved) ||
+      (saved.shapes == now.shapes && is_same("lora.alpha") && is_same("lora.rslora"))) {
     return;
   }
-  const std::vector<std::string> lines = key_and_size_differences(
-      saved, now, [](std::string_view key) { return key.starts_with("model.") && key != "model.weights"; });
-  throw bad_input("model.weights names {}, which is of another model:{}\n  Give [model] the same shape.",
-                  path.string(), listed(lines));
+  const std::vector<std::string> lines =
+      key_and_size_differences(saved, now, [](std::string_view key) { return key.starts_with("lora."); });
+  throw bad_input(
+      "model.weights names {}, whose LoRA adapters the job does not have:{}\n  Give the job the same [lora] "
+      "table, or merge them with `braid checkpoint export`, and name that folder in model.from.",
+      path.string(), listed(lines));
 }
 
 }  // namespace braid::config

@@ -38,7 +38,7 @@ int64_t saved_length(const checkpoints::Manifest& saved);
 void require_same_result(const checkpoints::Manifest& saved, const checkpoints::Manifest& now, int64_t steps,
                          const std::filesystem::path& path);
 
-/// Throws bad input unless the weights at `path` are for this model.
+/// Throws bad input unless the weights at `path` are for this model. They may lack its adapters.
 void require_same_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
                         const std::filesystem::path& path);
 

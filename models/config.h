@@ -2,15 +2,39 @@
 #pragma once
 
 #include <any>
+#include <cmath>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 #include <typeindex>
+#include <variant>
+#include <vector>
 
 #include "support/options.h"
 
 namespace braid::models {
+
+/// Modules as PEFT selects them: `all_linear`, a regular expression for the whole name, or a list of names'
+/// last parts.
+using LoraTargets = std::variant<std::string, std::vector<std::string>>;
+inline constexpr const char* all_linear = "all-linear";
+
+/// A job's [lora] table.
+struct LoraConfig {
+  static constexpr int64_t max_rank = 1 << 16;
+  static constexpr double max_alpha = 1e9;
+
+  int64_t rank = 8;
+  double alpha = 8;
+  double dropout = 0;
+  bool rslora = false;
+  LoraTargets targets = all_linear;
+
+  double scale() const {
+    return alpha / (rslora ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
+  }
+};
 
 /// Its fields are the keys that many families share, or that the data loader reads. A field that still has
 /// its initial value is not set, and `completed` gives it the key's default.
@@ -52,6 +76,10 @@ struct ModelConfig {
 
   std::map<std::type_index, std::any> own_keys;
   Options options;  ///< The keys of a user's `CustomModel`.
+
+  /// These apply to any family, once it has built the model.
+  std::vector<std::string> freeze;  ///< Shell patterns over parameter names.
+  std::optional<LoraConfig> lora;
 };
 
 }  // namespace braid::models

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "parallel/nn/model.h"
-
 namespace braid::models {
 namespace {
 
@@ -110,13 +108,6 @@ ModelConfig completed(ModelConfig config) {
     config.positions = std::max(config.positions, config.sequence);
   }
   return config;
-}
-
-std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precision) {
-  auto model = std::make_unique<Model>(precision);
-  family_named(config.family).build(*model, completed(config));
-  model->check();
-  return model;
 }
 
 }  // namespace braid::models

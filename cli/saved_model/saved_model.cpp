@@ -187,7 +187,7 @@ std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) con
   for (const int parameter : parameters) {
     const int bucket = part.bucket_count();
     part.parameters.emplace_back(model_->spec().parameters[parameter]).bucket = bucket;
-    part.buckets.push_back({"", {bucket, bucket + 1}});
+    part.buckets.push_back({"", {bucket}});
     part.blocks[0].buckets.push_back(bucket);
   }
   const parallel::Layout layout(part, {.stage_blocks = {1}});

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "config/schema/data_table.h"
+#include "config/schema/lora_table.h"
 #include "config/schema/model_table.h"
 #include "config/schema/schema.h"
 #include "config/schema/unknown_keys.h"
@@ -120,6 +121,9 @@ void keep_given_texts(const Settings& settings, Job& job) {
   if (job.model_folder) {
     job.settings["the model in model.from"] = fmt::to_string(model_settings(job.model));
   }
+  if (job.adapter_folder) {
+    job.settings["the adapter in lora.from"] = job.adapter_checksum;
+  }
 }
 
 ScheduleConfig read_schedule(const Section& section, double lr) {
@@ -165,6 +169,7 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   job.model = read_model(section("model"), named_tokenizer(section("data")));
   job.model_folder = section("model").path("from");
   job.initial_weights = section("model").path("weights");
+  read_lora(section("lora"), job);
   job.train = read_train(section("train"), use);
   job.optimizer = read_optimizer(section("optimizer"), job.model_folder.has_value());
   job.parallel = read_constraints(section("parallel"));

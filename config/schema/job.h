@@ -29,6 +29,9 @@ struct Job {
   std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder.
   std::optional<models::HubModel> hub_model;          ///< If that folder is a download.
   std::optional<std::filesystem::path> initial_weights;
+  std::optional<std::filesystem::path> adapter_folder;  ///< A PEFT adapter to start from.
+  std::string adapter_checksum;                         ///< Of its weights.
+  std::string adapter_base;                             ///< The model that it names, if any.
   data::DataConfig data;
   SettingTexts data_as_given;  ///< The keys of [data] that manifests record in the job's own spelling.
   TrainConfig train;

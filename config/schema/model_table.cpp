@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "config/schema/lora_table.h"
 #include "config/toml/toml.h"
 #include "data/tokenizers/tokenizer.h"
 #include "models/common/shared_keys.h"
@@ -34,6 +35,9 @@ struct ModelValueReader {
   }
   models::ModelValue operator()(const models::ModelKey::IntegerList& /*type*/) const {
     return present(section.integers<int64_t>(key, 1));
+  }
+  models::ModelValue operator()(const models::ModelKey::RealList& /*type*/) const {
+    return present(section.numbers(key, positive));
   }
   models::ModelValue operator()(const models::ModelKey::Text& /*type*/) const {
     return present(section.text(key));
@@ -152,7 +156,7 @@ models::ModelConfig read_base_model(const Section& section) {
 
 void refuse_keys_of_other_families(const Section& section, const models::Family& family) {
   for (const std::string& key : model_keys()) {
-    if (!section.has(key) || family.find_key(key) != nullptr) {
+    if (!section.has(key) || family.find_key(key) != nullptr || key == "freeze") {
       continue;
     }
     std::vector<std::string> others = models::family_names();
@@ -209,7 +213,7 @@ void copy_data_sizes(const Section& section, Task task, models::ModelConfig& mod
 }  // namespace
 
 std::vector<std::string> model_keys() {
-  std::vector<std::string> names{"preset", "from", "family", "weights"};
+  std::vector<std::string> names{"preset", "from", "family", "weights", "freeze"};
   for (const models::Family& family : models::all_families()) {
     for (const models::ModelKey& key : family.keys) {
       if (std::ranges::count(names, key.name) == 0) {
@@ -234,6 +238,11 @@ models::ModelConfig read_model(const Section& section,
     if (section.has(key.name) || (key.is_required && !key.field.is_set(model))) {
       read_model_key(section, key, model);
     }
+  }
+
+  // A user's model may have a key of that name.
+  if (family.find_key("freeze") == nullptr) {
+    model.freeze = section.texts("freeze", R"(["embedding.*"])");
   }
 
   if (family.is_transformer()) {
@@ -268,6 +277,12 @@ std::map<std::string, std::string> model_settings(const models::ModelConfig& mod
       settings["model." + key.name] = text;
     }
   }
+  if (!model.freeze.empty()) {
+    settings["model.freeze"] = toml_text(model.freeze);
+  }
+  if (model.lora) {
+    record_keys(settings, "lora", lora_keys(), LoraTable{*model.lora});
+  }
   return settings;
 }
 
@@ -278,14 +293,21 @@ models::ModelConfig model_from_settings(const std::map<std::string, std::string>
       models::family_named(name != saved.end() ? name->second : std::string_view());
   Settings settings;
   for (const auto& [key, text] : saved) {
-    if (key == "model.family" || (key.starts_with("model.") && family.find_key(key.substr(6)) != nullptr)) {
+    if (key == "model.family" || key == "model.freeze" || key.starts_with("lora.") ||
+        (key.starts_with("model.") && family.find_key(key.substr(6)) != nullptr)) {
       apply_assignment(settings, fmt::format("{}={}", key, text));
     }
   }
   for (auto& [key, setting] : settings) {
     setting.origin = path.string();
   }
-  return read_model({settings, "model", path});
+  models::ModelConfig model = read_model({settings, "model", path});
+  if (const Section lora(settings, "lora", path); lora.exists()) {
+    LoraTable table;
+    read_keys(lora, lora_keys(), table);
+    model.lora = table;
+  }
+  return model;
 }
 
 bool fixed_model_keys_differ(const std::map<std::string, std::string>& saved,

@@ -13,8 +13,8 @@ std::vector<std::string> model_keys();
 models::ModelConfig read_model(const Section& section,
                                const std::optional<std::filesystem::path>& tokenizer = {});
 
-/// The settings, such as "model.layers", that describe this model in a manifest. Most of those that only
-/// repeat a default are left out.
+/// The settings, such as "model.layers" and "lora.rank", that describe this model in a manifest. Most of
+/// those that only repeat a default are left out.
 std::map<std::string, std::string> model_settings(const models::ModelConfig& model);
 /// The model of a checkpoint's settings. `path` is for messages.
 models::ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,

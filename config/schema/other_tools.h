@@ -8,7 +8,7 @@
 namespace braid::config {
 
 struct OtherToolsNames {
-  std::vector<std::string> hugging_face;  ///< TRL's too.
+  std::vector<std::string> hugging_face;  ///< TRL's and PEFT's too.
   std::vector<std::string> megatron;
   std::string key;   ///< Empty if Braid needs none.
   std::string hint;  ///< A sentence, where the meaning differs.

@@ -1,6 +1,7 @@
 #include "config/schema/resolved.h"
 
 #include "config/schema/data_table.h"
+#include "config/schema/lora_table.h"
 #include "config/schema/model_table.h"
 #include "config/schema/schema.h"
 #include "config/toml/toml.h"
@@ -30,6 +31,9 @@ ResumeRule model_resume_rule(std::string_view name) {
   if (name == "sequence") {
     return ResumeRule::needs_allow_data;
   }
+  if (name == "freeze") {
+    return ResumeRule::refused;
+  }
   // A user's model may have a key that is named as one of the paths in [data], such as `tokenizer`.
   const JobKeyInfo* namesake = find_job_key(fmt::format("data.{}", name));
   const bool is_path =
@@ -42,10 +46,14 @@ ResumeRule model_resume_rule(std::string_view name) {
 SettingTexts resolved_settings(const Job& job, Precision precision) {
   SettingTexts texts = model_settings(job.model);
   for (const auto& [key, path] :
-       {std::pair("model.from", job.model_folder), std::pair("model.weights", job.initial_weights)}) {
+       {std::pair("model.from", job.model_folder), std::pair("model.weights", job.initial_weights),
+        std::pair("lora.from", job.adapter_folder)}) {
     if (const auto text = PathValue::text(path)) {
       texts[key] = *text;
     }
+  }
+  if (job.adapter_folder) {
+    texts[adapter_checksum_key] = job.adapter_checksum;
   }
   record_data(texts, job);
   TrainConfig train = job.train;
@@ -79,7 +87,8 @@ ResumeRule resume_rule(std::string_view key) {
   if (constexpr std::string_view model = "model."; key.starts_with(model)) {
     return model_resume_rule(key.substr(model.size()));
   }
-  for (const char* prefix : {"parallel.", "switch.", "checkpoint.", "output.", "train.eval_"}) {
+  for (const char* prefix :
+       {"parallel.", "switch.", "checkpoint.", "output.", "train.eval_", adapter_checksum_key}) {
     if (key.starts_with(prefix)) {
       return ResumeRule::no_effect;
     }

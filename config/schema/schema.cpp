@@ -1,6 +1,7 @@
 #include "config/schema/schema.h"
 
 #include "config/schema/data_table.h"
+#include "config/schema/lora_table.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -354,6 +355,7 @@ const JobSchema& job_schema() {
     JobSchema all;
     add_to_schema(all, "data", data_keys(any_model));
     add_to_schema(all, "data", source_keys(any_model));
+    add_to_schema(all, "lora", lora_keys());
     add_to_schema(all, "train", train_keys());
     add_to_schema(all, "optimizer", optimizer_keys());
     add_to_schema(all, "lr_schedule", lr_schedule_keys());

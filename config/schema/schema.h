@@ -25,7 +25,7 @@ const JobKeys<ScheduleConfig>& lr_schedule_keys();
 const JobKeys<CheckpointTable>& checkpoint_keys();
 const JobKeys<Job>& output_keys();
 
-/// The entries of those tables and of [data]. [model] and [parallel] have their own tables.
+/// The entries of those tables and of [data] and [lora]. [model] and [parallel] have their own tables.
 const JobSchema& job_schema();
 
 /// The entry of a dotted key, or null. "data.mix.2.pack" has that of "data.pack".

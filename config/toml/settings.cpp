@@ -174,6 +174,19 @@ std::optional<std::string> Section::text(const std::string& key) const {
   return exactly<std::string>(key, "it must be a name, in quotes");
 }
 
+std::vector<std::string> Section::texts(const std::string& key, const std::string& example) const {
+  if (has_string(key)) {
+    return {std::get<std::string>(find(key)->value)};
+  }
+  // An empty list has no type of its own.
+  const auto* numbers = has(key) ? std::get_if<std::vector<double>>(&find(key)->value) : nullptr;
+  if (!has(key) || (numbers != nullptr && numbers->empty())) {
+    return {};
+  }
+  return required(key, exactly<std::vector<std::string>>(
+                           key, "it must be a list of names in quotes, such as " + example));
+}
+
 std::optional<std::string> Section::choice(const std::string& key,
                                            const std::vector<std::string>& choices) const {
   const std::string rule =

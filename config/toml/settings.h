@@ -74,6 +74,8 @@ class Section {
   std::optional<double> number(const std::string& key, const Bounds& bounds) const;
   std::optional<std::vector<double>> numbers(const std::string& key, const Bounds& bounds) const;
   std::optional<std::string> text(const std::string& key) const;
+  /// One, or a list of them. Empty if the key is absent. `example` is for messages.
+  std::vector<std::string> texts(const std::string& key, const std::string& example) const;
   std::optional<std::string> choice(const std::string& key, const std::vector<std::string>& choices) const;
   std::optional<std::filesystem::path> path(const std::string& key) const;
   /// One, or a list of them. Empty if the key is absent.

@@ -49,7 +49,8 @@ void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const Ma
   if (out.scalar_type() == at::kFloat) {
     Product(workspace).run(band(matrix_of<float>(out)), left, right, extent, bias, options.accumulate);
   } else if constexpr (Multiplier::per_word == 2) {
-    Product(workspace).run_narrow(band(matrix_of<Element>(out)), left, right, extent, bias);
+    Product(workspace).run_narrow(band(matrix_of<Element>(out)), left, right, extent, bias,
+                                  options.accumulate);
   }
 }
 
@@ -66,8 +67,8 @@ void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const M
 
 // The libraries are slower than Braid's own product, except in bf16 with AMX.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
-  const bool suits_output = has_contiguous_rows(out) && (out.scalar_type() == at::kFloat ||
-                                                         (!options.accumulate && has_contiguous_rows(a)));
+  const bool suits_output =
+      has_contiguous_rows(out) && (out.scalar_type() == at::kFloat || has_contiguous_rows(a));
   if (cpu::has_own_products(a) && suits_output && a.numel() > 0 && b.numel() > 0) {
     return packed_product(out, a, b, options);
   }

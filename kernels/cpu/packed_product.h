@@ -37,9 +37,10 @@ class PackedProduct {
   }
 
   /// The same for a narrow `c`, which is rounded once. The rows of `a` are contiguous.
-  void run_narrow(Operand c, Operand a, Operand b, Extent extent, const Element* bias) const {
+  void run_narrow(Operand c, Operand a, Operand b, Extent extent, const Element* bias,
+                  bool accumulates) const {
     if (extent.depth <= most_narrow_depth) {
-      return in_blocks(c, a, b, extent, extent.depth, {bias, false});
+      return in_blocks(c, a, b, extent, extent.depth, {bias, accumulates});
     }
     // The sums of a deeper product wait where no left operand has to be packed.
     const int64_t columns_at_once = even_part(extent.columns, int64_t{6} * width, width);
@@ -57,7 +58,7 @@ class PackedProduct {
           Element* out = c.row(row + i) + column;
 #pragma omp simd
           for (int64_t j = 0; j < part.columns; ++j) {
-            out[j] = in[j];
+            out[j] = accumulates ? out[j] + in[j] : in[j];
           }
         }
       }
@@ -212,7 +213,11 @@ class PackedProduct {
             Vector* out = reinterpret_cast<Vector*>(c.row(i)) + j;
             *out = ending.accumulates ? *out + sum : sum;
           } else {
-            Multiplier::narrow(c.row(i) + j * lanes, sum);
+            Vector before = {};
+            if (ending.accumulates) {
+              Multiplier::widen(before, c.row(i) + j * lanes);
+            }
+            Multiplier::narrow(c.row(i) + j * lanes, before + sum);
           }
         }
       }

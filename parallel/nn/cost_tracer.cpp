@@ -28,7 +28,7 @@ at::Tensor CostTracer::record(const Operation& operation) {
     }
     check_type(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
-    if (operation.saves_inputs && operation.deferred_bytes > 0) {
+    if (operation.saves_inputs && operation.is_linear) {
       save_or_recompute(input);
     } else if (operation.saves_inputs) {
       save(input);
@@ -36,22 +36,22 @@ at::Tensor CostTracer::record(const Operation& operation) {
   }
   const int64_t operand_bytes = input_bytes + bytes(operation.output);
   description_.flops += operation.flops;
+  description_.frozen_flops += operation.frozen_flops;
   description_.scores += operation.scores;
   if (operation.scores > 0) {
     description_.attention_flops += operation.flops;
   }
   if (operation.backward_collective) {
-    description_.hiding_flops += operation.flops;
+    description_.hiding_flops += operation.is_linear ? operation.weight_flops : operation.flops;
   }
   if (operation.flops > 0 && operation.weight) {
     description_.streamed_bytes += bytes(parameters_.shape(operation.weight));
   }
-  if (operation.deferred_bytes > 0) {
-    description_.weight_flops += operation.flops;
-  }
+  description_.weight_flops += operation.weight_flops;
   description_.deferred_bytes += operation.deferred_bytes;
-  ++description_.operations;
-  description_.streamed_bytes += operand_bytes + operation.saved_bytes + operation.scratch_bytes;
+  description_.operations += operation.kernel_calls;
+  description_.streamed_bytes +=
+      operand_bytes + operation.saved_bytes + operation.scratch_bytes + operation.streamed_bytes;
   description_.saved_bytes += operation.saved_bytes;
   // The gradients of the operands exist together, beside the kernel's temporaries.
   const int64_t gradient_bytes = operation.has_gradient_in_output ? input_bytes : operand_bytes;
@@ -70,7 +70,8 @@ at::Tensor CostTracer::record(const Operation& operation) {
     if (operation.forward_collective) {
       description_.forward_collectives.push_back(*operation.forward_collective);
     }
-    for (const auto& collective : {operation.backward_collective, operation.backward_gather}) {
+    for (const auto& collective :
+         {operation.adapter_collective, operation.backward_collective, operation.backward_gather}) {
       if (collective) {
         backward.insert(backward.begin(), *collective);
       }

@@ -27,7 +27,13 @@ struct Operation {
   std::optional<Collective> backward_gather;  ///< It comes first, and overlaps no computation.
   int64_t collective_scratch_bytes = 0;  ///< More scratch, whose traffic is part of its collectives' time.
   bool is_recomputable = false;          ///< From the inputs that it saves.
-  int64_t deferred_bytes = 0;            ///< If over 0, it is a linear layer, which can recompute its input.
+  bool is_linear = false;                ///< It saves an input's `recompute` function, if there is one.
+  int64_t deferred_bytes = 0;            ///< What the weight gradients that may be deferred need.
+  double weight_flops = 0;               ///< Their arithmetic.
+  double frozen_flops = 0;               ///< The part of `flops` whose weights take no gradient.
+  int kernel_calls = 1;
+  int64_t streamed_bytes = 0;                    ///< Beyond one pass over all that is counted above.
+  std::optional<Collective> adapter_collective;  ///< The last of backward.
 };
 
 /// Derives a block's description by running its `forward` on tensors that have shapes but no data. A model
@@ -54,6 +60,8 @@ class CostTracer {
   /// Records the range of `ids` that a layer accepts, and a layer that a model may use only once.
   void limit_ids(const at::Tensor& ids, Range allowed) { limits_.emplace_back(ids, allowed); }
   void use_once(const std::string& name) { used_once_.push_back(name); }
+  /// Records the weights of a linear layer that supports LoRA.
+  void allow_adapters(ParameterRef weights) { adaptable_.push_back(weights); }
   /// Records a value that the block must return as its loss, unchanged.
   void require_as_loss(const at::Tensor& loss) { required_loss_ = loss; }
   /// Leaves out memory that is counted elsewhere.
@@ -65,6 +73,7 @@ class CostTracer {
   const std::set<int>& buckets() const { return buckets_; }
   const std::vector<std::pair<at::Tensor, Range>>& limits() const { return limits_; }
   const std::vector<std::string>& used_once() const { return used_once_; }
+  const std::vector<ParameterRef>& adaptable() const { return adaptable_; }
 
  private:
   at::Tensor activation(const Shape& shape) const;
@@ -82,6 +91,7 @@ class CostTracer {
   std::vector<at::Tensor> weights_;
   std::vector<std::pair<at::Tensor, Range>> limits_;
   std::vector<std::string> used_once_;
+  std::vector<ParameterRef> adaptable_;
   at::Tensor required_loss_;
   std::optional<OperatorProfiler> operator_profiler_;
 };

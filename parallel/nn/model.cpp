@@ -6,6 +6,7 @@
 
 #include "kernels/device.h"
 #include "parallel/nn/cost_tracer.h"
+#include "parallel/nn/parameter_groups.h"
 #include "parallel/nn/parameters.h"
 #include "parallel/nn/sequence_parallel.h"
 #include "support/error.h"
@@ -34,8 +35,8 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
     first += std::max<Number>(0, second - first) * static_cast<Number>(samples - 1);
   };
   using Costs = BlockDescription;
-  for (const auto cost :
-       {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores, &Costs::weight_flops}) {
+  for (const auto cost : {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores,
+                          &Costs::weight_flops, &Costs::frozen_flops}) {
     extend(one.*cost, two.*cost);
   }
   for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes,
@@ -62,7 +63,7 @@ ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer 
                                .initializer = initializer,
                                .split = std::move(split),
                                .bucket = spec_->bucket_count() - 1});
-  return {static_cast<int>(spec_->buckets.back().parameters.end++)};
+  return {spec_->buckets.back().parameters.emplace_back(static_cast<int>(spec_->parameters.size()) - 1)};
 }
 
 ParameterRef Scope::statistic(const std::string& name, Shape shape, float initial,
@@ -122,6 +123,12 @@ void Model::check() const {
   }
 }
 
+void Model::add_adapters(const std::vector<ParameterRef>& weights, const AdapterOptions& options) {
+  parallel::append_adapters(spec_, weights, options);
+}
+
+void Model::freeze(const std::vector<int>& parameters) { parallel::freeze_parameters(spec_, parameters); }
+
 void Model::place_on(const kernels::Device& device) {
   device_ = &device;
   describe_with(device.kernels(spec_.precision));
@@ -143,8 +150,7 @@ Values Model::blank_fields(int64_t samples, at::Device device) const {
 }
 
 Scope Model::open_bucket(const std::string& name) {
-  const int64_t next = std::ssize(spec_.parameters);
-  spec_.buckets.push_back({name, {next, next}});
+  spec_.buckets.push_back({.name = name});
   return {spec_, name};
 }
 
@@ -160,6 +166,7 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
   TracedBlock traced = trace(spec_.block_count() - 1, {.samples = 2});
   spec_.blocks.back().outputs = std::move(traced.outputs);
   spec_.blocks.back().buckets = std::move(traced.buckets);
+  linear_weights_.insert(linear_weights_.end(), traced.linear_weights.begin(), traced.linear_weights.end());
   for (const auto& [field, limit] : traced.limits) {
     spec_.fields[field].allowed = intersect(spec_.fields[field].allowed, limit);
   }
@@ -246,6 +253,7 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
     }
   }
   traced.used_once = trace.used_once();
+  traced.linear_weights = trace.adaptable();
   traced.description = trace.finish(outputs);
   traced.buckets.assign(trace.buckets().begin(), trace.buckets().end());
   return traced;

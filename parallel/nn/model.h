@@ -33,6 +33,13 @@ class Scope {
   std::string name_;
 };
 
+/// What all of a model's LoRA adapters have in common. See `AdapterSpec`.
+struct AdapterOptions {
+  int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
+};
+
 /// A model's blocks, in order, with the spec that is derived from them.
 class Model {
  public:
@@ -58,6 +65,13 @@ class Model {
   /// Throws bad input unless the blocks end in a loss, and use all that was declared.
   void check() const;
 
+  /// The stacked weights of each linear layer, except the output layer of a vocabulary's loss.
+  const std::vector<ParameterRef>& linear_weights() const { return linear_weights_; }
+  /// `[lora]` and `model.freeze` call these once each, in this order, after the last block is added.
+  /// An adapter's `weights` are some of one linear layer's. See parallel/nn/parameter_groups.h.
+  void add_adapters(const std::vector<ParameterRef>& weights, const AdapterOptions& options);
+  void freeze(const std::vector<int>& parameters);
+
   /// Runs the blocks on `device`, which must outlive the model, and derives their costs from its kernels.
   void place_on(const kernels::Device& device);
   /// Only derives their costs from `kernels`, to plan for a device that is not present.
@@ -78,6 +92,7 @@ class Model {
     std::vector<int> buckets;
     std::map<std::string, Range> limits;  // By field.
     std::vector<std::string> used_once;
+    std::vector<ParameterRef> linear_weights;
   };
 
   Scope open_bucket(const std::string& name);
@@ -94,6 +109,7 @@ class Model {
   std::vector<std::unique_ptr<Block>> blocks_;
   bool has_groups_ = false;
   std::set<std::string> used_once_;
+  std::vector<ParameterRef> linear_weights_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<std::string, int64_t, int, int, ActivationMemoryOptions>, BlockDescription>
       descriptions_;

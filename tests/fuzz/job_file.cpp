@@ -11,7 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     // These name files that would be read, as does data that has no format.
     settings.try_emplace("data.format", braid::config::Setting{std::string("text")});
     std::erase_if(settings, [](const auto& setting) {
-      return setting.first == "model.from" || setting.first.ends_with(".chat_template");
+      return setting.first.ends_with(".from") || setting.first.ends_with(".chat_template");
     });
     const braid::config::Job job = braid::config::job_from(settings, "job.toml");
     if (job.train.batch < 1 || job.train.steps.has_value() == job.train.epochs.has_value()) {

@@ -89,7 +89,9 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
         const auto [dx, dweight] = context.kernels->convolve_backward(
             dy, input, context.parameters->weight(weight_), stride_, needs_dx);
         const parallel::Work summed = sums_gradient ? sum_over_tensor_group(dx, context) : parallel::Work();
-        context.parameters->gradient(weight_).add_(dweight);
+        if (context.parameters->is_trained(weight_)) {
+          context.parameters->gradient(weight_).add_(dweight);
+        }
         summed.wait();
         return std::vector{dx};
       });

@@ -19,9 +19,11 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   Shape shape = tokens.sizes().vec();
   shape.push_back(context.parameters->shape(weight_).back());
   const bool is_split = options_.is_divided && context.tensor.parts > 1;
+  const bool is_trained = context.parameters->is_trained(weight_);
   if (CostTracer* trace = context.trace) {
     trace->limit_ids(tokens, {0, vocab_});
-    const int64_t kept = tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool));
+    const int64_t kept =
+        is_trained ? tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool)) : 0;
     Operation operation{
         .output = shape, .weight = weight_, .saved_bytes = kept, .scratch_bytes = 3 * trace->bytes(shape)};
     if (is_split) {
@@ -38,6 +40,9 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   const Tensor y = context.parameters->weight(weight_).index_select(0, rows);
   if (is_split) {
     sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
+  }
+  if (!is_trained) {
+    return y.view(shape);
   }
 
   const bool has_frozen = local.contains(options_.frozen_row);
@@ -72,8 +77,10 @@ Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) co
   }
   const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));
   return with_backward({x}, y, [=, *this](const Tensor& dy) {
-    context.kernels->add_column_sums(
-        context.parameters->gradient(weight_).narrow(0, unused_, dy.size(1)).flatten(), dy.flatten(1));
+    if (context.parameters->is_trained(weight_)) {
+      context.kernels->add_column_sums(
+          context.parameters->gradient(weight_).narrow(0, unused_, dy.size(1)).flatten(), dy.flatten(1));
+    }
     return std::vector{dy};
   });
 }

@@ -1,0 +1,116 @@
+#include "config/schema/lora_table.h"
+
+#include "config/toml/toml.h"
+#include "models/hugging_face/peft_config.h"
+#include "support/files.h"
+#include "support/text.h"
+
+namespace braid::config {
+namespace {
+
+struct LoraTargetsValue {
+  static std::optional<models::LoraTargets> read(const Section& section, const std::string& key) {
+    if (!section.has(key)) {
+      return std::nullopt;
+    }
+    std::vector<std::string> names = section.texts(key, R"(["q_proj", "v_proj"])");
+    if (section.has_string(key)) {
+      return lower_case(names.front()) == models::all_linear ? models::all_linear : names.front();
+    }
+    if (names.empty()) {
+      throw section.reject(key, R"(LoRA needs a layer to adapt; name some, or write "all-linear")");
+    }
+    std::ranges::sort(names);
+    return names;
+  }
+
+  static std::optional<std::string> text(const models::LoraTargets& targets) {
+    return std::visit([](const auto& value) { return toml_text(Setting::Value(value)); }, targets);
+  }
+};
+
+// The adapter's weights mean nothing under another rank, scale or choice of layers.
+void refuse_contradictions(const Section& section, const LoraTable& given, const models::LoraConfig& adapter,
+                           const models::ModelConfig& model) {
+  for (const JobKey<LoraTable>& key : lora_keys()) {
+    const std::optional<std::string> theirs = key.value.text(LoraTable{adapter});
+    if (key.resume != ResumeRule::refused || !section.has(key.name) || key.value.text(given) == theirs) {
+      continue;
+    }
+    if (key.name == "targets" && models::select_the_same_layers(model, given.targets, adapter.targets)) {
+      continue;
+    }
+    throw section.reject(key.name, fmt::format("the adapter in {} has {:.200}; remove it",
+                                               given.from.value_or("").string(), theirs.value_or("")));
+  }
+}
+
+}  // namespace
+
+const JobKeys<LoraTable>& lora_keys() {
+  static const JobKeys<LoraTable> keys = {
+      {.name = "rank",
+       .value = {&LoraTable::rank, IntegerValue(1, LoraTable::max_rank)},
+       .help = "The rank of each adapter",
+       .manifest = InManifest::always},
+      {.name = "alpha",
+       .value = {&LoraTable::alpha, NumberValue({smallest_positive, LoraTable::max_alpha})},
+       .help = "An adapter's output is scaled by alpha / rank",
+       .manifest = InManifest::always},
+      {.name = "rslora",
+       .value = {&LoraTable::rslora, FlagValue()},
+       .help = "Rank-stabilized LoRA: scale by alpha / √rank instead"},
+      {.name = "dropout",
+       .value = {&LoraTable::dropout, NumberValue(below_one)},
+       .help = "The dropout rate on each adapter's input",
+       .resume = ResumeRule::branches},
+      {.name = "targets",
+       .value = {&LoraTable::targets, LoraTargetsValue()},
+       .help = "The layers to adapt",
+       .manifest = InManifest::always},
+      {.name = "from",
+       .value = {&LoraTable::from, PathValue()},
+       .help = "A PEFT adapter's folder to start from",
+       .path = PathKind::path,
+       .resume = ResumeRule::no_effect}};
+  return keys;
+}
+
+void read_lora(const Section& section, Job& job) {
+  if (!section.exists()) {
+    return;
+  }
+  LoraTable table;
+  read_keys(section, lora_keys(), table);
+  if (!table.from) {
+    job.model.lora = table;
+    return;
+  }
+  if (is_absent(*table.from / models::adapter_config_file)) {
+    throw section.reject("from", fmt::format("{} has no {}; name a folder that PEFT's save_pretrained or "
+                                             "`braid checkpoint export --adapter` has written",
+                                             table.from->string(), models::adapter_config_file));
+  }
+  models::AdapterSummary adapter = models::inspect_adapter(*table.from, job.model);
+  refuse_contradictions(section, table, adapter.lora, job.model);
+  if (section.has("dropout")) {
+    adapter.lora.dropout = table.dropout;
+  }
+  job.model.lora = adapter.lora;
+  job.adapter_folder = table.from;
+  job.adapter_checksum = adapter.checksum;
+  job.adapter_base = adapter.base_model;
+}
+
+// It is no error, as a model may have been renamed or copied, and an adapter may be moved on purpose.
+std::optional<std::string> adapter_base_warning(const Job& job) {
+  const auto last_part = [](const std::string& name) { return lower_case(name.substr(name.rfind('/') + 1)); };
+  if (!job.hub_model || !models::is_hub_name(job.adapter_base) ||
+      last_part(job.adapter_base) == last_part(job.hub_model->name)) {
+    return std::nullopt;
+  }
+  return fmt::format("the adapter in lora.from was trained on {}, but model.from is {}", job.adapter_base,
+                     job.hub_model->name);
+}
+
+}  // namespace braid::config

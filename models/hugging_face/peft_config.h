@@ -1,0 +1,46 @@
+// Reads and writes PEFT's `adapter_config.json`. It needs no tensors; peft.h has those.
+#pragma once
+
+#include <filesystem>
+
+#include "models/config.h"
+
+namespace braid::models {
+
+inline constexpr const char* adapter_config_file = "adapter_config.json";
+inline constexpr const char* adapter_weights_file = "adapter_model.safetensors";
+
+/// The options of PEFT's `LoraConfig` that Braid follows.
+struct PeftConfig {
+  LoraConfig lora;
+  LoraTargets excluded = std::vector<std::string>();
+  std::vector<int64_t> layers;           ///< If not empty, a list of targets applies only in these.
+  std::vector<std::string> layer_lists;  ///< What comes before a layer's number. If empty, anything may.
+  std::string base_model;                ///< A name on the Hub or a path. Empty if it is unknown.
+  std::string revision;
+  std::string task;
+  bool is_transposed = false;  ///< The base model stores its weights as [inputs, outputs].
+};
+
+/// An option that would change the result is bad input unless it is followed, and so is an unknown one that
+/// is set. `file` is for messages.
+PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path& file);
+/// The targets must not need `excluded` or `layers`.
+std::string peft_config_text(const PeftConfig& config);
+
+/// Whether `config.layers` admits a module, by its full name.
+bool is_in_chosen_layers(const PeftConfig& config, const std::string& module);
+
+/// What a job takes from the adapter that it starts from.
+struct AdapterSummary {
+  LoraConfig lora;  ///< Its targets select exactly the modules that the adapter has.
+  std::string base_model;
+  std::string checksum;
+};
+
+/// These two build the model, which must have no adapters yet, and are in peft.cpp. It is bad input unless
+/// the folder's config and tensors fit the model and each other.
+AdapterSummary inspect_adapter(const std::filesystem::path& folder, const ModelConfig& model);
+bool select_the_same_layers(const ModelConfig& model, const LoraTargets& a, const LoraTargets& b);
+
+}  // namespace braid::models

@@ -1,0 +1,130 @@
+#include "parallel/nn/parameter_groups.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/checksum.h"
+#include "support/error.h"
+
+namespace braid::parallel {
+namespace {
+
+// Every block that uses `sibling` uses the new bucket too.
+int add_bucket_beside(ModelSpec& spec, int sibling, const std::string& suffix) {
+  const int added = spec.bucket_count();
+  spec.buckets.push_back({.name = spec.buckets[sibling].name + suffix});
+  for (BlockSpec& block : spec.blocks) {
+    if (std::ranges::count(block.buckets, sibling) > 0) {
+      block.buckets.push_back(added);
+    }
+  }
+  return added;
+}
+
+int add_factor(ModelSpec& spec, int bucket, ParameterSpec factor) {
+  factor.bucket = bucket;
+  factor.is_adapter = true;
+  spec.parameters.push_back(std::move(factor));
+  return spec.buckets[bucket].parameters.emplace_back(static_cast<int>(spec.parameters.size()) - 1);
+}
+
+std::string layer_of(const ParameterSpec& weight) { return weight.name.substr(0, weight.name.rfind('.')); }
+
+std::optional<TensorSplit> split_if_along(int axis, const ParameterSpec& weight) {
+  return weight.split && weight.split->axis == axis ? weight.split : std::nullopt;
+}
+
+// A is split where the weight's inputs are, and B where its outputs are.
+ParameterSpec factor_a(const ParameterSpec& weight, int64_t rank) {
+  const int64_t inputs = weight.shape[1];
+  return {.name = layer_of(weight) + ".lora_A",
+          .shape = {rank, inputs},
+          .initializer = {.bound = 1 / std::sqrt(static_cast<float>(inputs))},
+          .split = split_if_along(1, weight)};
+}
+
+ParameterSpec factor_b(const ParameterSpec& weight, int64_t rank) {
+  return {.name = layer_of(weight) + ".lora_B",
+          .shape = {weight.shape[0], rank},
+          .split = split_if_along(0, weight)};
+}
+
+// What sets a block's costs apart from those of the same block in full training. It is empty if nothing does.
+std::string roles_of(const ModelSpec& spec, const BlockSpec& block) {
+  std::set<int> parameters;
+  for (const int bucket : block.buckets) {
+    parameters.insert(spec.buckets[bucket].parameters.begin(), spec.buckets[bucket].parameters.end());
+  }
+  std::string roles;
+  for (const int index : parameters) {
+    roles += spec.parameters[index].is_frozen ? 'f' : 't';
+    for (const AdapterSpec& adapter : spec.adapters) {
+      if (adapter.weight.first == index) {
+        roles += fmt::format("({} {} {})", adapter.weight.count, spec.parameters[adapter.a.first].shape[0],
+                             adapter.dropout > 0);
+      }
+    }
+  }
+  return roles.find_first_not_of('t') == std::string::npos ? "" : roles;
+}
+
+// Profiles are stored by kind, so a kind must mean the same costs in every job.
+void distinguish_kinds(ModelSpec& spec) {
+  constexpr const char* marker = ", variant ";
+  for (BlockSpec& block : spec.blocks) {
+    if (const std::string roles = roles_of(spec, block); !roles.empty()) {
+      block.kind =
+          fmt::format("{}{}{:.8}", block.kind.substr(0, block.kind.find(marker)), marker, checksum_of(roles));
+    }
+  }
+}
+
+}  // namespace
+
+void append_adapters(ModelSpec& spec, const std::vector<ParameterRef>& weights,
+                     const AdapterOptions& options) {
+  std::map<int, int> buckets;  // By that of the weights.
+  for (const ParameterRef weight : weights) {
+    const ParameterSpec first = spec.parameters[weight.first];
+    if (!buckets.contains(first.bucket)) {
+      buckets[first.bucket] = add_bucket_beside(spec, first.bucket, ".lora");
+    }
+    spec.adapters.push_back({.name = layer_of(first),
+                             .weight = weight,
+                             .a = {add_factor(spec, buckets[first.bucket], factor_a(first, options.rank))},
+                             .scale = options.scale,
+                             .dropout = options.dropout});
+  }
+  for (AdapterSpec& adapter : spec.adapters) {
+    adapter.b = {static_cast<int>(spec.parameters.size()), adapter.weight.count};
+    for (int part = 0; part < adapter.weight.count; ++part) {
+      add_factor(spec, spec.parameters[adapter.a.first].bucket,
+                 factor_b(spec.parameters[adapter.weight.first + part], options.rank));
+    }
+  }
+  distinguish_kinds(spec);
+}
+
+void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters) {
+  for (const int index : parameters) {
+    spec.parameters[index].is_frozen = true;
+  }
+  const auto is_frozen = [&](int index) { return spec.parameters[index].is_frozen; };
+  for (int bucket = spec.bucket_count() - 1; bucket >= 0; --bucket) {
+    const std::vector<int> members = spec.buckets[bucket].parameters;
+    spec.buckets[bucket].is_frozen = std::ranges::all_of(members, is_frozen);
+    if (spec.buckets[bucket].is_frozen || std::ranges::none_of(members, is_frozen)) {
+      continue;
+    }
+    const int frozen = add_bucket_beside(spec, bucket, ".frozen");
+    spec.buckets[frozen].is_frozen = true;
+    std::ranges::copy_if(members, std::back_inserter(spec.buckets[frozen].parameters), is_frozen);
+    std::erase_if(spec.buckets[bucket].parameters, is_frozen);
+    for (const int index : spec.buckets[frozen].parameters) {
+      spec.parameters[index].bucket = frozen;
+    }
+  }
+  distinguish_kinds(spec);
+}
+
+}  // namespace braid::parallel

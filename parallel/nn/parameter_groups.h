@@ -1,0 +1,17 @@
+// Prepares a finished model's spec for fine-tuning: adds LoRA's adapters, and freezes parameters.
+#pragma once
+
+#include "parallel/nn/model.h"
+
+namespace braid::parallel {
+
+/// Appends an adapter's parameters for each of `weights`, which must be in ascending order. No earlier
+/// parameter's index changes. The adapters of a bucket's weights lie in a new bucket, whose A matrices are
+/// consecutive, so that those of q, k and v can be multiplied at once.
+void append_adapters(ModelSpec& spec, const std::vector<ParameterRef>& weights,
+                     const AdapterOptions& options);
+
+/// Marks the parameters as frozen, and splits each bucket that then has both roles in two.
+void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters);
+
+}  // namespace braid::parallel
