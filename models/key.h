@@ -14,7 +14,7 @@ namespace braid::models {
 
 /// The first alternative stands for no value.
 using ModelValue = std::variant<std::monostate, bool, int64_t, double, std::string, std::filesystem::path,
-                                std::vector<int64_t>>;
+                                std::vector<int64_t>, std::vector<double>>;
 
 /// Where a `ModelConfig` stores a key. The key counts as not set while the field has its initial value, so
 /// that must be either the key's default or a value outside its limits.
@@ -111,12 +111,13 @@ struct ModelKey {
     std::vector<std::string> names;
   };
   struct IntegerList {};
+  struct RealList {};  ///< Of numbers above zero.
   struct Text {};
   struct Path {};
 
   std::string name;
   ModelField field;
-  std::variant<Integer, Real, Flag, Choice, IntegerList, Text, Path> type;
+  std::variant<Integer, Real, Flag, Choice, IntegerList, RealList, Text, Path> type;
   ModelDefault default_value;  ///< Without one, the field keeps its initial value.
   bool is_required = false;
   bool is_always_saved = false;  ///< Otherwise a manifest leaves it out where it has its default.

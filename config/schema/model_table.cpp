@@ -35,6 +35,9 @@ struct ModelValueReader {
   models::ModelValue operator()(const models::ModelKey::IntegerList& /*type*/) const {
     return present(section.integers<int64_t>(key, 1));
   }
+  models::ModelValue operator()(const models::ModelKey::RealList& /*type*/) const {
+    return present(section.numbers(key, positive));
+  }
   models::ModelValue operator()(const models::ModelKey::Text& /*type*/) const {
     return present(section.text(key));
   }
