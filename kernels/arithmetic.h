@@ -52,6 +52,41 @@ BRAID_ELEMENTWISE float silu_slope(float x) {
   return gate * (1 + x * (1 - gate));
 }
 
+/// The activation of a gated linear unit's gate: SwiGLU's or GeGLU's.
+enum class Gate { silu, gelu };
+
+template <Gate Kind>
+BRAID_ELEMENTWISE float gate_value(float x) {
+  return Kind == Gate::silu ? silu_value(x) : gelu_value(x);
+}
+
+template <Gate Kind>
+BRAID_ELEMENTWISE float gate_slope(float x) {
+  return Kind == Gate::silu ? silu_slope(x) : gelu_slope(x);
+}
+
+/// Near zero it takes Taylor's series, as the difference would lose its leading digits there.
+BRAID_ELEMENTWISE float fast_tanh(float x) {
+  const float s = x * x;
+  const float series = x * (1 - s * (1.0F / 3 - s * (2.0F / 15 - s * (17.0F / 315 - s * (62.0F / 2835)))));
+  const float difference = 2 * sigmoid(2 * x) - 1;
+  return s < 0.09F ? series : difference;
+}
+
+/// A soft cap, which takes x to limit × tanh(x / limit).
+struct SoftCap {
+  /// Zero is for no cap, whose `slope_at` is 1, and which must not be applied.
+  constexpr explicit SoftCap(double cap)
+      : limit(static_cast<float>(cap)), inverse(cap > 0 ? static_cast<float>(1 / cap) : 0) {}
+
+  BRAID_ELEMENTWISE float applied_to(float x) const { return limit * fast_tanh(x * inverse); }
+  /// The derivative where the cap has given `capped`.
+  constexpr float slope_at(float capped) const { return 1 - (capped * inverse) * (capped * inverse); }
+
+  float limit;
+  float inverse;
+};
+
 /// The statistics that normalising a row needs.
 struct RowStatistics {
   float mean = 0;

@@ -52,8 +52,12 @@ struct AttentionOptions {
   at::Tensor memory;   ///< Cross-attention: if defined, it has the keys and values, and `qkv` the queries.
   at::Tensor key_counts;  ///< If not causal, how many of each sample's keys come before its padding.
   at::Tensor bias;        ///< [heads, 2 × sequence - 1], of the wide type: added by key minus query position.
+  double multiplier = 1;  ///< Of the scores, beside any division that `scales` asks for.
+  double soft_cap = 0;    ///< If over 0, a scaled score s becomes cap × tanh(s / cap), before the bias.
 
-  double scale() const { return scales ? 1 / std::sqrt(static_cast<double>(head_size)) : 1; }
+  double scale() const {
+    return scales ? multiplier / std::sqrt(static_cast<double>(head_size)) : multiplier;
+  }
   int64_t keys(const at::Tensor& qkv) const { return (memory.defined() ? memory : qkv).size(1); }
 };
 
@@ -80,6 +84,16 @@ struct AttentionBytes {
 struct NormedSum {
   at::Tensor sum;
   at::Tensor normed;
+};
+
+/// RMSNorm of each query and key head of rows that are laid out as attention takes them. All the query heads
+/// share one weight, and all the key heads the other. A weight is as long as a head.
+struct HeadNormOptions {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  at::Tensor query_weight;
+  at::Tensor key_weight;
+  NormOptions norm;  ///< It must not be centered.
 };
 
 struct ConvolutionGradients {
@@ -133,21 +147,27 @@ class Kernels {
   virtual at::Tensor norm_backward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& weight,
                                    const at::Tensor& weight_gradient, const at::Tensor& bias_gradient,
                                    const at::Tensor& residual, const NormOptions& options) const;
+  /// The value heads pass through both unchanged. `weight_gradients` is [2, head size], the queries' first.
+  virtual at::Tensor norm_heads(const at::Tensor& qkv, const HeadNormOptions& options) const;
+  virtual at::Tensor norm_heads_backward(const at::Tensor& dy, const at::Tensor& qkv,
+                                         const at::Tensor& weight_gradients,
+                                         const HeadNormOptions& options) const;
 
   virtual at::Tensor gelu(const at::Tensor& x) const;
   /// Also adds the result's column sums to `bias_gradient`, if that is defined.
   virtual at::Tensor gelu_backward(const at::Tensor& dy, const at::Tensor& x,
                                    const at::Tensor& bias_gradient) const;
 
-  /// SwiGLU: silu(gate) × up, where each row of `x` is the gate followed by up.
-  virtual at::Tensor swiglu(const at::Tensor& x) const;
-  virtual at::Tensor swiglu_backward(const at::Tensor& dy, const at::Tensor& x) const;
+  /// A gated linear unit: activation(gate) × up, where each row of `x` is the gate followed by up.
+  virtual at::Tensor glu(const at::Tensor& x, Gate gate) const;
+  virtual at::Tensor glu_backward(const at::Tensor& dy, const at::Tensor& x, Gate gate) const;
 
   /// Masks `x`, which is [samples, sequence, features], and adds `residual` if that is defined.
   virtual at::Tensor dropout(const at::Tensor& x, const DropoutMask& mask, const at::Tensor& residual) const;
 
-  /// Rotary position embeddings (RoPE): rotates the query and key heads in place, pairing the two halves of a
-  /// head. `cosines` and `sines` are [sequence, head_size / 2], of the wide type.
+  /// Rotary position embeddings (RoPE): rotates the query and key heads in place. `cosines` and `sines` are
+  /// [sequence, pairs], of the wide type. Feature i pairs with i + pairs, and any past those stay as they
+  /// are.
   virtual void rotate(const at::Tensor& qkv, const at::Tensor& cosines, const at::Tensor& sines,
                       const AttentionOptions& options) const;
   virtual Attention attention(const at::Tensor& qkv, const AttentionOptions& options) const;
@@ -170,17 +190,20 @@ class Kernels {
 
   /// How many elements apart the rows of logits are best kept.
   virtual int64_t logits_stride(int64_t classes) const { return classes; }
+  /// Replaces each of `logits` [rows, classes] by cap × tanh(logit / cap).
+  virtual void cap_logits(const at::Tensor& logits, double cap) const;
   /// For `logits` [rows, classes] that may be one part of a vocabulary, gives [2, rows] of the wide type:
   /// each row's log-sum-exp, and its target's logit, or 0 where the target is not among these classes.
   virtual at::Tensor loss_terms(const at::Tensor& logits, const at::Tensor& targets) const;
   /// Replaces `logits` by `scale` times the cross-entropy's gradient, given the whole rows' log-sum-exp.
   /// `scale` is an fp64 scalar, on the same device so that nobody has to wait for its value.
+  /// If `cap` is over 0, the logits come from `cap_logits`, and the gradient is that of its input.
   virtual void loss_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& log_sums,
-                             const at::Tensor& scale) const;
+                             const at::Tensor& scale, double cap) const;
   /// Both of those, for a whole vocabulary. Gives each row's loss. A row with a negative target has no loss
   /// and no gradient.
   virtual at::Tensor loss_and_gradient(const at::Tensor& logits, const at::Tensor& targets,
-                                       const at::Tensor& scale) const;
+                                       const at::Tensor& scale, double cap) const;
 
   /// `sum` is an fp64 scalar, and `x` is of the wide type.
   virtual void add_squares(const at::Tensor& sum, const at::Tensor& x) const;

@@ -9,6 +9,51 @@ namespace braid::kernels {
 
 using at::Tensor;
 
+namespace {
+
+template <Gate Kind>
+Tensor gated_rows(const Tensor& x) {
+  std::vector<int64_t> shape = x.sizes().vec();
+  const int64_t width = shape.back() /= 2;
+  Tensor y = at::empty(shape, x.options());
+  cpu::for_rows(x, [&](auto target, Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto* gate = target.data(x) + row * 2 * width;
+      const auto* up = gate + width;
+      auto* out = target.data(y) + row * width;
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) {
+        out[i] = gate_value<Kind>(gate[i]) * up[i];
+      }
+    }
+  });
+  return y;
+}
+
+template <Gate Kind>
+Tensor gated_rows_backward(const Tensor& dy, const Tensor& x) {
+  const int64_t width = dy.size(-1);
+  Tensor dx = at::empty_like(x);
+  cpu::for_rows(x, [&](auto target, Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto* in = target.data(x) + row * 2 * width;
+      const auto* above = target.data(dy) + row * width;
+      auto* out = target.data(dx) + row * 2 * width;
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) {
+        const float gate = in[i];
+        const float up = in[width + i];
+        const float incoming = above[i];
+        out[i] = incoming * up * gate_slope<Kind>(gate);
+        out[width + i] = incoming * gate_value<Kind>(gate);
+      }
+    }
+  });
+  return dx;
+}
+
+}  // namespace
+
 Tensor CpuKernels::gelu(const Tensor& x) const {
   Tensor y = at::empty_like(x);
   cpu::for_elements(x, [&](auto target, Range range) {
@@ -39,43 +84,12 @@ Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor
   return dx;
 }
 
-Tensor CpuKernels::swiglu(const Tensor& x) const {
-  std::vector<int64_t> shape = x.sizes().vec();
-  const int64_t width = shape.back() /= 2;
-  Tensor y = at::empty(shape, x.options());
-  cpu::for_rows(x, [&](auto target, Range rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto* gate = target.data(x) + row * 2 * width;
-      const auto* up = gate + width;
-      auto* out = target.data(y) + row * width;
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        out[i] = silu_value(gate[i]) * up[i];
-      }
-    }
-  });
-  return y;
+Tensor CpuKernels::glu(const Tensor& x, Gate gate) const {
+  return gate == Gate::silu ? gated_rows<Gate::silu>(x) : gated_rows<Gate::gelu>(x);
 }
 
-Tensor CpuKernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
-  const int64_t width = dy.size(-1);
-  Tensor dx = at::empty_like(x);
-  cpu::for_rows(x, [&](auto target, Range rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto* in = target.data(x) + row * 2 * width;
-      const auto* above = target.data(dy) + row * width;
-      auto* out = target.data(dx) + row * 2 * width;
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        const float gate = in[i];
-        const float up = in[width + i];
-        const float incoming = above[i];
-        out[i] = incoming * up * silu_slope(gate);
-        out[width + i] = incoming * silu_value(gate);
-      }
-    }
-  });
-  return dx;
+Tensor CpuKernels::glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const {
+  return gate == Gate::silu ? gated_rows_backward<Gate::silu>(dy, x) : gated_rows_backward<Gate::gelu>(dy, x);
 }
 
 Tensor CpuKernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const {
@@ -109,7 +123,7 @@ Tensor CpuKernels::dropout(const Tensor& x, const DropoutMask& mask, const Tenso
 
 void CpuKernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
                         const AttentionOptions& options) const {
-  const int64_t half = options.head_size / 2;
+  const int64_t half = cosines.size(-1);
   cpu::for_rows(qkv, [&](auto target, Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const float* cosine = cosines.const_data_ptr<float>() + row % qkv.size(1) * half;

@@ -26,7 +26,7 @@ using cpu::tile;
 
 // One thread's fp32 copies of a head, padded with zeros to whole tiles.
 struct Workspace {
-  Workspace(int64_t sequence, int64_t head_size, bool has_pairs, float* memory)
+  Workspace(int64_t sequence, int64_t head_size, bool has_cap, bool has_pairs, float* memory)
       : length(round_up(sequence, tile)), width(round_up(head_size, tile)) {
     const auto take = [&](int64_t rows, int64_t row_step) {
       const Matrix matrix{memory == nullptr ? nullptr : memory + floats, row_step};
@@ -43,6 +43,9 @@ struct Workspace {
     for (Matrix* matrix : {&weights, &weight_gradients}) {
       *matrix = take(length, tile);
     }
+    if (has_cap) {
+      cap_slopes = take(length, tile).data;
+    }
     if (!has_pairs) {
       return;
     }
@@ -58,6 +61,7 @@ struct Workspace {
   int64_t floats = 0;
   Matrix keys, values, key_gradients, value_gradients;
   Matrix queries, incoming, result, by_feature, weights, weight_gradients;
+  float* cap_slopes = nullptr;  // The soft cap's derivative at each score.
   // Where those are rounded to pairs, for a multiplier that takes them.
   float* key_words = nullptr;
   float* value_words = nullptr;
@@ -182,6 +186,7 @@ class HeadGroup {
             gradients.bias.data_ptr<float>() + (sample_ * options_.heads + at.head) * options_.bias.size(1);
         for_each_offset(at, [&](int64_t index, int64_t offset) { sums[offset] += dscores.data[index]; });
       }
+      cap_backward(at);
       add_over_queries(space_.value_gradients, space_.weights, space_.incoming, at);
       add_over_queries(space_.key_gradients, dscores, space_.queries, at);
       sum_over_keys(dscores, keys, at);
@@ -271,6 +276,7 @@ class HeadGroup {
                       {seen_by(rows.begin).begin / tile * tile, round_up(seen_by(rows.end - 1).end, tile)}};
         head(qkv_, query_head).load(space_.queries, rows);
         against_keys(space_.weights, keys_, space_.queries, at, scale_);
+        cap(at);
         if (options_.bias.defined()) {
           const float* bias = options_.bias.const_data_ptr<float>() + at.head * options_.bias.size(1);
           for_each_offset(at,
@@ -280,6 +286,31 @@ class HeadGroup {
         body(at, exponentiate(at.keys.size()));
       }
     }
+  }
+
+  void cap(const Tile& at) const {
+    if (options_.soft_cap == 0) {
+      return;
+    }
+    const SoftCap soft_cap(options_.soft_cap);
+    float* scores = space_.weights.data;
+    float* slopes = space_.cap_slopes;
+    for_each_score(at.keys.size(), [=](int64_t key, int query) {
+      const int64_t index = key * tile + query;
+      scores[index] = soft_cap.applied_to(scores[index]);
+      slopes[index] = soft_cap.slope_at(scores[index]);
+    });
+  }
+
+  void cap_backward(const Tile& at) const {
+    if (options_.soft_cap == 0) {
+      return;
+    }
+    float* gradients = space_.weight_gradients.data;
+    const float* slopes = space_.cap_slopes;
+    for_each_score(at.keys.size(), [=](int64_t key, int query) {
+      gradients[key * tile + query] *= slopes[key * tile + query];
+    });
   }
 
   // Calls `body` with the index of each real score, and that of its bias among its head's.
@@ -391,8 +422,8 @@ class HeadGroup {
 };
 
 Workspace workspace(const Tensor& qkv, const AttentionOptions& options, float* memory = nullptr) {
-  return {options.keys(qkv), options.head_size, qkv.scalar_type() == at::kBFloat16 && cpu::multiplies_pairs(),
-          memory};
+  return {options.keys(qkv), options.head_size, options.soft_cap > 0,
+          qkv.scalar_type() == at::kBFloat16 && cpu::multiplies_pairs(), memory};
 }
 
 template <class Body>

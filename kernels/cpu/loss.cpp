@@ -9,6 +9,17 @@ namespace braid::kernels {
 
 using at::Tensor;
 
+void CpuKernels::cap_logits(const Tensor& logits, double cap) const {
+  const SoftCap soft_cap(cap);
+  cpu::for_elements(logits, [&](auto target, Range range) {
+    auto* values = target.data(logits);
+#pragma omp simd
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      values[i] = soft_cap.applied_to(values[i]);
+    }
+  });
+}
+
 Tensor CpuKernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
   const Range classes{0, logits.size(1)};
   Tensor terms = at::empty({2, logits.size(0)}, at::kFloat);
@@ -35,9 +46,10 @@ Tensor CpuKernels::loss_terms(const Tensor& logits, const Tensor& targets) const
 }
 
 void CpuKernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                               const Tensor& scale) const {
+                               const Tensor& scale, double cap) const {
   const auto classes = static_cast<int32_t>(logits.size(1));
   const auto factor = scale.item<float>();
+  const SoftCap soft_cap(cap);
   cpu::for_rows(logits, [&](auto target, Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       auto* values = target.data(logits) + row * classes;
@@ -45,7 +57,8 @@ void CpuKernels::loss_backward(const Tensor& logits, const Tensor& targets, cons
       const auto wanted = static_cast<int32_t>(targets.const_data_ptr<int64_t>()[row]);
 #pragma omp simd
       for (int32_t i = 0; i < classes; ++i) {
-        values[i] = logit_gradient(values[i], log_sum, i == wanted) * factor;
+        const float logit = values[i];
+        values[i] = logit_gradient(logit, log_sum, i == wanted) * factor * soft_cap.slope_at(logit);
       }
     }
   });

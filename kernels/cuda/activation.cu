@@ -27,21 +27,21 @@ __global__ void gelu_backward_kernel(T* dx, const T* dy, const T* x, int64_t cou
   }
 }
 
-template <class T, int N>
-__global__ void swiglu_kernel(T* y, const T* x, int64_t width) {
+template <class T, int N, Gate Kind>
+__global__ void glu_kernel(T* y, const T* x, int64_t width) {
   const int64_t row = blockIdx.x * width;
   for (int64_t column = int64_t{N} * threadIdx.x; column < width; column += int64_t{N} * blockDim.x) {
     const Floats<N> gate = load<N>(x + 2 * row + column);
     Floats<N> up = load<N>(x + 2 * row + width + column);
     for (int i = 0; i < N; ++i) {
-      up[i] *= silu_value(gate[i]);
+      up[i] *= gate_value<Kind>(gate[i]);
     }
     store<N>(y + row + column, up);
   }
 }
 
-template <class T, int N>
-__global__ void swiglu_backward_kernel(T* dx, const T* dy, const T* x, int64_t width) {
+template <class T, int N, Gate Kind>
+__global__ void glu_backward_kernel(T* dx, const T* dy, const T* x, int64_t width) {
   const int64_t row = blockIdx.x * width;
   for (int64_t column = int64_t{N} * threadIdx.x; column < width; column += int64_t{N} * blockDim.x) {
     const Floats<N> gate = load<N>(x + 2 * row + column);
@@ -49,8 +49,8 @@ __global__ void swiglu_backward_kernel(T* dx, const T* dy, const T* x, int64_t w
     Floats<N> dgate = load<N>(dy + row + column);
     Floats<N> dup = dgate;
     for (int i = 0; i < N; ++i) {
-      dgate[i] *= up[i] * silu_slope(gate[i]);
-      dup[i] *= silu_value(gate[i]);
+      dgate[i] *= up[i] * gate_slope<Kind>(gate[i]);
+      dup[i] *= gate_value<Kind>(gate[i]);
     }
     store<N>(dx + 2 * row + column, dgate);
     store<N>(dx + 2 * row + width + column, dup);
@@ -76,7 +76,8 @@ struct Turning {
   int64_t width;
   int64_t positions;
   int heads;
-  int half;  // Of a head.
+  int head_size;
+  int half;  // Of the features that turn.
 };
 
 template <class T, int N>
@@ -85,7 +86,7 @@ __global__ void rotate_kernel(T* qkv, const float* cosines, const float* sines, 
   for (int pair = static_cast<int>(threadIdx.x) * N; pair < shape.heads * shape.half;
        pair += static_cast<int>(blockDim.x) * N) {
     const int within = pair % shape.half;
-    T* first = qkv + blockIdx.x * shape.width + (2 * pair - within);
+    T* first = qkv + blockIdx.x * shape.width + (pair / shape.half * shape.head_size + within);
     const Floats<N> cosine = load<N>(cosines + angles + within);
     const Floats<N> sine = load<N>(sines + angles + within);
     Floats<N> a = load<N>(first);
@@ -116,16 +117,18 @@ void gelu_backward(Matrix dx, Matrix dy, Matrix x, cudaStream_t stream) {
   });
 }
 
-void swiglu(Matrix y, Matrix x, cudaStream_t stream) {
+void glu(Matrix y, Matrix x, Gate gate, cudaStream_t stream) {
   with_target(x.type, {y, x}, [&]<class T, int N>(Target<T, N> on) {
-    launch(swiglu_kernel<T, N>, row_grid(y.rows, y.width / N), stream, on.data(y), on.data(x), y.width);
+    launch(gate == Gate::silu ? &glu_kernel<T, N, Gate::silu> : &glu_kernel<T, N, Gate::gelu>,
+           row_grid(y.rows, y.width / N), stream, on.data(y), on.data(x), y.width);
   });
 }
 
-void swiglu_backward(Matrix dx, Matrix dy, Matrix x, cudaStream_t stream) {
+void glu_backward(Matrix dx, Matrix dy, Matrix x, Gate gate, cudaStream_t stream) {
   with_target(x.type, {dx, dy, x}, [&]<class T, int N>(Target<T, N> on) {
-    launch(swiglu_backward_kernel<T, N>, row_grid(dy.rows, dy.width / N), stream, on.data(dx), on.data(dy),
-           on.data(x), dy.width);
+    launch(
+        gate == Gate::silu ? &glu_backward_kernel<T, N, Gate::silu> : &glu_backward_kernel<T, N, Gate::gelu>,
+        row_grid(dy.rows, dy.width / N), stream, on.data(dx), on.data(dy), on.data(x), dy.width);
   });
 }
 
@@ -136,9 +139,11 @@ void dropout(Matrix y, Matrix x, Matrix residual, const MaskedRows& rows, cudaSt
   });
 }
 
-void rotate(Matrix qkv, int64_t heads, Matrix cosines, Matrix sines, cudaStream_t stream) {
-  const Turning shape{qkv.width, cosines.rows, static_cast<int>(heads), static_cast<int>(cosines.width)};
-  with_target(qkv.type, {qkv, cosines, sines}, [&]<class T, int N>(Target<T, N> on) {
+void rotate(Matrix qkv, int64_t heads, int64_t head_size, Matrix cosines, Matrix sines, cudaStream_t stream) {
+  const Turning shape{qkv.width, cosines.rows, static_cast<int>(heads), static_cast<int>(head_size),
+                      static_cast<int>(cosines.width)};
+  const Matrix by_head{.data = qkv.data, .stride = head_size};
+  with_target(qkv.type, {by_head, cosines, sines}, [&]<class T, int N>(Target<T, N> on) {
     launch(rotate_kernel<T, N>, row_grid(qkv.rows, heads * shape.half / N), stream, on.data(qkv),
            floats(cosines), floats(sines), shape);
   });

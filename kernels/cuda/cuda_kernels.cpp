@@ -47,6 +47,13 @@ Tensor parts_for_columns_of(const Tensor& x) {
   return floats_beside(x, {cuda::column_parts(padded_rows_of(x)), x.size(-1)});
 }
 
+cuda::HeadWeights head_weights_of(const HeadNormOptions& options) {
+  return {.query = rows_of(options.query_weight),
+          .key = rows_of(options.key_weight),
+          .heads = options.heads,
+          .kv_heads = options.kv_heads};
+}
+
 }  // namespace
 
 void CudaKernels::add_column_sums(const Tensor& sums, const Tensor& x) const {
@@ -83,6 +90,24 @@ Tensor CudaKernels::norm_backward(const Tensor& dy, const Tensor& x, const Tenso
   return dx;
 }
 
+Tensor CudaKernels::norm_heads(const Tensor& qkv, const HeadNormOptions& options) const {
+  Tensor y = at::empty_like(qkv);
+  cuda::norm_heads(rows_of(y), rows_of(qkv), head_weights_of(options), options.norm, compute_stream());
+  return y;
+}
+
+Tensor CudaKernels::norm_heads_backward(const Tensor& dy, const Tensor& qkv, const Tensor& weight_gradients,
+                                        const HeadNormOptions& options) const {
+  const cuda::HeadWeights weights = head_weights_of(options);
+  Tensor dx = at::empty_like(qkv);
+  const Tensor parts =
+      floats_beside(qkv, {cuda::head_norm_parts(rows_of(qkv), weights), weight_gradients.numel()}).zero_();
+  cuda::norm_heads_backward(rows_of(dx), rows_of(parts), rows_of(dy), rows_of(qkv), weights, options.norm,
+                            compute_stream());
+  cuda::add_parts(rows_of(weight_gradients.view(-1)), {}, rows_of(parts), compute_stream());
+  return dx;
+}
+
 Tensor CudaKernels::gelu(const Tensor& x) const {
   Tensor y = at::empty_like(x);
   cuda::gelu(rows_of(y.view(-1)), rows_of(x.view(-1)), compute_stream());
@@ -101,17 +126,17 @@ Tensor CudaKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tenso
   return dx;
 }
 
-Tensor CudaKernels::swiglu(const Tensor& x) const {
+Tensor CudaKernels::glu(const Tensor& x, Gate gate) const {
   std::vector<int64_t> shape = x.sizes().vec();
   shape.back() /= 2;
   Tensor y = at::empty(shape, x.options());
-  cuda::swiglu(rows_of(y), rows_of(x), compute_stream());
+  cuda::glu(rows_of(y), rows_of(x), gate, compute_stream());
   return y;
 }
 
-Tensor CudaKernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
+Tensor CudaKernels::glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const {
   Tensor dx = at::empty_like(x);
-  cuda::swiglu_backward(rows_of(dx), rows_of(dy), rows_of(x), compute_stream());
+  cuda::glu_backward(rows_of(dx), rows_of(dy), rows_of(x), gate, compute_stream());
   return dx;
 }
 
@@ -135,8 +160,12 @@ Tensor CudaKernels::dropout_factors(const DropoutMask& mask, const Tensor& like)
 
 void CudaKernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
                          const AttentionOptions& options) const {
-  cuda::rotate(rows_of(qkv), options.heads + options.kv_heads, rows_of(cosines), rows_of(sines),
-               compute_stream());
+  cuda::rotate(rows_of(qkv), options.heads + options.kv_heads, options.head_size, rows_of(cosines),
+               rows_of(sines), compute_stream());
+}
+
+void CudaKernels::cap_logits(const Tensor& logits, double cap) const {
+  cuda::cap_logits(padded_rows_of(logits), SoftCap(cap), compute_stream());
 }
 
 Tensor CudaKernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
@@ -147,16 +176,17 @@ Tensor CudaKernels::loss_terms(const Tensor& logits, const Tensor& targets) cons
 }
 
 void CudaKernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                                const Tensor& scale) const {
+                                const Tensor& scale, double cap) const {
   cuda::loss_backward(padded_rows_of(logits), targets.const_data_ptr<int64_t>(),
-                      log_sums.const_data_ptr<float>(), scale.const_data_ptr<double>(), compute_stream());
+                      log_sums.const_data_ptr<float>(), scale.const_data_ptr<double>(), SoftCap(cap),
+                      compute_stream());
 }
 
-Tensor CudaKernels::loss_and_gradient(const Tensor& logits, const Tensor& targets,
-                                      const Tensor& scale) const {
+Tensor CudaKernels::loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale,
+                                      double cap) const {
   Tensor losses = floats_beside(logits, {logits.size(0)});
   cuda::loss_and_gradient(losses.data_ptr<float>(), padded_rows_of(logits), targets.const_data_ptr<int64_t>(),
-                          scale.const_data_ptr<double>(), compute_stream());
+                          scale.const_data_ptr<double>(), SoftCap(cap), compute_stream());
   return losses;
 }
 

@@ -26,19 +26,24 @@ class CudaKernels final : public GpuFootprint {
   Tensor norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& weight_gradient,
                        const Tensor& bias_gradient, const Tensor& residual,
                        const NormOptions& options) const override;
+  Tensor norm_heads(const Tensor& qkv, const HeadNormOptions& options) const override;
+  Tensor norm_heads_backward(const Tensor& dy, const Tensor& qkv, const Tensor& weight_gradients,
+                             const HeadNormOptions& options) const override;
   Tensor gelu(const Tensor& x) const override;
   Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const override;
-  Tensor swiglu(const Tensor& x) const override;
-  Tensor swiglu_backward(const Tensor& dy, const Tensor& x) const override;
+  Tensor glu(const Tensor& x, Gate gate) const override;
+  Tensor glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const override;
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
   void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
               const AttentionOptions& options) const override;
   Attention attention(const Tensor& qkv, const AttentionOptions& options) const override;
   std::vector<std::string> attention_back_ends() const override;
+  void cap_logits(const Tensor& logits, double cap) const override;
   Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
-  void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                     const Tensor& scale) const override;
-  Tensor loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale) const override;
+  void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums, const Tensor& scale,
+                     double cap) const override;
+  Tensor loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale,
+                           double cap) const override;
   void add_squares(const Tensor& sum, const Tensor& x) const override;
   void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
 

@@ -10,9 +10,9 @@ bool is_narrow(const Tensor& x) { return x.element_size() == 2; }
 }  // namespace
 
 // The fused kernels take only heads of whole 16-byte runs, and draw a dropout mask of their own. fp32 is for
-// those who want the exact result, so it keeps the keyed mask.
+// those who want the exact result, so it keeps the keyed mask. None of them caps its scores.
 bool GpuFootprint::is_fused(const Tensor& qkv, const AttentionOptions& options) {
-  return options.head_size % 8 == 0 && (options.dropout.rate == 0 || is_narrow(qkv));
+  return options.head_size % 8 == 0 && (options.dropout.rate == 0 || is_narrow(qkv)) && options.soft_cap == 0;
 }
 
 // Cards with little shared memory have no backward kernel for the other large heads. A single query would

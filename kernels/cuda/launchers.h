@@ -22,8 +22,8 @@ struct Matrix {
 
 void gelu(Matrix y, Matrix x, cudaStream_t stream);
 void gelu_backward(Matrix dx, Matrix dy, Matrix x, cudaStream_t stream);
-void swiglu(Matrix y, Matrix x, cudaStream_t stream);
-void swiglu_backward(Matrix dx, Matrix dy, Matrix x, cudaStream_t stream);
+void glu(Matrix y, Matrix x, Gate gate, cudaStream_t stream);
+void glu_backward(Matrix dx, Matrix dy, Matrix x, Gate gate, cudaStream_t stream);
 
 /// Rows go by sample, then head, then position.
 struct MaskedRows {
@@ -37,7 +37,7 @@ void dropout(Matrix y, Matrix x, Matrix residual, const MaskedRows& rows, cudaSt
 
 /// Applies rotary embeddings (RoPE) to the first `heads` heads of each row. `cosines` and `sines` have a row
 /// for each position.
-void rotate(Matrix qkv, int64_t heads, Matrix cosines, Matrix sines, cudaStream_t stream);
+void rotate(Matrix qkv, int64_t heads, int64_t head_size, Matrix cosines, Matrix sines, cudaStream_t stream);
 
 /// Given `sum`, it first computes that as `dropout` would, and normalises it in place of `x`.
 struct NormInput {
@@ -65,13 +65,30 @@ int64_t norm_parts(Matrix x);
 void norm_backward(Matrix dx, Matrix parts, Matrix dy, Matrix x, Matrix weight, Matrix residual,
                    const NormOptions& options, cudaStream_t stream);
 
+/// The first `heads` heads of a row take the query's weight, the next `kv_heads` the key's, and the rest
+/// none.
+struct HeadWeights {
+  Matrix query;
+  Matrix key;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+};
+
+void norm_heads(Matrix y, Matrix qkv, const HeadWeights& weights, const NormOptions& options,
+                cudaStream_t stream);
+int64_t head_norm_parts(Matrix qkv, const HeadWeights& weights);
+/// A row of `parts` has the sums of the query's weight, and then the key's. They must start as zeros.
+void norm_heads_backward(Matrix dx, Matrix parts, Matrix dy, Matrix qkv, const HeadWeights& weights,
+                         const NormOptions& options, cudaStream_t stream);
+
 /// Adds the first columns of `parts` to `sums`, and the next to `more_sums`.
 void add_parts(Matrix sums, Matrix more_sums, Matrix parts, cudaStream_t stream);
 
+void cap_logits(Matrix logits, SoftCap cap, cudaStream_t stream);
 void loss_terms(float* terms, Matrix logits, const int64_t* targets, cudaStream_t stream);
 void loss_backward(Matrix logits, const int64_t* targets, const float* log_sums, const double* scale,
-                   cudaStream_t stream);
-void loss_and_gradient(float* losses, Matrix logits, const int64_t* targets, const double* scale,
+                   SoftCap cap, cudaStream_t stream);
+void loss_and_gradient(float* losses, Matrix logits, const int64_t* targets, const double* scale, SoftCap cap,
                        cudaStream_t stream);
 
 struct UpdateBuffers {

@@ -1,4 +1,4 @@
-// LayerNorm and RMSNorm, each fused with the residual sum beside it.
+// LayerNorm and RMSNorm, each fused with the residual sum beside it, and RMSNorm of attention's heads.
 #include "kernels/cuda/threads.cuh"
 
 namespace braid::kernels::cuda {
@@ -9,7 +9,17 @@ struct NormShape {
   int width;
   bool centered;
   float epsilon;
+  float weight_offset;
 };
+
+template <class T, int N>
+__device__ Floats<N> gains_of(const Pack<T, N> weights, const NormShape& shape) {
+  Floats<N> gains = widened(weights);
+  for (float& gain : gains) {
+    gain += shape.weight_offset;
+  }
+  return gains;
+}
 
 // Each pass after the first finds the row in the cache.
 template <int N, class T>
@@ -55,7 +65,7 @@ __global__ void norm_kernel(T* y, T* sum, const T* x, const T* residual, const T
   const RowStatistics statistics = statistics_of<N>(input, shape);
   for (int column = lane() * N; column < shape.width; column += warp_size * N) {
     const Floats<N> values = load<N>(input + column);
-    const Floats<N> gain = load<N>(weight + column);
+    const Floats<N> gain = gains_of(load_pack<N>(weight + column), shape);
     Floats<N> out = bias != nullptr ? load<N>(bias + column) : Floats<N>();
     for (int i = 0; i < N; ++i) {
       out[i] += statistics.normalised(values[i]) * gain[i];
@@ -96,7 +106,7 @@ __device__ void row_backward(T* dx, const NormShape& shape, const Reading& for_e
   for_each_pack([&](const NormOperands<T, N>& pack) {
     const Floats<N> x = widened(pack.x);
     const Floats<N> dy = widened(pack.dy);
-    const Floats<N> gain = widened(pack.gain);
+    const Floats<N> gain = gains_of(pack.gain, shape);
     for (int i = 0; i < N; ++i) {
       totals[0] += (x[i] - mean) * (x[i] - mean);
       totals[1] += dy[i] * gain[i];
@@ -111,7 +121,7 @@ __device__ void row_backward(T* dx, const NormShape& shape, const Reading& for_e
   for_each_summed([&](int column, const NormOperands<T, N>& pack, NormSums<N>& sums) {
     const Floats<N> x = widened(pack.x);
     const Floats<N> dy = widened(pack.dy);
-    const Floats<N> gain = widened(pack.gain);
+    const Floats<N> gain = gains_of(pack.gain, shape);
     Floats<N> out = widened(pack.residual);
     for (int i = 0; i < N; ++i) {
       sums.weight[i] += dy[i] * statistics.normalised(x[i]);
@@ -173,8 +183,113 @@ __global__ void __launch_bounds__(backward_block)
   }
 }
 
+// In the norms of heads, a row of `NormShape` is one head, and a warp takes one at a time.
+template <class T>
+struct HeadGains {
+  const T* query;
+  const T* key;
+  int heads;
+  int kv_heads;
+
+  // 0 for a query head, 1 for a key head and 2 for a value head.
+  __device__ int kind_of(int64_t row) const {
+    const auto head = static_cast<int>(row % (heads + 2 * kv_heads));
+    return head < heads ? 0 : 1 + (head - heads) / kv_heads;
+  }
+};
+
+template <int N, class T>
+__device__ void copy_head(T* to, const T* from, int width) {
+  for (int column = lane() * N; column < width; column += warp_size * N) {
+    *reinterpret_cast<Pack<T, N>*>(to + column) = load_pack<N>(from + column);
+  }
+}
+
+template <class T, int N>
+__global__ void norm_heads_kernel(T* y, const T* x, HeadGains<T> gains, NormShape shape) {
+  const int64_t index = static_cast<int64_t>(blockIdx.x) * warps_in_block + warp();
+  if (index >= shape.rows) {
+    return;
+  }
+  const int64_t row = index * shape.width;
+  const int kind = gains.kind_of(index);
+  if (kind == 2) {
+    copy_head<N>(y + row, x + row, shape.width);
+    return;
+  }
+  const T* weight = kind == 0 ? gains.query : gains.key;
+  const RowStatistics statistics = statistics_of<N>(x + row, shape);
+  for (int column = lane() * N; column < shape.width; column += warp_size * N) {
+    const Floats<N> gain = gains_of(load_pack<N>(weight + column), shape);
+    Floats<N> values = load<N>(x + row + column);
+    for (int i = 0; i < N; ++i) {
+      values[i] = statistics.normalised(values[i]) * gain[i];
+    }
+    store<N>(y + row + column, values);
+  }
+}
+
+// The warp calls this on one head. Each lane always has the same columns of `sums`.
+template <int N, class T>
+__device__ void head_backward(T* dx, float* sums, const T* dy, const T* x, const T* weight,
+                              const NormShape& shape) {
+  const RowStatistics statistics = statistics_of<N>(x, shape);
+  float along = 0;
+  for (int column = lane() * N; column < shape.width; column += warp_size * N) {
+    const Floats<N> gain = gains_of(load_pack<N>(weight + column), shape);
+    const Floats<N> values = load<N>(x + column);
+    const Floats<N> above = load<N>(dy + column);
+    for (int i = 0; i < N; ++i) {
+      along += above[i] * gain[i] * statistics.normalised(values[i]);
+    }
+  }
+  along = over_warp<Sum>(along) / static_cast<float>(shape.width);
+  for (int column = lane() * N; column < shape.width; column += warp_size * N) {
+    const Floats<N> gain = gains_of(load_pack<N>(weight + column), shape);
+    const Floats<N> above = load<N>(dy + column);
+    Floats<N> values = load<N>(x + column);
+    Floats<N> totals = load<N>(sums + column);
+    for (int i = 0; i < N; ++i) {
+      totals[i] += above[i] * statistics.normalised(values[i]);
+      values[i] = statistics.input_gradient(values[i], above[i] * gain[i], 0, along);
+    }
+    store<N>(sums + column, totals);
+    store<N>(dx + column, values);
+  }
+}
+
+// Each warp has a row of `parts`.
+template <class T, int N>
+__global__ void norm_heads_backward_kernel(T* dx, float* parts, const T* dy, const T* x, HeadGains<T> gains,
+                                           NormShape shape) {
+  const int64_t part = static_cast<int64_t>(blockIdx.x) * warps_in_block + warp();
+  for (int64_t index = part; index < shape.rows; index += int64_t{warps_in_block} * gridDim.x) {
+    const int64_t row = index * shape.width;
+    const int kind = gains.kind_of(index);
+    if (kind == 2) {
+      copy_head<N>(dx + row, dy + row, shape.width);
+    } else {
+      head_backward<N>(dx + row, parts + (2 * part + kind) * shape.width, dy + row, x + row,
+                       kind == 0 ? gains.query : gains.key, shape);
+    }
+  }
+}
+
+template <class T, int N>
+HeadGains<T> head_gains(const HeadWeights& weights, Target<T, N> on) {
+  return {on.data(weights.query), on.data(weights.key), static_cast<int>(weights.heads),
+          static_cast<int>(weights.kv_heads)};
+}
+
+Matrix head_rows(Matrix qkv, const HeadWeights& weights) {
+  qkv.rows *= weights.heads + 2 * weights.kv_heads;
+  qkv.width = qkv.stride = weights.query.width;
+  return qkv;
+}
+
 NormShape shape_of(const Matrix& x, const NormOptions& options) {
-  return {x.rows, static_cast<int>(x.width), options.centered, static_cast<float>(options.epsilon)};
+  return {x.rows, static_cast<int>(x.width), options.centered, static_cast<float>(options.epsilon),
+          static_cast<float>(options.weight_offset)};
 }
 
 }  // namespace
@@ -204,6 +319,32 @@ void norm_backward(Matrix dx, Matrix parts, Matrix dy, Matrix x, Matrix weight, 
   with_target(x.type, {dx, parts, dy, x, weight, residual}, [&]<class T, int N>(Target<T, N> on) {
     launch(norm_backward_kernel<T, N>, row_grid(parts.rows, x.width / N, backward_block), stream, on.data(dx),
            floats(parts), on.data(dy), on.data(x), on.data(weight), on.data(residual), shape_of(x, options));
+  });
+}
+
+void norm_heads(Matrix y, Matrix qkv, const HeadWeights& weights, const NormOptions& options,
+                cudaStream_t stream) {
+  const Matrix x = head_rows(qkv, weights);
+  with_target(x.type, {y, x, weights.query, weights.key}, [&]<class T, int N>(Target<T, N> on) {
+    launch(norm_heads_kernel<T, N>, {ceil_div(x.rows, warps_in_block)}, stream, on.data(y), on.data(x),
+           head_gains(weights, on), shape_of(x, options));
+  });
+}
+
+// Like `norm_parts`, it must not depend on the GPU.
+int64_t head_norm_parts(Matrix qkv, const HeadWeights& weights) {
+  constexpr int64_t enough_blocks = 512;
+  constexpr int64_t heads_worth_a_block = int64_t{16} * warps_in_block;
+  return warps_in_block *
+         std::clamp<int64_t>(head_rows(qkv, weights).rows / heads_worth_a_block, 1, enough_blocks);
+}
+
+void norm_heads_backward(Matrix dx, Matrix parts, Matrix dy, Matrix qkv, const HeadWeights& weights,
+                         const NormOptions& options, cudaStream_t stream) {
+  const Matrix x = head_rows(qkv, weights);
+  with_target(x.type, {dx, parts, dy, x, weights.query, weights.key}, [&]<class T, int N>(Target<T, N> on) {
+    launch(norm_heads_backward_kernel<T, N>, {parts.rows / warps_in_block}, stream, on.data(dx),
+           floats(parts), on.data(dy), on.data(x), head_gains(weights, on), shape_of(x, options));
   });
 }
 

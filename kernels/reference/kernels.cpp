@@ -22,6 +22,22 @@ Tensor rows_of(const Tensor& x) { return x.reshape({-1, x.size(-1)}); }
 
 Tensor inverse_rms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }
 
+Tensor gain_of(const Tensor& weight, const NormOptions& options) {
+  return wide(weight) + options.weight_offset;
+}
+
+// The query, key and value heads of each row, as [rows, heads, head size].
+std::vector<Tensor> heads_by_row(const Tensor& qkv, const HeadNormOptions& options) {
+  return rows_of(qkv)
+      .unflatten(1, {-1, options.query_weight.numel()})
+      .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
+}
+
+Tensor gate_of(const Tensor& x, Gate gate) { return gate == Gate::silu ? at::silu(x) : at::gelu(x, "tanh"); }
+
+// The derivative of a soft cap, where it has given `capped`.
+Tensor cap_slopes(const Tensor& capped, double cap) { return capped.div(cap).square_().neg_().add_(1); }
+
 // Attention up to the softmax, with keys and values repeated for each query head.
 struct Attended {
   Attended(const Tensor& qkv, const AttentionOptions& options) {
@@ -29,11 +45,15 @@ struct Attended {
     q = wide(parts[0]);
     k = wide(parts[1]).repeat_interleave(options.heads / options.kv_heads, 1);
     v = wide(parts[2]).repeat_interleave(options.heads / options.kv_heads, 1);
-    weights =
-        q.matmul(k.mT()).mul_(options.scale()).add_(score_offsets(qkv, options, q.scalar_type())).softmax(-1);
+    const Tensor scores = q.matmul(k.mT()).mul_(options.scale());
+    if (options.soft_cap > 0) {
+      slopes = cap_slopes(scores.div_(options.soft_cap).tanh_().mul_(options.soft_cap), options.soft_cap);
+    }
+    weights = scores.add_(score_offsets(qkv, options, q.scalar_type())).softmax(-1);
   }
 
   Tensor q, k, v, weights;
+  Tensor slopes;  // Of the soft cap, if there is one.
 };
 
 // For each row: its target's column, clamped into range, and whether it was in range.
@@ -65,10 +85,9 @@ void Kernels::add_column_sums(const Tensor& sums, const Tensor& x) const {
 Tensor Kernels::norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                      const NormOptions& options) const {
   const Tensor input = wide(x);
-  const Tensor y =
-      options.centered
-          ? std::get<0>(at::native_layer_norm(input, x.size(-1), wide(weight), {}, options.epsilon))
-          : input * inverse_rms(input, options.epsilon) * wide(weight);
+  const Tensor y = options.centered ? std::get<0>(at::native_layer_norm(
+                                          input, x.size(-1), gain_of(weight, options), {}, options.epsilon))
+                                    : input * inverse_rms(input, options.epsilon) * gain_of(weight, options);
   return (bias.defined() ? y.add_(bias) : y).to(x.scalar_type());
 }
 
@@ -91,15 +110,34 @@ Tensor Kernels::norm_backward(const Tensor& dy, const Tensor& x, const Tensor& w
   if (options.centered) {
     const auto [y, mean, inverse] = at::native_layer_norm(input, x.size(-1), {}, {}, options.epsilon);
     const auto [dx, dweight, dbias] = at::native_layer_norm_backward(
-        wide(dy), input, x.size(-1), mean, inverse, wide(weight), {}, {true, true, false});
+        wide(dy), input, x.size(-1), mean, inverse, gain_of(weight, options), {}, {true, true, false});
     weight_gradient.add_(dweight);
     return finished(dx);
   }
   const Tensor inverse = inverse_rms(input, options.epsilon);
   const Tensor unit = input * inverse;
   Kernels::add_column_sums(weight_gradient, wide(dy) * unit);
-  const Tensor dunit = wide(dy) * wide(weight);
+  const Tensor dunit = wide(dy) * gain_of(weight, options);
   return finished((dunit - unit * (dunit * unit).mean(-1, true)) * inverse);
+}
+
+Tensor Kernels::norm_heads(const Tensor& qkv, const HeadNormOptions& options) const {
+  const std::vector<Tensor> x = heads_by_row(qkv, options);
+  return at::cat({Kernels::norm(x[0], options.query_weight, {}, options.norm),
+                  Kernels::norm(x[1], options.key_weight, {}, options.norm), x[2]},
+                 1)
+      .view(qkv.sizes());
+}
+
+Tensor Kernels::norm_heads_backward(const Tensor& dy, const Tensor& qkv, const Tensor& weight_gradients,
+                                    const HeadNormOptions& options) const {
+  const std::vector<Tensor> x = heads_by_row(qkv, options);
+  const std::vector<Tensor> above = heads_by_row(dy, options);
+  const auto backward = [&](int part, const Tensor& weight) {
+    return Kernels::norm_backward(above[part], x[part], weight, weight_gradients[part], {}, {}, options.norm);
+  };
+  return at::cat({backward(0, options.query_weight), backward(1, options.key_weight), above[2]}, 1)
+      .view(qkv.sizes());
 }
 
 Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
@@ -112,15 +150,16 @@ Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& b
   return dx;
 }
 
-Tensor Kernels::swiglu(const Tensor& x) const {
+Tensor Kernels::glu(const Tensor& x, Gate gate) const {
   const auto halves = wide(x).chunk(2, -1);
-  return (at::silu(halves[0]) * halves[1]).to(x.scalar_type());
+  return (gate_of(halves[0], gate) * halves[1]).to(x.scalar_type());
 }
 
-Tensor Kernels::swiglu_backward(const Tensor& dy, const Tensor& x) const {
+Tensor Kernels::glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const {
   const auto halves = wide(x).chunk(2, -1);
-  return at::cat({at::silu_backward(wide(dy) * halves[1], halves[0]), wide(dy) * at::silu(halves[0])}, -1)
-      .to(x.scalar_type());
+  const Tensor dgate = gate == Gate::silu ? at::silu_backward(wide(dy) * halves[1], halves[0])
+                                          : at::gelu_backward(wide(dy) * halves[1], halves[0], "tanh");
+  return at::cat({dgate, wide(dy) * gate_of(halves[0], gate)}, -1).to(x.scalar_type());
 }
 
 Tensor Kernels::dropout_factors(const DropoutMask& mask, const Tensor& like) const {
@@ -151,7 +190,9 @@ Tensor Kernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& 
 
 void Kernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
                      const AttentionOptions& options) const {
-  const Tensor heads = split_heads(qkv, options.head_size).narrow(1, 0, options.heads + options.kv_heads);
+  const Tensor heads = split_heads(qkv, options.head_size)
+                           .narrow(1, 0, options.heads + options.kv_heads)
+                           .narrow(3, 0, 2 * cosines.size(-1));
   const auto halves = wide(heads).chunk(2, -1);
   heads.copy_(
       at::cat({halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, -1));
@@ -164,6 +205,10 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
     const Tensor dout = split_heads(wide(dy), options.head_size);
     const Tensor dweights = dout.matmul(a.v.mT()).mul_(kept);
     const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights);
+    const Tensor dbias = options.bias.defined() ? score_bias_gradient(dscores, options) : Tensor();
+    if (a.slopes.defined()) {
+      dscores.mul_(a.slopes);
+    }
     const auto for_keys = [&](const Tensor& x) {
       return x.unflatten(1, {options.kv_heads, -1}).sum(2).to(qkv.scalar_type());
     };
@@ -172,14 +217,16 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
                         for_keys(dscores.mT().matmul(a.q).mul_(options.scale())),
                         for_keys((a.weights * kept).mT().matmul(dout))},
                        options);
-    if (options.bias.defined()) {
-      gradients.bias = score_bias_gradient(dscores, options);
-    }
+    gradients.bias = dbias;
     return gradients;
   };
   const Attended a(qkv, options);
   const Tensor y = (a.weights * dropout_factors(options.dropout, a.weights)).matmul(a.v);
   return {join_heads(y).to(qkv.scalar_type()).contiguous(), backward};
+}
+
+void Kernels::cap_logits(const Tensor& logits, double cap) const {
+  logits.copy_(wide(logits).div(cap).tanh_().mul_(cap));
 }
 
 Tensor Kernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
@@ -188,16 +235,18 @@ Tensor Kernels::loss_terms(const Tensor& logits, const Tensor& targets) const {
 }
 
 void Kernels::loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums,
-                            const Tensor& scale) const {
+                            const Tensor& scale, double cap) const {
   const auto [columns, present] = locate(targets, logits.size(1));
   const Tensor gradient = (wide(logits) - log_sums.unsqueeze(1)).exp_();
-  logits.copy_(gradient.scatter_add_(1, columns, -present.to(gradient.scalar_type())).mul_(scale));
+  gradient.scatter_add_(1, columns, -present.to(gradient.scalar_type())).mul_(scale);
+  logits.copy_(cap > 0 ? gradient.mul_(cap_slopes(wide(logits), cap)) : gradient);
 }
 
-Tensor Kernels::loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale) const {
+Tensor Kernels::loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale,
+                                  double cap) const {
   const Tensor terms = loss_terms(logits, targets);
   const Tensor is_ignored = targets.lt(0);
-  loss_backward(logits, targets, terms[0].masked_fill(is_ignored, ignored_log_sum), scale);
+  loss_backward(logits, targets, terms[0].masked_fill(is_ignored, ignored_log_sum), scale, cap);
   return terms[0].sub(terms[1]).masked_fill_(is_ignored, 0);
 }
 
@@ -240,8 +289,9 @@ AttentionBytes Kernels::attention_bytes(const Tensor& qkv, const AttentionOption
   const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * options.keys(qkv);
   const int64_t queries =
       qkv.size(0) * options.heads * std::max(qkv.size(1), options.keys(qkv)) * options.head_size;
-  return {.scratch = ((has_offsets(qkv, options) ? 5 : 4) * scores + 6 * queries) *
-                     static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
+  const int64_t matrices = 4 + (has_offsets(qkv, options) ? 1 : 0) + (options.soft_cap > 0 ? 1 : 0);
+  return {.scratch =
+              (matrices * scores + 6 * queries) * static_cast<int64_t>(c10::elementSize(wide_type(qkv)))};
 }
 
 }  // namespace braid::kernels

@@ -138,8 +138,8 @@ TEST_P(RealShapes, PredictGpt2sVocabulary) {
   expect_near(logits, in_fp64(x).mm(in_fp64(weight).t()));
 
   const Tensor expected = in_fp64(logits);
-  expect_near(tuned().loss_and_gradient(logits, targets, scale),
-              plain.loss_and_gradient(expected, targets, scale));
+  expect_near(tuned().loss_and_gradient(logits, targets, scale, 0),
+              plain.loss_and_gradient(expected, targets, scale, 0));
   expect_near(logits, expected);
   const Tensor dx = x.new_empty(x.sizes());
   tuned().matmul(dx, logits, weight, {});

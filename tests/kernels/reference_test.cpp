@@ -34,7 +34,7 @@ TEST(PlainKernels, TakeTheLossAsLibTorchsFusedOperationDoes) {
   const Tensor copy = logits.detach().clone();
   const Tensor terms = plain.loss_terms(copy, targets);
   EXPECT_NEAR(terms[0].sub(terms[1]).mean().item<double>(), loss.item<double>(), 1e-13);
-  plain.loss_backward(copy, targets, terms[0], at::full({}, 1.0 / 7, at::kDouble));
+  plain.loss_backward(copy, targets, terms[0], at::full({}, 1.0 / 7, at::kDouble), 0);
   EXPECT_LE(error_of(copy, logits.grad()), 1e-13);
 }
 

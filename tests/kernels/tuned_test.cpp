@@ -64,7 +64,8 @@ TEST_P(TunedKernels, Normalise) {
   for (const bool centered : {true, false}) {
     for (const auto& [width, offset] :
          {std::pair(5, 0), {64, 0}, {64, 1}, {389, 0}, {520, 0}, {1001, 0}, {4104, 0}}) {
-      const NormOptions options{centered, 1e-3};
+      const NormOptions options{
+          .centered = centered, .epsilon = 1e-3, .weight_offset = width % 2 == 0 ? 1.0 : 0.0};
       const Tensor x = random({3, width > 1000 ? 11 : 70, width}).add(2);
       const Tensor dy = random(x.sizes());
       const Tensor weight = random({offset + width}).narrow(0, offset, width);
@@ -82,6 +83,33 @@ TEST_P(TunedKernels, Normalise) {
         expect_close(sums, exact_sums);
       }
     }
+  }
+}
+
+TEST_P(TunedKernels, NormaliseQueryAndKeyHeads) {
+  for (const auto& [rows, heads, kv_heads, size] :
+       {std::tuple<int64_t, int64_t, int64_t, int64_t>(1, 1, 1, 5),
+        {67, 6, 2, 16},
+        {9, 2, 1, 264},
+        {45, 3, 3, 37}}) {
+    const HeadNormOptions options{
+        .heads = heads,
+        .kv_heads = kv_heads,
+        .query_weight = random({size}),
+        .key_weight = random({size}),
+        .norm = {.centered = false, .epsilon = 1e-3, .weight_offset = heads == 6 ? 1.0 : 0.0}};
+    HeadNormOptions reference = options;
+    reference.query_weight = exact(options.query_weight);
+    reference.key_weight = exact(options.key_weight);
+    const Tensor qkv = random({2, rows, (heads + 2 * kv_heads) * size});
+    const Tensor dy = random(qkv.sizes());
+    expect_close(tuned().norm_heads(qkv, options), plain.norm_heads(exact(qkv), reference));
+
+    const Tensor sums = placed(at::ones({2, size}));
+    const Tensor exact_sums = exact(sums);
+    expect_close(tuned().norm_heads_backward(dy, qkv, sums, options),
+                 plain.norm_heads_backward(exact(dy), exact(qkv), exact_sums, reference));
+    expect_close(sums, exact_sums);
   }
 }
 
@@ -160,8 +188,11 @@ TEST_P(TunedKernels, Activate) {
       const Tensor sums = placed(at::ones({2 * half}));
       expect_close(tuned().gelu_backward(dy, x, sums), dx);
       EXPECT_LE(error_of(sums, dx.flatten(0, 1).sum(0).add(1)), tolerance(x.scalar_type()));
-      expect_close(tuned().swiglu(x), plain.swiglu(exact(x)));
-      expect_close(tuned().swiglu_backward(half_dy, x), plain.swiglu_backward(exact(half_dy), exact(x)));
+      for (const Gate gate : {Gate::silu, Gate::gelu}) {
+        expect_close(tuned().glu(x, gate), plain.glu(exact(x), gate));
+        expect_close(tuned().glu_backward(half_dy, x, gate),
+                     plain.glu_backward(exact(half_dy), exact(x), gate));
+      }
     }
   }
 }
@@ -178,8 +209,9 @@ TEST_P(TunedKernels, DropOut) {
 }
 
 TEST_P(TunedKernels, Rotate) {
-  for (const int64_t half : {11, 16, 47}) {
-    const AttentionOptions options{.heads = 4, .kv_heads = 2, .head_size = 2 * half};
+  for (const auto& [half, size] :
+       {std::pair<int64_t, int64_t>(11, 22), {16, 32}, {47, 94}, {8, 24}, {8, 21}}) {
+    const AttentionOptions options{.heads = 4, .kv_heads = 2, .head_size = size};
     const Tensor qkv = random({3, 90, 8 * options.head_size});
     const Tensor expected = exact(qkv);
     const Tensor angles = at::randn({90, half});
@@ -257,6 +289,27 @@ TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
   }
 }
 
+TEST_P(TunedKernels, AttendWithCappedScores) {
+  // Most scores lie near the first cap, and far below the second.
+  for (const auto& [cap, window, size] :
+       {std::tuple<double, int64_t, int64_t>(1.5, 0, 16), {1.5, 20, 7}, {50, 0, 16}}) {
+    const AttentionOptions options{.heads = 4,
+                                   .kv_heads = 2,
+                                   .head_size = size,
+                                   .dropout = {window > 0 ? 0.2 : 0, RandomKey(2)},
+                                   .window = window,
+                                   .scales = false,
+                                   .multiplier = 0.3,
+                                   .soft_cap = cap};
+    const Tensor qkv = random({2, 75, 8 * size});
+    const Tensor dy = random({2, 75, 4 * size});
+    const Attention actual = tuned().attention(qkv, options);
+    const Attention expected = plain.attention(exact(qkv), options);
+    expect_close(actual.output, expected.output);
+    expect_close(actual.backward(dy).qkv, expected.backward(exact(dy)).qkv);
+  }
+}
+
 TEST_P(TunedKernels, DrawAttentionsMaskFromItsKeyInBothPasses) {
   AttentionOptions options{2, 2, 16, {0.3, RandomKey(2)}};
   const Tensor qkv = random({2, 48, 96});
@@ -287,8 +340,8 @@ TEST_P(TunedKernels, TakeTheLossOfAPartOfTheVocabulary) {
 
     const Tensor log_sums = terms[0].add(0.5);
     const Tensor scale = at::full({}, 0.01, at::kDouble);
-    tuned().loss_backward(logits, placed(targets), log_sums, placed(scale));
-    plain.loss_backward(expected, targets, exact(log_sums), scale);
+    tuned().loss_backward(logits, placed(targets), log_sums, placed(scale), 0);
+    plain.loss_backward(expected, targets, exact(log_sums), scale, 0);
     expect_close(logits, expected);
   }
 }
@@ -302,10 +355,30 @@ TEST_P(TunedKernels, TakeAWholeLossAndItsGradientAtOnce) {
     const Tensor expected = exact(logits);
     const Tensor scale = at::full({}, 0.01, at::kDouble);
     expect_close(tuned().loss_terms(logits, placed(targets)), plain.loss_terms(expected, targets));
-    expect_close(tuned().loss_and_gradient(logits, placed(targets), placed(scale)),
-                 plain.loss_and_gradient(expected, targets, scale));
+    expect_close(tuned().loss_and_gradient(logits, placed(targets), placed(scale), 0),
+                 plain.loss_and_gradient(expected, targets, scale, 0));
     expect_close(logits, expected);
     EXPECT_FALSE(exact(logits)[5].any().item<bool>());
+  }
+}
+
+TEST_P(TunedKernels, TakeTheLossOfCappedLogits) {
+  for (const auto& [classes, cap] : {std::pair(1003, 5.0), {4104, 30.0}, {8, 1000.0}}) {
+    const Tensor logits = empty_logits(21, classes).copy_(random({21, classes}).mul(4));
+    const Tensor uncapped = exact(logits);
+    tuned().cap_logits(logits, cap);
+    expect_close(logits, uncapped.div(cap).tanh().mul(cap));
+
+    const Tensor targets = at::randint(classes, {21}, at::kLong);
+    const Tensor scale = at::full({}, 0.01, at::kDouble);
+    const Tensor expected = exact(logits);
+    const Tensor copy = empty_logits(21, classes).copy_(logits);
+    const Tensor log_sums = tuned().loss_terms(copy, placed(targets))[0];
+    tuned().loss_backward(copy, placed(targets), log_sums, placed(scale), cap);
+    expect_close(tuned().loss_and_gradient(logits, placed(targets), placed(scale), cap),
+                 plain.loss_and_gradient(expected, targets, scale, cap));
+    expect_close(logits, expected);
+    expect_close(copy, expected);
   }
 }
 
@@ -365,6 +438,8 @@ TEST_P(TunedKernels, PassOnValuesThatAreNotNumbers) {
   EXPECT_TRUE(has_nan(tuned().gelu(x)));
   EXPECT_TRUE(has_nan(tuned().norm(x, random({48}), {}, {})));
   EXPECT_TRUE(has_nan(tuned().attention(x, {.heads = 1, .kv_heads = 1, .head_size = 16}).output));
+  EXPECT_TRUE(
+      has_nan(tuned().attention(x, {.heads = 1, .kv_heads = 1, .head_size = 16, .soft_cap = 5}).output));
   EXPECT_TRUE(has_nan(tuned().loss_terms(x[0], placed(at::zeros({4}, at::kLong)))));
 }
 

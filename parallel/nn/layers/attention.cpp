@@ -1,7 +1,6 @@
 #include "parallel/nn/layers/attention.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
 #include <cmath>
@@ -25,10 +24,8 @@ AttentionConfig with_attention_defaults(AttentionConfig config, bool has_memory)
   if (config.head_size == 0) {
     config.head_size = config.hidden / config.heads;
   }
-  if (config.rotary && config.head_size % 2 != 0) {
-    throw bad_input(
-        "model.hidden / model.heads is {}, but rotary positions turn pairs of features; make it even",
-        config.head_size);
+  if (config.rotary) {
+    check_rotary(*config.rotary, config.head_size);
   }
   if (!has_memory) {
     return config;
@@ -46,29 +43,6 @@ Features query_features(const AttentionConfig& config) {
 
 Features key_features(const AttentionConfig& config) {
   return {config.kv_heads, config.head_size, query_features(config).unit};
-}
-
-// [3, positions, head_size / 2]: the cosines, the sines, and the sines that undo the rotation.
-Tensor make_rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size) {
-  const auto exact = qkv.options().dtype(at::kDouble);
-  const double decay = -2 * std::log(rotary.base) / static_cast<double>(head_size);
-  const Tensor frequencies = at::arange(head_size / 2, exact).mul_(decay).exp_();
-  if (rotary.original_positions > 0) {
-    const Tensor turns =
-        frequencies.mul(static_cast<double>(rotary.original_positions) / (2 * std::numbers::pi));
-    const Tensor kept = turns.sub_(rotary.low_turns).div_(rotary.high_turns - rotary.low_turns).clamp_(0, 1);
-    frequencies.mul_(kept.mul_(rotary.factor - 1).add_(1));
-  }
-  const Tensor angles = at::arange(qkv.size(1), exact).outer(frequencies.mul_(1 / rotary.factor));
-  const Tensor sines = angles.sin().to(kernels::wide_type(qkv));
-  return at::stack({angles.cos().to(kernels::wide_type(qkv)), sines, sines.neg()});
-}
-
-Tensor rotary_table(const Tensor& qkv, const Rotary& rotary, int64_t head_size, const Context& context) {
-  const auto& [base, factor, original_positions, low_turns, high_turns] = rotary;
-  const std::string name = fmt::format("rotary {} {} {} {} {} {} {}", qkv.size(1), head_size, base, factor,
-                                       original_positions, low_turns, high_turns);
-  return constant(name, [&] { return make_rotary_table(qkv, rotary, head_size); }, context);
 }
 
 Operation cost_of(const Tensor& qkv, const kernels::AttentionOptions& options,
@@ -101,7 +75,9 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
                                     .window = config.causal ? config.window : 0,
                                     .scales = config.scales,
                                     .memory = context.trace != nullptr ? memory : operand(memory),
-                                    .bias = operand(bias)};
+                                    .bias = operand(bias),
+                                    .multiplier = config.score_multiplier,
+                                    .soft_cap = config.soft_cap};
   options.dropout.first_head = kv_heads.begin * group;
   if (!config.causal && !config.length_field.empty()) {
     options.key_counts = context.field(config.length_field);
@@ -121,8 +97,9 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
     options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
   }
   const Tensor input = operand(qkv);
-  const Tensor table =
-      config.rotary ? rotary_table(input, *config.rotary, config.head_size, context) : Tensor();
+  const Tensor table = config.rotary
+                           ? rotary_table(*config.rotary, config.head_size, input.size(1), input, context)
+                           : Tensor();
   if (table.defined()) {
     kernels->rotate(input, table[0], table[1], options);
   }
@@ -179,10 +156,18 @@ SelfAttention::SelfAttention(const Scope& scope, const AttentionConfig& config)
             {"k", key_features(config_)},
             {"v", key_features(config_)}},
            config.input),
-      out_(scope / "out", query_features(config_), config.hidden, config.output) {}
+      out_(scope / "out", query_features(config_), config.hidden, config.output) {
+  if (config.head_norm) {
+    head_norm_.emplace(scope, config_.heads, config_.kv_heads, config_.head_size, *config.head_norm);
+  }
+}
 
 Tensor SelfAttention::operator()(const Tensor& x, const Context& context) const {
-  return out_(attend(qkv_(x, context), {}, config_, site_, context), context);
+  Tensor qkv = qkv_(x, context);
+  if (head_norm_) {
+    qkv = (*head_norm_)(qkv, context);
+  }
+  return out_(attend(qkv, {}, config_, site_, context), context);
 }
 
 CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config)

@@ -1,21 +1,11 @@
 // Multi-head and grouped-query attention, with rotary or relative positions.
 #pragma once
 
+#include "parallel/nn/layers/head_norm.h"
 #include "parallel/nn/layers/linear.h"
+#include "parallel/nn/layers/rotary.h"
 
 namespace braid {
-
-/// Rotary position embedding (RoPE), which rotates queries and keys by their positions.
-struct Rotary {
-  double base = 10000;
-  double factor = 1;  ///< RoPE scaling: it divides the frequencies, for a longer context.
-  /// Llama 3.1's scaling: pairs of features that turn fewer than `low_turns` times within
-  /// `original_positions` are scaled, those above `high_turns` are not, and those between are interpolated.
-  /// Without this, all are scaled.
-  int64_t original_positions = 0;
-  double low_turns = 1;
-  double high_turns = 4;
-};
 
 /// T5's relative position bias: what each head adds to a score, by the distance from query to key. Near
 /// distances have a bucket each, and far ones share.
@@ -46,6 +36,10 @@ struct AttentionConfig {
   LinearOptions input;  ///< For q, k and v.
   float query_gain = 1;
   LinearOptions output;
+  double score_multiplier = 1;  ///< Beside any division that `scales` asks for.
+  double soft_cap = 0;          ///< If over 0, a scaled score s becomes cap × tanh(s / cap).
+  /// In self-attention, an RMSNorm of each query and key head (QK norm), before any rotation.
+  std::optional<NormOptions> head_norm;
 };
 
 /// Attention with its four projections. A tensor rank takes whole key/value heads, with the query heads that
@@ -60,6 +54,7 @@ class SelfAttention {
   std::string site_;
   ColumnLinear qkv_;
   RowLinear out_;
+  std::optional<HeadNorm> head_norm_;
 };
 
 /// The same, with keys and values from another sequence. It is not causal, and has no position encoding.

@@ -19,6 +19,7 @@ struct Classes {
   int64_t count = 0;
   Share share;
   int64_t first = 0;
+  double soft_cap = 0;  // The logits have been through this cap, which backward must go through too.
 };
 
 Tensor record_loss(const Tensor& logits, const Tensor& targets, const Classes& classes, CostTracer& trace) {
@@ -61,43 +62,53 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes&
 
   log_sums.masked_fill_(is_ignored, kernels::ignored_log_sum);
   return with_backward({logits}, loss, [=, shape = logits.sizes().vec()](const Tensor& scale) {
-    context.kernels->loss_backward(rows, columns, log_sums, scale);
+    context.kernels->loss_backward(rows, columns, log_sums, scale, classes.soft_cap);
     return std::vector{rows.view(shape)};
   });
 }
 
 // The same over an unsharded vocabulary, with one kernel in backward. Until then the loss reads zero.
-Tensor deferred_cross_entropy(const Tensor& logits, const Tensor& targets, const kernels::Kernels& kernels) {
+Tensor deferred_cross_entropy(const Tensor& logits, const Tensor& targets, double soft_cap,
+                              const kernels::Kernels& kernels) {
   const Tensor rows = untracked(logits).flatten(0, -2);
   const Tensor loss = rows.new_zeros({}, at::kDouble);
   return with_backward({logits}, loss, [=, &kernels, shape = logits.sizes().vec()](const Tensor& scale) {
-    loss.add_(kernels.loss_and_gradient(rows, targets.flatten().contiguous(), scale).sum(at::kDouble));
+    loss.add_(
+        kernels.loss_and_gradient(rows, targets.flatten().contiguous(), scale, soft_cap).sum(at::kDouble));
     return std::vector{rows.view(shape)};
   });
 }
 
-Tensor logits_of(const ColumnLinear& output, const Tensor& x, const Context& context) {
-  return project(x,
-                 {.weight = output.weight(),
-                  .bias = output.bias(),
-                  .split = ProjectionSplit::column,
-                  .gives_logits = true},
-                 context);
+// The graph does not see the cap: the loss's kernels apply its derivative, as they overwrite the logits.
+Tensor logits_of(const ColumnLinear& output, const Tensor& x, double soft_cap, const Context& context) {
+  Tensor logits = project(x,
+                          {.weight = output.weight(),
+                           .bias = output.bias(),
+                           .split = ProjectionSplit::column,
+                           .gives_logits = true},
+                          context);
+  if (soft_cap > 0 && context.trace != nullptr) {
+    context.trace->record({.output = logits.sizes().vec(), .has_gradient_in_output = true});
+  } else if (soft_cap > 0) {
+    context.kernels->cap_logits(untracked(logits).flatten(0, -2), soft_cap);
+  }
+  return logits;
 }
 
 // For a loss that nothing reads before the backward pass has run.
-Tensor final_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
+Tensor final_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets, OutputVocabulary vocab,
                   const Context& context) {
   if (context.trace != nullptr || context.tensor.parts > 1 || !c10::GradMode::is_enabled()) {
     return vocabulary_loss(output, x, targets, vocab, context);
   }
-  return deferred_cross_entropy(logits_of(output, x, context), targets, *context.kernels);
+  return deferred_cross_entropy(logits_of(output, x, vocab.soft_cap, context), targets, vocab.soft_cap,
+                                *context.kernels);
 }
 
 // A head over some of a micro-batch's tokens.
 class HeadChunk final : public Block {
  public:
-  HeadChunk(ColumnLinear output, Tensor targets, int64_t vocab)
+  HeadChunk(ColumnLinear output, Tensor targets, OutputVocabulary vocab)
       : output_(output), targets_(std::move(targets)), vocab_(vocab) {}
 
   std::vector<std::string> inputs() const override { return {hidden_value}; }
@@ -109,7 +120,7 @@ class HeadChunk final : public Block {
  private:
   ColumnLinear output_;
   Tensor targets_;
-  int64_t vocab_;
+  OutputVocabulary vocab_;
 };
 
 // Each chunk reads all of the weight and its gradient again, which pays off only with a few hundred tokens.
@@ -120,8 +131,8 @@ Tensor rows_in(const Tensor& rows, Share part) {
   return rows.slice(0, range.begin, range.end);
 }
 
-Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
-                    const Context& context) {
+Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets,
+                    OutputVocabulary vocab, const Context& context) {
   const int parts = chunk_count(targets.numel());
   const Tensor rows = operand(x).flatten(0, -2);
   const auto head = [=](int part) {
@@ -161,16 +172,17 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
 
 }  // namespace
 
-Tensor vocabulary_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
-                       const Context& context) {
+Tensor vocabulary_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets,
+                       OutputVocabulary vocab, const Context& context) {
   const std::optional<TensorSplit>& rule = context.parameters->spec().parameters[output.weight().first].split;
-  const int64_t first = split(vocab, context.tensor, rule ? rule->granule : 1).begin;
-  return cross_entropy(logits_of(output, x, context), targets,
-                       {.count = vocab, .share = context.tensor, .first = first}, context);
+  const int64_t first = split(vocab.size, context.tensor, rule ? rule->granule : 1).begin;
+  return cross_entropy(
+      logits_of(output, x, vocab.soft_cap, context), targets,
+      {.count = vocab.size, .share = context.tensor, .first = first, .soft_cap = vocab.soft_cap}, context);
 }
 
-Values predict_tokens(const ColumnLinear& output, const Tensor& x, const Tensor& targets, int64_t vocab,
-                      const Context& context) {
+Values predict_tokens(const ColumnLinear& output, const Tensor& x, const Tensor& targets,
+                      OutputVocabulary vocab, const Context& context) {
   const bool is_chunked =
       context.selective_recompute && context.logits == nullptr && chunk_count(targets.numel()) > 1;
   const Tensor loss = (is_chunked ? chunked_loss : final_loss)(output, x, targets, vocab, context);

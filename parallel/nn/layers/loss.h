@@ -9,16 +9,23 @@ namespace braid {
 /// `ignore_index`.
 inline constexpr int64_t no_target = -1;
 
-/// The vocabulary-parallel loss of the logits `output(x)`. Each tensor rank has only its range of the `vocab`
-/// classes.
+/// The tokens that a loss chooses among. A plain number stands for that many, with no cap.
+struct OutputVocabulary {
+  OutputVocabulary(int64_t size, double soft_cap = 0) : size(size), soft_cap(soft_cap) {}
+
+  int64_t size;
+  double soft_cap;  ///< If over 0, a logit z becomes cap × tanh(z / cap).
+};
+
+/// The vocabulary-parallel loss of the logits `output(x)`. Each tensor rank has only its range of `vocab`.
 at::Tensor vocabulary_loss(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
-                           int64_t vocab, const Context& context);
+                           OutputVocabulary vocab, const Context& context);
 
 /// The same, as the entire result of a model's last block. It may compute the loss within backward, in the
 /// pass that computes the gradient, and until then the loss reads zero. Under selective recompute it works
 /// through the tokens in chunks, so that only one chunk's logits exist at a time.
 Values predict_tokens(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
-                      int64_t vocab, const Context& context);
+                      OutputVocabulary vocab, const Context& context);
 
 /// The loss of unsharded logits, whose last dimension counts the classes. It returns `loss_value` and
 /// `hits_value`.

@@ -32,7 +32,7 @@ Tensor gelu_new(const Tensor& x, ParameterRef bias, const Context& context) {
 
 Norm::Norm(const Scope& scope, int64_t features, NormOptions options)
     : options_(options),
-      weight_(scope.parameter("weight", {features}, {.mean = 1})),
+      weight_(scope.parameter("weight", {features}, {.mean = static_cast<float>(1 - options.weight_offset)})),
       bias_(options.centered ? scope.parameter("bias", {features}, {}) : ParameterRef()) {}
 
 Tensor Norm::operator()(const Tensor& x, const Context& context) const {
@@ -174,21 +174,14 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
       shape.back() /= 2;
     }
     const bool is_relu = activation == Activation::relu;
-    return trace->record(
-        {.inputs = {x},
-         .output = shape,
-         .saves_inputs = !is_relu,
-         .saves_output = is_relu,
-         .saved_bytes = activation == Activation::geglu ? trace->bytes(shape) : 0,
-         .scratch_bytes = activation == Activation::geglu ? 3 * trace->bytes(shape) : 0,
-         .is_recomputable = context.selective_recompute && !is_relu && activation != Activation::geglu});
+    return trace->record({.inputs = {x},
+                          .output = shape,
+                          .saves_inputs = !is_relu,
+                          .saves_output = is_relu,
+                          .is_recomputable = context.selective_recompute && !is_relu});
   }
   if (activation == Activation::relu) {
     return x.relu();
-  }
-  if (activation == Activation::geglu) {
-    const std::vector<Tensor> halves = x.chunk(2, -1);
-    return at::gelu(halves[0], "tanh").mul(halves[1]);
   }
   if (activation == Activation::gelu_new) {
     return gelu_new(x, {}, context);
@@ -196,9 +189,10 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
   const kernels::Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
   const bool is_gelu = activation == Activation::gelu;
-  const auto compute = [=] { return is_gelu ? at::gelu(input) : kernels->swiglu(input); };
+  const kernels::Gate gate = activation == Activation::geglu ? kernels::Gate::gelu : kernels::Gate::silu;
+  const auto compute = [=] { return is_gelu ? at::gelu(input) : kernels->glu(input, gate); };
   const auto backward = [=](const Tensor& dy) {
-    return std::vector{is_gelu ? at::gelu_backward(dy, input) : kernels->swiglu_backward(dy, input)};
+    return std::vector{is_gelu ? at::gelu_backward(dy, input) : kernels->glu_backward(dy, input, gate)};
   };
   return recomputable(x, compute, backward, context);
 }

@@ -27,7 +27,21 @@ TransformerMlpConfig TransformerConfig::mlp_config() const {
 TransformerLayer::Residual::Residual(const Scope& scope, const std::string& name,
                                      const TransformerConfig& config)
     : norm(scope / (name + "_norm"), config.attention.hidden, config.norm),
-      dropout(scope / (name + "_dropout"), config.dropout) {}
+      multiplier(config.residual_multiplier),
+      dropout(scope / (name + "_dropout"), config.dropout) {
+  if (config.norms_outputs) {
+    output_norm.emplace(scope / (name + "_output_norm"), config.attention.hidden, config.norm);
+  }
+}
+
+Tensor TransformerLayer::Residual::branch(const Tensor& x, const Values& inputs,
+                                          const Context& context) const {
+  Tensor y = sublayer(x, inputs, context);
+  if (output_norm) {
+    y = (*output_norm)(y, context);
+  }
+  return multiplier != 1 ? scale(y, multiplier, context) : y;
+}
 
 TransformerLayer::TransformerLayer(const Scope& scope, const TransformerConfig& config)
     : post_norm_(config.post_norm), reads_memory_(config.reads_memory) {
@@ -71,17 +85,17 @@ Tensor TransformerLayer::forward_pre_norm(const Values& inputs, const Context& c
   NormedStream now = residuals_.front().norm.branch_from(inputs.at(hidden_value), context);
   for (size_t next = 1; next < residuals_.size(); ++next) {
     const Residual& residual = residuals_[next - 1];
-    const Tensor output = residual.sublayer(std::exchange(now.normed, {}), inputs, context);
+    const Tensor output = residual.branch(std::exchange(now.normed, {}), inputs, context);
     now = residuals_[next].norm.branch_from_sum(now.stream, output, residual.dropout, context);
   }
   const Residual& last = residuals_.back();
-  return last.dropout.add_to(now.stream, last.sublayer(now.normed, inputs, context), context);
+  return last.dropout.add_to(now.stream, last.branch(now.normed, inputs, context), context);
 }
 
 Tensor TransformerLayer::forward_post_norm(const Values& inputs, const Context& context) const {
   Tensor x = inputs.at(hidden_value);
   for (const Residual& residual : residuals_) {
-    x = residual.norm.branch_from_sum(x, residual.sublayer(x, inputs, context), residual.dropout, context)
+    x = residual.norm.branch_from_sum(x, residual.branch(x, inputs, context), residual.dropout, context)
             .normed;
   }
   return x;

@@ -25,12 +25,14 @@ struct TransformerConfig {
   Activation activation = Activation::gelu_new;
   LinearOptions up;
   LinearOptions down;
-  double dropout = 0;      ///< Of each sublayer's output.
-  double mlp_dropout = 0;  ///< After the activation.
+  double dropout = 0;              ///< Of each sublayer's output.
+  double mlp_dropout = 0;          ///< After the activation.
+  bool norms_outputs = false;      ///< Each sublayer's output has a norm too, inside the residual branch.
+  double residual_multiplier = 1;  ///< Of each sublayer's output.
 
-  /// If set, these replace `SelfAttention` and `TransformerMlp`: with a mixture of experts, say, or with a
-  /// class that follows one of them with another `Norm`. A replacement must be made of the kit's layers,
-  /// because under sequence parallelism it is given only some of the positions.
+  /// If set, these replace `SelfAttention` and `TransformerMlp`, with a mixture of experts, say. A
+  /// replacement must be made of the kit's layers, because under sequence parallelism it is given only some
+  /// of the positions.
   SublayerFactory make_attention;
   SublayerFactory make_mlp;
 
@@ -51,7 +53,12 @@ class TransformerLayer final : public Block {
   struct Residual {
     Residual(const Scope& scope, const std::string& name, const TransformerConfig& config);
 
+    // What the branch adds to the stream, but for its dropout.
+    at::Tensor branch(const at::Tensor& x, const Values& inputs, const Context& context) const;
+
     Norm norm;
+    std::optional<Norm> output_norm;
+    double multiplier;
     Dropout dropout;
     std::function<at::Tensor(const at::Tensor&, const Values&, const Context&)> sublayer;
   };
