@@ -93,6 +93,9 @@ void StateLoader::check(const checkpoints::Manifest& now) {
     }
     pretrained_fingerprint_ = pretrained_.emplace(*job_.model_folder, job_.model, spec).fingerprint();
   }
+  if (job_.adapter_folder) {
+    adapter_.emplace(*job_.adapter_folder, job_.model, spec);
+  }
 }
 
 void StateLoader::check_resume(checkpoints::Manifest saved, const checkpoints::Manifest& now) {
@@ -144,14 +147,12 @@ bool StateLoader::is_evaluated(const std::string& validation_data) const {
   return validation ? validation->data == validation_data : !found->manifest.evaluation_is_pending;
 }
 
-void StateLoader::describe_base(checkpoints::Manifest& manifest) {
-  if (earlier_.resume.manifest() != nullptr) {
-    manifest.frozen = saved_weights_->frozen_sources();
-    manifest.base_weights = base_identity(manifest.frozen);
-  } else {
-    manifest.base_weights = base_identity({});
-    manifest.frozen = first_frozen_sources(manifest.base_weights);
-  }
+void StateLoader::describe_base(checkpoints::Manifest& manifest) const {
+  const std::vector<checkpoints::FrozenSource> found =
+      saved_weights_ ? saved_weights_->frozen_sources() : std::vector<checkpoints::FrozenSource>();
+  manifest.base_weights = base_identity(found);
+  manifest.frozen =
+      earlier_.resume.manifest() != nullptr ? found : first_frozen_sources(found, manifest.base_weights);
 }
 
 // The sources in `found` have been read and checked already.
@@ -180,48 +181,61 @@ bool StateLoader::is_in_base(const ParameterSpec& parameter) const {
                             : pretrained_ && !parameter.is_adapter;
 }
 
-// No source is a checkpoint that only refers to the weights itself, so none depends on another.
-std::vector<checkpoints::FrozenSource> StateLoader::first_frozen_sources(const std::string& identity) {
+// Where a new run's checkpoints will find a frozen parameter. If the base checkpoint only refers to it too,
+// they go straight to that source.
+checkpoints::FrozenSource StateLoader::first_source_of(
+    const ParameterSpec& parameter, const std::vector<checkpoints::FrozenSource>& inherited,
+    const std::string& identity) const {
   using Kind = checkpoints::FrozenSource::Kind;
-  const ModelSpec& spec = session_.model->spec();
-  std::vector<checkpoints::FrozenSource> sources;
-  checkpoints::FrozenSource base{.kind = Kind::shards};
-  if (source_checkpoint_) {
-    sources = saved_weights_->frozen_sources();
-    std::erase_if(sources, [](const checkpoints::FrozenSource& each) { return each.kind == Kind::shards; });
-    if (is_lasting(*source_checkpoint_)) {
-      base = {.kind = Kind::checkpoint,
-              .path = recorded_path(source_checkpoint_->folder()),
-              .fingerprint = identity};
-    }
-  } else if (pretrained_) {
-    base = {.kind = Kind::model_folder,
+  if (parameter.is_adapter && adapter_) {
+    return {.kind = Kind::shards};
+  }
+  if (!is_in_base(parameter)) {
+    return {.kind = Kind::seed, .seed = point_.progress.seed};
+  }
+  if (!source_checkpoint_) {
+    return {.kind = Kind::model_folder,
             .path = recorded_path(job_.model_folder.value_or("")),
             .hub_name = job_.hub_model ? job_.hub_model->pinned_name() : "",
             .fingerprint = identity};
   }
-  checkpoints::FrozenSource seed{.kind = Kind::seed, .seed = point_.progress.seed};
-  for (const ParameterSpec& parameter : spec.parameters) {
-    const auto inherited = std::ranges::find_if(sources, [&](const checkpoints::FrozenSource& each) {
-      return each.parameters.contains(parameter.name);
-    });
-    if (inherited != sources.end() && !parameter.is_frozen) {
-      inherited->parameters.erase(parameter.name);
-    } else if (inherited == sources.end() && parameter.is_frozen) {
-      (is_in_base(parameter) ? base : seed).parameters.insert(parameter.name);
+  for (checkpoints::FrozenSource source : inherited) {
+    if (source.kind != Kind::shards && std::exchange(source.parameters, {}).contains(parameter.name)) {
+      return source;
     }
   }
-  if (base.kind == Kind::shards && !base.parameters.empty()) {
-    reporter_.emit(
-        Note{fmt::format("each checkpoint will hold a copy of the frozen weights, as {} is not permanent, or "
-                         "not whole on every node",
-                         source_checkpoint_->folder().string())});
+  if (!is_lasting(*source_checkpoint_)) {
+    return {.kind = Kind::shards};
   }
-  sources.insert(sources.end(), {base, seed});
-  std::erase_if(sources, [](const checkpoints::FrozenSource& each) { return each.parameters.empty(); });
-  for (checkpoints::FrozenSource& source : sources) {
-    if (source.kind == Kind::seed) {
+  return {
+      .kind = Kind::checkpoint, .path = recorded_path(source_checkpoint_->folder()), .fingerprint = identity};
+}
+
+std::vector<checkpoints::FrozenSource> StateLoader::first_frozen_sources(
+    const std::vector<checkpoints::FrozenSource>& inherited, const std::string& identity) const {
+  using checkpoints::FrozenSource;
+  const ModelSpec& spec = session_.model->spec();
+  const auto key_of = [](const FrozenSource& source) {
+    return std::tie(source.kind, source.seed, source.fingerprint);
+  };
+  std::vector<FrozenSource> sources;
+  for (const ParameterSpec& parameter : spec.parameters) {
+    if (!parameter.is_frozen) {
+      continue;
+    }
+    const FrozenSource own = first_source_of(parameter, inherited, identity);
+    const auto known = std::ranges::find(sources, key_of(own), key_of);
+    (known != sources.end() ? *known : sources.emplace_back(own)).parameters.insert(parameter.name);
+  }
+  for (FrozenSource& source : sources) {
+    if (source.kind == FrozenSource::Kind::seed) {
       source.fingerprint = initializers_fingerprint(spec, source.parameters);
+    }
+    if (source.kind == FrozenSource::Kind::shards && source_checkpoint_ && !is_lasting(*source_checkpoint_)) {
+      reporter_.emit(
+          Note{fmt::format("each checkpoint will hold a copy of the frozen weights, as {} is not permanent, "
+                           "or not whole on every node",
+                           source_checkpoint_->folder().string())});
     }
   }
   return sources;
@@ -261,7 +275,7 @@ parallel::TrainState StateLoader::read_state(const parallel::Layout& layout) con
   const int rank = session_.world().rank();
   const int moments = moment_count(job_.optimizer);
   const at::Device device = session_.placement.device->id();
-  if (earlier_.resume.manifest() != nullptr) {
+  if (earlier_.resume.manifest() != nullptr && saved_weights_) {
     parallel::TrainState state = parallel::unwritten_state(layout, rank, moments, device);
     saved_weights_->load(state.slots, layout);
     return state;
@@ -277,7 +291,7 @@ void StateLoader::read_first_weights(parallel::TrainState& state, const parallel
   parallel::initialize_weights(state.weights(), layout.restricted_to(is_new), world.rank(),
                                point_.progress.seed);
   const parallel::Layout of_base = layout.restricted_to(std::not_fn(is_new));
-  if (source_checkpoint_) {
+  if (source_checkpoint_ && saved_weights_) {
     saved_weights_->load(std::span(state.slots).first(1), of_base);
     reporter_.emit(Note{"starting from the weights of " + source_checkpoint_->folder().string()});
   } else if (pretrained_) {
@@ -286,6 +300,11 @@ void StateLoader::read_first_weights(parallel::TrainState& state, const parallel
     reporter_.emit(
         Note{fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                          leaving_out(pretrained_->unused()))});
+  }
+  if (adapter_) {
+    with_synced_errors(world,
+                       [&, &adapter = *adapter_] { adapter.load(state.weights(), layout, world.rank()); });
+    reporter_.emit(Note{"starting from the adapter in " + job_.adapter_folder.value_or("").string()});
   }
 }
 

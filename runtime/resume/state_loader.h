@@ -2,6 +2,7 @@
 
 #include "checkpoints/resume.h"
 #include "models/hugging_face/model_files.h"
+#include "models/hugging_face/peft.h"
 #include "runtime/engine/session.h"
 #include "runtime/metrics/reporter.h"
 #include "runtime/resume/base_weights.h"
@@ -44,7 +45,7 @@ class StateLoader {
   std::string pretrained_fingerprint() const { return pretrained_fingerprint_; }
   /// Fills in the manifest's `base_weights` and `frozen`. It is bad input if a resumed run began with other
   /// weights, or if its frozen ones cannot be found. Collective.
-  void describe_base(checkpoints::Manifest& manifest);
+  void describe_base(checkpoints::Manifest& manifest) const;
 
   /// Reads the state, and makes its checkpoint the newest. Collective.
   parallel::TrainState load(const parallel::Layout& layout);
@@ -53,7 +54,11 @@ class StateLoader {
   void check_resume(checkpoints::Manifest saved, const checkpoints::Manifest& now);
   void require_same_frozen(const checkpoints::Manifest& saved) const;
   std::string base_identity(const std::vector<checkpoints::FrozenSource>& found) const;
-  std::vector<checkpoints::FrozenSource> first_frozen_sources(const std::string& identity);
+  checkpoints::FrozenSource first_source_of(const ParameterSpec& parameter,
+                                            const std::vector<checkpoints::FrozenSource>& inherited,
+                                            const std::string& identity) const;
+  std::vector<checkpoints::FrozenSource> first_frozen_sources(
+      const std::vector<checkpoints::FrozenSource>& inherited, const std::string& identity) const;
   parallel::TrainState read_state(const parallel::Layout& layout) const;
   void read_first_weights(parallel::TrainState& state, const parallel::Layout& layout) const;
   bool is_in_base(const ParameterSpec& parameter) const;
@@ -68,6 +73,7 @@ class StateLoader {
   std::optional<SavedWeights> saved_weights_;  // Of that, or of the checkpoint that is resumed.
   std::optional<models::HuggingFaceWeights> pretrained_;
   std::string pretrained_fingerprint_;
+  std::optional<models::PeftAdapter> adapter_;
   models::ModelFiles inherited_;
   StartingPoint point_;
   std::vector<std::string> differences_;
