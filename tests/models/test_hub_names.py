@@ -3,9 +3,11 @@
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 
 import pytest
+from hub import export
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from small_models import make_small
 
@@ -150,3 +152,19 @@ def test_an_elastic_job_keeps_its_revision_when_main_moves(job, hub, cluster):
     cluster.await_saved(2)
     assert (job.folder / "other-hf/hub/models--our--model/snapshots" / FIRST).is_dir()
     assert not [path for path, _ in downloads(hub) if SECOND in path]
+
+
+def test_frozen_weights_stay_those_of_the_first_commit_when_main_moves(job, hub):
+    lora = dict(lora__rank=2)
+    job.run(train__steps=1, **lora)
+    weights = min(name for name in hub.commits[FIRST] if name.endswith(".safetensors"))
+    hub.commits[SECOND] = hub.commits[FIRST] | {weights: hub.commits[FIRST][weights][:-4] + bytes(4)}
+    hub.main = SECOND
+    assert f"it began with our/model@{FIRST}" in job.run(status=2, **lora).stderr
+
+    shutil.rmtree(job.folder / "hf")
+    hub.requests.clear()
+    export(job)
+    assert {path.split("/")[4] for path, _ in downloads(hub)} == {FIRST}
+    job.run(model__from=f"our/model@{FIRST}", **lora)
+    assert job.steps("resume") == [1]
