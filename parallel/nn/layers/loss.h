@@ -11,7 +11,7 @@ inline constexpr int64_t no_target = -1;
 
 /// The tokens that a loss chooses among. A plain number stands for that many, with no cap.
 struct OutputVocabulary {
-  OutputVocabulary(int64_t size, double soft_cap = 0) : size(size), soft_cap(soft_cap) {}
+  OutputVocabulary(int64_t tokens, double cap = 0) : size(tokens), soft_cap(cap) {}
 
   int64_t size;
   double soft_cap;  ///< If over 0, a logit z becomes cap × tanh(z / cap).
