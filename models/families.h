@@ -27,6 +27,10 @@ struct HuggingFaceAdapter {
   std::function<void(ConfigMapper&, ModelConfig&)> map_config;
   /// It is given a completed config.
   std::function<TensorNames(const ModelConfig&)> tensor_names;
+  /// The `model_type` of multimodal folders whose `text_config` is a model of this family, if there are any.
+  std::string multimodal_type;
+  /// The modules of custom code that `auto_map` may name, because transformers has since adopted them.
+  std::vector<std::string> adopted_modules;
 };
 
 /// A job's [model] table as the user wrote it, for a family's checks.
