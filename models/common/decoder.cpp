@@ -7,7 +7,9 @@ class EmbeddingBlock final : public Block {
  public:
   EmbeddingBlock(const Scope& scope, const ModelConfig& config, const DecoderConfig& decoder,
                  const TokenTable& table)
-      : tokens_(table.embedding(scope)), dropout_(scope / "dropout", config.embedding_dropout) {
+      : tokens_(table.embedding(scope)),
+        multiplier_(decoder.embedding_multiplier),
+        dropout_(scope / "dropout", config.embedding_dropout) {
     if (table.width() != config.hidden) {
       project_in_.emplace(scope / "projection", table.width(), config.hidden, LinearOptions{.bias = false});
     }
@@ -21,6 +23,9 @@ class EmbeddingBlock final : public Block {
 
   Values forward(const Values& /*inputs*/, const Context& context) const override {
     at::Tensor x = tokens_(context.field("tokens"), context);
+    if (multiplier_ != 1) {
+      x = scale(x, multiplier_, context);
+    }
     if (project_in_) {
       x = (*project_in_)(x, context);
     }
@@ -32,6 +37,7 @@ class EmbeddingBlock final : public Block {
 
  private:
   TokenEmbedding tokens_;
+  double multiplier_;
   std::optional<Linear> project_in_;
   std::optional<PositionEmbedding> positions_;
   Dropout dropout_;
@@ -39,10 +45,12 @@ class EmbeddingBlock final : public Block {
 
 class HeadBlock final : public Block {
  public:
-  HeadBlock(const Scope& scope, const ModelConfig& config, const TransformerConfig& layer,
+  HeadBlock(const Scope& scope, const ModelConfig& config, const DecoderConfig& decoder,
             const TokenTable& table)
-      : vocab_(config.vocab), output_(table.output(scope)) {
-    if (!layer.post_norm) {
+      : vocab_(config.vocab, decoder.logit_cap),
+        multiplier_(decoder.logit_multiplier),
+        output_(table.output(scope)) {
+    if (const TransformerConfig& layer = decoder.layers.front().second; !layer.post_norm) {
       norm_.emplace(scope / "norm", config.hidden, layer.norm);
     }
     if (table.width() != config.hidden) {
@@ -60,11 +68,16 @@ class HeadBlock final : public Block {
     if (project_out_) {
       x = (*project_out_)(x, context);
     }
+    // The output layer has no bias, so this scales the logits, at a fraction of the cost.
+    if (multiplier_ != 1) {
+      x = scale(x, multiplier_, context);
+    }
     return predict_tokens(output_, x, context.field("targets"), vocab_, context);
   }
 
  private:
-  int64_t vocab_;
+  OutputVocabulary vocab_;
+  double multiplier_;
   std::optional<Norm> norm_;
   std::optional<Linear> project_out_;
   ColumnLinear output_;
@@ -81,7 +94,7 @@ void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig&
     const auto& [kind, layer] = decoder.layers[index % decoder.layers.size()];
     model.add<TransformerLayer>("layer." + std::to_string(index), kind, layer);
   }
-  model.add<HeadBlock>("head", "head", config, decoder.layers.front().second, table);
+  model.add<HeadBlock>("head", "head", config, decoder, table);
 }
 
 }  // namespace braid::models

@@ -11,6 +11,9 @@ struct DecoderConfig {
   bool learns_positions = true;
   int64_t unused_positions = 0;  ///< Rows at the start of the position table.
   int64_t embedding_size = 0;    ///< If it is neither zero nor `hidden`, projections lead in and out.
+  double embedding_multiplier = 1;
+  double logit_multiplier = 1;
+  double logit_cap = 0;  ///< If over 0, a soft cap on the logits, after their multiplier.
 };
 
 /// Builds a model that predicts each next token: an embedding block, the layers, and a head block that ends

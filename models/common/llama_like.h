@@ -3,17 +3,9 @@
 #pragma once
 
 #include "models/common/decoder.h"
+#include "models/common/rope_config.h"
 
 namespace braid::models {
-
-/// The keys whose names start with `rope_`.
-struct RopeKeys {
-  double theta = 0;
-  double factor = 0;
-  int64_t original_positions = 0;
-  double low_turns = 0;
-  double high_turns = 0;
-};
 
 /// `more` is as for `transformer_keys`.
 std::vector<ModelKey> llama_like_keys(const std::vector<ModelKey>& more = {});
@@ -23,12 +15,22 @@ TransformerConfig llama_like_layer(const ModelConfig& config);
 /// A decoder whose layers are all `layer`.
 void build_llama_like(Model& model, const ModelConfig& config, const TransformerConfig& layer);
 
-/// The defaults that differ between transformers' config classes.
+/// What differs between transformers' config classes, which is mostly their defaults.
 struct LlamaLikeDefaults {
   int64_t vocab = 0;
   int64_t positions = 0;
   int64_t mlp = 0;
   std::optional<int64_t> kv_heads;
+  int64_t hidden = 4096;
+  int64_t layers = 32;
+  int64_t heads = 32;
+  std::optional<int64_t> head_size;
+  std::optional<int64_t> pad_token;
+  double norm_eps = 1e-6;
+  bool ties_embeddings = false;
+  std::string activation_key = "hidden_act";
+  std::string activation = "swiglu";
+  RopeConfigClass rope;
 };
 
 void map_llama_like_config(ConfigMapper& keys, ModelConfig& model, const LlamaLikeDefaults& defaults);

@@ -16,7 +16,12 @@ std::vector<Family> built_in_families() {
   BRAID_FAMILY(opt_family);
   BRAID_FAMILY(llama_family);
   BRAID_FAMILY(qwen2_family);
+  BRAID_FAMILY(qwen3_family);
   BRAID_FAMILY(mistral_family);
+  BRAID_FAMILY(gemma2_family);
+  BRAID_FAMILY(gemma3_family);
+  BRAID_FAMILY(phi3_family);
+  BRAID_FAMILY(granite_family);
   BRAID_FAMILY(bert_family);
   BRAID_FAMILY(roberta_family);
   BRAID_FAMILY(t5_family);

@@ -19,12 +19,47 @@ JsonValue parse_within_limits(std::string_view text, const std::string& subject,
       {.subject = subject + " is damaged", .advice = advice, .max_depth = 16, .max_bytes = 100'000'000});
 }
 
+const Family* family_within(const Json& multimodal) {
+  const Json type = multimodal.value("model_type", Json());
+  const auto found = std::ranges::find_if(all_families(), [&](const Family& family) {
+    return family.hugging_face && !family.hugging_face->multimodal_type.empty() &&
+           type == family.hugging_face->multimodal_type;
+  });
+  return found != all_families().end() ? &*found : nullptr;
+}
+
+// A multimodal config's `text_config`, with the outer keys that apply to it. Any other config is left as it
+// is.
+Json language_model_config(const Json& config) {
+  const Family* family = family_within(config);
+  const Json text = config.value("text_config", Json());
+  if (family == nullptr || !text.is_object()) {
+    return config;
+  }
+  Json keys{{"model_type", family->name}};
+  keys.update(text);
+  for (const char* key : {"architectures", "auto_map", "quantization_config", "tie_word_embeddings",
+                          "bos_token_id", "eos_token_id"}) {
+    if (!config.value(key, Json()).is_null()) {
+      keys[key] = config[key];
+    }
+  }
+  return keys;
+}
+
 Json base_model_config(std::string_view text) {
   return parse_within_limits(text, "the base model's config", "correct or remove it").raw();
 }
 
 ConfigMapper config_reader(std::string_view text, const std::filesystem::path& file) {
-  return {parse_hugging_face_json(text, file), file.string()};
+  const JsonValue config = parse_hugging_face_json(text, file);
+  if (family_within(config.raw()) == nullptr) {
+    return {config, file.string()};
+  }
+  if (!config["text_config"].is_object()) {
+    throw ConfigMapper(config, file.string()).unsupported("text_config", "an object there");
+  }
+  return {JsonValue::from(language_model_config(config.raw()), {.subject = file.string()}), file.string()};
 }
 
 const HuggingFaceAdapter& adapter_of(const std::string& family) {
@@ -49,6 +84,25 @@ std::string read_model_type(const ConfigMapper& keys) {
   return type.string();
 }
 
+// An entry is "module.Class", after an optional "repository--". The tokenizer is read from its own files.
+void refuse_custom_code(const ConfigMapper& keys, const HuggingFaceAdapter& adapter) {
+  if (adapter.adopted_modules.empty()) {
+    keys.require("auto_map", nullptr);
+    return;
+  }
+  const ConfigMapper classes = keys.nested("auto_map");
+  keys.given("auto_map").each_member([&](const std::string& key, const JsonValue& value) {
+    const std::string name = value.is_string() ? value.string() : "";
+    const size_t dashes = name.rfind("--");
+    const std::string path = dashes == std::string::npos ? name : name.substr(dashes + 2);
+    if (key != "AutoTokenizer" &&
+        std::ranges::count(adapter.adopted_modules, path.substr(0, path.find('.'))) == 0) {
+      throw classes.unsupported(
+          key, fmt::format("the classes of {}", fmt::join(adapter.adopted_modules, " and ")));
+    }
+  });
+}
+
 ModelConfig read_config_keys(ConfigMapper& keys) {
   ModelConfig model{.family = read_model_type(keys)};
   const HuggingFaceAdapter& adapter = adapter_of(model.family);
@@ -58,7 +112,7 @@ ModelConfig read_config_keys(ConfigMapper& keys) {
     }
   }
   keys.require("quantization_config", nullptr);
-  keys.require("auto_map", nullptr);
+  refuse_custom_code(keys, adapter);
   keys.require("pruned_heads", Json::object());
   keys.require("add_cross_attention", false);
 
@@ -111,9 +165,10 @@ std::string hugging_face_config(const ModelConfig& config, const ExportDetails& 
   const ConfigMapper mapped = write_config_keys(config);
   Json keys = mapped.written();
   if (details.source) {
-    const Json source = base_model_config(*details.source);
+    const Json source = language_model_config(base_model_config(*details.source));
     const ModelConfig base = parse_hugging_face_config(*details.source, "config.json");
     keys = mapped.updated(source, write_config_keys(base).written());
+    keys.erase("auto_map");  // The export has no code, and needs none.
   } else {
     keys["bos_token_id"] = details.begin_token ? Json(*details.begin_token) : Json();
   }
@@ -129,7 +184,7 @@ std::string hugging_face_config(const ModelConfig& config, const ExportDetails& 
 std::vector<int64_t> end_tokens_in(std::string_view config) {
   std::vector<int64_t> tokens;
   // The library iterates over a single number as over a list of one.
-  for (const Json& token : base_model_config(config).value("eos_token_id", Json())) {
+  for (const Json& token : language_model_config(base_model_config(config)).value("eos_token_id", Json())) {
     if (token.is_number_integer()) {
       tokens.push_back(token);
     }

@@ -12,7 +12,7 @@ namespace braid::models {
 JsonValue parse_hugging_face_json(std::string_view text, const std::filesystem::path& file);
 
 /// The model that a Hugging Face folder holds. An unsupported architecture or setting is bad input, and the
-/// error names it.
+/// error names it. Of a multimodal model, it is the language model.
 ModelConfig read_hugging_face_config(const std::filesystem::path& folder);
 /// The same from the text of its `config.json`, which lies at `file`.
 ModelConfig parse_hugging_face_config(std::string_view text, const std::filesystem::path& file);

@@ -62,6 +62,29 @@ void ConfigMapper::number(const std::string& key, double& setting, const Json& f
   setting = value;
 }
 
+void ConfigMapper::optional_number(const std::string& key, double& setting, const Json& fallback) {
+  if (!is_reading()) {
+    write(key, setting == 0 ? Json() : Json(setting));
+  } else if (value_or(key, fallback).is_null()) {
+    setting = 0;
+  } else {
+    number(key, setting, fallback);
+  }
+}
+
+void ConfigMapper::numbers(const std::string& key, std::vector<double>& setting) {
+  if (!is_reading()) {
+    write(key, setting);
+    return;
+  }
+  const Json value = value_or(key, {});
+  const auto is_positive = [](const Json& item) { return item.is_number() && item > 0; };
+  if (!value.is_array() || value.empty() || !std::all_of(value.begin(), value.end(), is_positive)) {
+    throw unsupported(key, "a list of numbers above 0");
+  }
+  setting = value.get<std::vector<double>>();
+}
+
 void ConfigMapper::rate(const std::string& key, double& setting, double fallback) {
   if (!is_reading()) {
     write(key, setting);
@@ -123,6 +146,14 @@ void ConfigMapper::require(const std::string& key, const Json& value) const {
   if (const JsonValue found = given(key); found && found.raw() != value) {
     throw unsupported(key, value.is_null() ? "models without it" : value.dump());
   }
+}
+
+void ConfigMapper::allow_only(const std::vector<std::string>& keys) const {
+  source_.each_member([&](const std::string& key, const JsonValue& /*value*/) {
+    if (std::ranges::count(keys, key) == 0) {
+      require(key, nullptr);
+    }
+  });
 }
 
 Error ConfigMapper::unsupported(const std::string& key, const std::string& supported) const {

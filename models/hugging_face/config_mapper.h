@@ -39,6 +39,10 @@ class ConfigMapper {
   void token(const std::string& key, int64_t& setting, const Json& fallback = {});
   /// A number above zero. Without a fallback, the file must have it.
   void number(const std::string& key, double& setting, const Json& fallback = {});
+  /// The same, but null stands for a setting of zero.
+  void optional_number(const std::string& key, double& setting, const Json& fallback = {});
+  /// A list of numbers above zero, which the file must have.
+  void numbers(const std::string& key, std::vector<double>& setting);
   /// A dropout rate.
   void rate(const std::string& key, double& setting, double fallback);
   void flag(const std::string& key, std::optional<bool>& setting, bool fallback);
@@ -52,6 +56,8 @@ class ConfigMapper {
 
   /// Refuses a file in which the key is neither this value, nor null, nor absent. It writes nothing.
   void require(const std::string& key, const Json& value) const;
+  /// Refuses a file that has any other key than these, unless it is null.
+  void allow_only(const std::vector<std::string>& keys) const;
   /// "config.json: KEY is VALUE, but Braid supports only SUPPORTED"
   Error unsupported(const std::string& key, const std::string& supported) const;
 
