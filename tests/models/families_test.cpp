@@ -23,7 +23,7 @@ bool blocks_a_resume(const std::string& preset, const std::string& change) {
 }
 
 TEST(Families, HaveHelpAndADefaultOfTheRightTypeForEachKey) {
-  ASSERT_GE(all_families().size(), 10);
+  ASSERT_GE(all_families().size(), 15);
   for (const Family& family : all_families()) {
     EXPECT_NO_THROW(completed({.family = family.name})) << family.name;
     for (const ModelKey& key : family.keys) {
@@ -45,9 +45,19 @@ TEST(Families, KeepOnlyTheKeysOfAnotherFamilysPresetThatTheyTake) {
   EXPECT_EQ(model_with({"preset=llama-3-8b", "family=GPT-Neo"}).kv_heads, 0);
 }
 
+TEST(Families, ReadLongRopesFactorsBackFromAManifest) {
+  const auto settings = config::model_settings(model_with(
+      {"preset=phi-4-mini", "rope_type=longrope", "rope_long_factors=[1, 1.0700000524520874, 1e20]"}));
+  const ModelConfig read = config::model_from_settings(settings, "manifest.json");
+  EXPECT_EQ(family_named("phi3").find_key("rope_long_factors")->field.get(read),
+            ModelValue(std::vector{1.0, 1.0700000524520874, 1e20}));
+}
+
 TEST(Families, SayWhichKeysAResumeMayChange) {
   EXPECT_TRUE(blocks_a_resume("llama-3-8b", "rope_theta=9"));
   EXPECT_TRUE(blocks_a_resume("llama-3-8b", "family=mistral"));
+  EXPECT_TRUE(blocks_a_resume("gemma-2-2b", "logit_cap=0"));
+  EXPECT_TRUE(blocks_a_resume("qwen3-8b", "rope_type=yarn"));
   EXPECT_TRUE(blocks_a_resume("opt-125m", "post_norm=true"));
   EXPECT_FALSE(blocks_a_resume("opt-125m", "post_norm=false"));
   EXPECT_FALSE(blocks_a_resume("opt-125m", "dropout=0.1"));

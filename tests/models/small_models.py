@@ -1,5 +1,6 @@
 """Small random models of each family, and a job to compare with transformers."""
 
+import copy
 import json
 import shutil
 
@@ -18,6 +19,18 @@ LLAMA_3 = dict(
     low_freq_factor=1.0,
     high_freq_factor=4.0,
     original_max_position_embeddings=32,
+)
+YARN = dict(rope_type="yarn", rope_theta=50.0, factor=8.0, original_max_position_embeddings=32)
+# For heads of which four pairs turn.
+LONGROPE = dict(rope_type="longrope", short_factor=[1.0, 1.1, 1.3, 2.0], long_factor=[1.2, 3.0, 9.0, 30.0])
+GEMMA = GROUPED | dict(head_dim=10, query_pre_attn_scalar=7, sliding_window=9, pad_token_id=101)
+GEMMA_3 = GEMMA | dict(
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+    rope_parameters=dict(
+        full_attention=dict(rope_type="linear", rope_theta=500.0, factor=8.0),
+        sliding_attention=dict(rope_type="default", rope_theta=30.0),
+    ),
 )
 T5 = dict(vocab_size=272, d_model=48, d_kv=5, d_ff=70, num_layers=2, num_decoder_layers=3, num_heads=6)
 SMALL = {
@@ -41,23 +54,58 @@ SMALL = {
         ),
     ),
     "mistral": ("MistralForCausalLM", GROUPED | dict(sliding_window=9, head_dim=10)),
+    "qwen3": (
+        "Qwen3ForCausalLM",
+        GROUPED | dict(head_dim=10, rope_parameters=YARN, max_position_embeddings=256),
+    ),
+    # The caps are low enough to flatten these small scores and logits.
+    "gemma2": ("Gemma2ForCausalLM", GEMMA | dict(attn_logit_softcapping=0.7, final_logit_softcapping=1.5)),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA_3),
+    "phi3": (
+        "Phi3ForCausalLM",
+        GROUPED
+        | dict(
+            hidden_size=96, sliding_window=9, pad_token_id=101, eos_token_id=0, max_position_embeddings=256
+        )
+        | dict(
+            rope_parameters=LONGROPE | dict(partial_rotary_factor=0.5), original_max_position_embeddings=32
+        ),
+    ),
+    "granite": (
+        "GraniteForCausalLM",
+        GROUPED
+        | dict(
+            attention_multiplier=0.6, embedding_multiplier=3.0, residual_multiplier=0.4, logits_scaling=0.7
+        ),
+    ),
     "bert-untied": ("BertForMaskedLM", WIDE | dict(tie_word_embeddings=False)),
     "roberta": ("RobertaForMaskedLM", WIDE),
     "t5": ("T5ForConditionalGeneration", T5 | dict(decoder_start_token_id=0)),
 }
 
 
-def make_small(job, name, **options):
-    """Far from its initial weights, so that no bias is zero and attention is far from uniform."""
-    class_name, settings = SMALL[name]
-    torch.manual_seed(0)
-    model_class = getattr(transformers, class_name)
-    model = model_class(model_class.config_class(**settings))
+def far_from_initial(model):
+    """So that no bias is zero and attention is far from uniform."""
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def make_small(job, name, keys=None, **options):
+    """`keys` replace those of its config, and `options` go to `save_pretrained`."""
+    class_name, settings = SMALL[name]
+    torch.manual_seed(0)
+    model_class = getattr(transformers, class_name)
+    model = far_from_initial(model_class(model_class.config_class(**copy.deepcopy(settings | (keys or {})))))
     model.save_pretrained(job.folder / "model", **options)
     return job.folder / "model"
+
+
+def edit(path, remove=(), **keys):
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove} | keys
+    path.write_text(json.dumps(config))
+    return config
 
 
 def settings_for(job, folder, sequence, letters):
@@ -116,6 +164,10 @@ def compare_with_transformers(job, folder, settings):
     with torch.no_grad():
         ours = {name: (weight - after.get_parameter(name)) / rate for name, weight in used.items()}
     worst = assert_close(ours, {name: weight.grad for name, weight in used.items()}, 1e-4)
+    # With the same weights, the export's config must describe the same model.
+    after.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        assert loss_of(after, batch).item() == pytest.approx(loss.item(), rel=1e-6)
     for large in ("out", "export"):
         shutil.rmtree(job.folder / large)
     return worst

@@ -10,7 +10,7 @@ import transformers
 from conftest import BRAID, ROOT, run
 from hub import export, first_samples, load, loss_of
 from safetensors.torch import load_file, save_file
-from small_models import LLAMA_3, make_small, settings_for
+from small_models import LLAMA_3, edit, make_small, settings_for
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -31,12 +31,6 @@ def save_tokenizer(job, folder, size=200, extra=(), **options):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>", **options)
     wrapped.save_pretrained(folder)
     return wrapped
-
-
-def edit(path, remove=(), **keys):
-    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove} | keys
-    path.write_text(json.dumps(config))
-    return config
 
 
 @pytest.fixture

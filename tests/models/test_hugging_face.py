@@ -151,7 +151,7 @@ def test_unsupported_settings_are_refused_by_name(job):
     for key, value, words in [
         ("model_type", "falcon", '"falcon"'),
         ("architectures", ["Qwen2ForSequenceClassification"], "Qwen2ForSequenceClassification"),
-        ("rope_parameters", dict(rope_type="yarn", factor=2), '"yarn"'),
+        ("rope_parameters", dict(rope_type="dynamic", factor=2), '"dynamic"'),
         ("use_sliding_window", True, "use_sliding_window"),
         ("quantization_config", dict(bits=4), "quantization_config"),
         ("hidden_act", "mish", '"mish"'),

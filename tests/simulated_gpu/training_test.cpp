@@ -62,19 +62,14 @@ TEST(GpuTraining, ProfilesWithEventsAndReportsTheAllocatorsPeak) {
   });
 }
 
-TEST(GpuTraining, PredictsThePeakWithAnOddVocabulary) {
-  on_ranks(1, [](parallel::Communicator& world) {
+// What the plan predicts beyond the peak of one step, and that peak.
+std::pair<int64_t, int64_t> excess_and_peak(const models::ModelConfig& model, int64_t batch) {
+  std::pair<int64_t, int64_t> found;
+  on_ranks(1, [&](parallel::Communicator& world) {
     config::Job job = aligned_job("gpt2", Precision::bf16);
-    job.model = {.family = "gpt2",
-                 .layers = 1,
-                 .hidden = 256,
-                 .heads = 4,
-                 .kv_heads = 4,
-                 .vocab = 4001,
-                 .sequence = 32,
-                 .mlp = 64};
-    job.train.batch = 16;
-    job.parallel.micro_batch = 16;
+    job.model = model;
+    job.train.batch = batch;
+    job.parallel.micro_batch = batch;
     runtime::Reporter silent;
     runtime::Trainer trainer(job, world, silent);
     trainer.advance();
@@ -84,10 +79,38 @@ TEST(GpuTraining, PredictsThePeakWithAnOddVocabulary) {
                        {.devices = {{.memory_bytes = gibibyte}}, .nodes = {{}}, .ranks = {{}}}, layout.plan())
             .memory.tensors();
     const int64_t peak = simulated::current_gpu().peak_bytes;
-    const int64_t excess = predicted - (peak + planner::allocator_slack(peak));
-    EXPECT_GE(excess, 0);
-    EXPECT_LE(excess, (peak + 16 * mebibyte) / 20);
+    found = {predicted - (peak + planner::allocator_slack(peak)), peak};
   });
+  return found;
+}
+
+TEST(GpuTraining, PredictsThePeakWithAnOddVocabulary) {
+  const auto [excess, peak] = excess_and_peak({.family = "gpt2",
+                                               .layers = 1,
+                                               .hidden = 256,
+                                               .heads = 4,
+                                               .kv_heads = 4,
+                                               .vocab = 4001,
+                                               .sequence = 32,
+                                               .mlp = 64},
+                                              16);
+  EXPECT_GE(excess, 0);
+  EXPECT_LE(excess, (peak + 16 * mebibyte) / 20);
+}
+
+// No fused kernel has a soft cap, so the scores are most of this peak.
+TEST(GpuTraining, PredictsThePeakOfCappedAttention) {
+  const auto [excess, peak] = excess_and_peak({.family = "gemma2",
+                                               .layers = 2,
+                                               .hidden = 32,
+                                               .heads = 4,
+                                               .vocab = 64,
+                                               .sequence = 256,
+                                               .window = 100},
+                                              2);
+  EXPECT_GT(peak, 4 * (2 * 4 * 256 * 256) * 4);
+  EXPECT_GE(excess, 0);
+  EXPECT_LE(excess, peak / 2);
 }
 
 TEST(GpuTraining, OffloadingTakesTheMomentsOffTheGpuAndChangesNoBit) {
@@ -141,6 +164,9 @@ TEST(GpuTraining, AttentionTakesTheFastestBackEndThatIsSafeForEachCall) {
   EXPECT_EQ(back_ends_of(dropping), "flash attention");
   EXPECT_EQ(back_ends_of(plain), "cuDNN");
   EXPECT_EQ(back_ends_of(alternating), "cuDNN and flash attention");
+  EXPECT_EQ(back_ends_of(aligned_job("qwen3", Precision::fp16).model), "cuDNN");
+  EXPECT_EQ(back_ends_of(aligned_job("gemma2", Precision::fp16).model),
+            "plain operations, which store every score");
   machine().gpus[0].has_new_cudnn = false;
   EXPECT_EQ(back_ends_of(plain), "flash attention");
   machine().gpus[0].capability = 75;

@@ -1,0 +1,60 @@
+"""Presets against transformers' models of the published shapes, which are built without their weights."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from conftest import BRAID, long_case, run
+
+SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "intermediate_size",
+)
+TIED = dict(tie_word_embeddings=True)
+GRANITE = TIED | dict(vocab_size=49159)
+SMALL_GEMMA_3 = dict(vocab_size=262144)
+
+# Each has its `model_type`, those sizes, and any other keys that shape its weights and differ from the defaults.
+PUBLISHED = {
+    "qwen3-0.6b": ("qwen3", (28, 1024, 16, 8, 3072), TIED),
+    "qwen3-1.7b": ("qwen3", (28, 2048, 16, 8, 6144), TIED),
+    "qwen3-4b": ("qwen3", (36, 2560, 32, 8, 9728), TIED),
+    "qwen3-8b": ("qwen3", (36, 4096, 32, 8, 12288), {}),
+    "qwen3-14b": ("qwen3", (40, 5120, 40, 8, 17408), {}),
+    "qwen3-32b": ("qwen3", (64, 5120, 64, 8, 25600), {}),
+    "gemma-2-2b": ("gemma2", (26, 2304, 8, 4, 9216), {}),
+    "gemma-2-9b": ("gemma2", (42, 3584, 16, 8, 14336), {}),
+    "gemma-2-27b": ("gemma2", (46, 4608, 32, 16, 36864), dict(head_dim=128)),
+    "gemma-3-270m": ("gemma3_text", (18, 640, 4, 1, 2048), SMALL_GEMMA_3),
+    "gemma-3-1b": ("gemma3_text", (26, 1152, 4, 1, 6912), SMALL_GEMMA_3),
+    "gemma-3-4b": ("gemma3_text", (34, 2560, 8, 4, 10240), {}),
+    "gemma-3-12b": ("gemma3_text", (48, 3840, 16, 8, 15360), {}),
+    "gemma-3-27b": ("gemma3_text", (62, 5376, 32, 16, 21504), dict(head_dim=128)),
+    "phi-3-mini": ("phi3", (32, 3072, 32, 32, 8192), {}),
+    "phi-3-medium": ("phi3", (40, 5120, 40, 10, 17920), {}),
+    "phi-4": ("phi3", (40, 5120, 40, 10, 17920), dict(vocab_size=100352)),
+    "phi-4-mini": ("phi3", (32, 3072, 24, 8, 8192), TIED | dict(vocab_size=200064)),
+    "granite-3.3-2b": ("granite", (40, 2048, 32, 8, 8192), GRANITE),
+    "granite-3.3-8b": ("granite", (40, 4096, 32, 8, 12800), GRANITE),
+}
+QUICK = ("qwen3-0.6b", "gemma-2-2b", "gemma-3-270m", "phi-4-mini", "granite-3.3-2b")
+CLUSTER = '[[nodes]]\ndevice = "H100"\ncount = 2\ndevices = 8\nnetwork = "400Gbit/s"\n'
+
+
+@pytest.mark.parametrize("preset", [name if name in QUICK else long_case(name) for name in PUBLISHED])
+def test_a_preset_has_a_plan_and_transformers_number_of_parameters(tmp_path, preset):
+    kind, sizes, others = PUBLISHED[preset]
+    config = transformers.AutoConfig.for_model(kind, **dict(zip(SIZES, sizes, strict=True)), **others)
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+    (tmp_path / "job").write_text(
+        f'[model]\npreset = "{preset}"\n[train]\nbatch = 16\n[parallel]\npipeline = 1\n'
+    )
+    (tmp_path / "cluster").write_text(CLUSTER)
+    printed = run([BRAID, "plan", tmp_path / "job", "--cluster", tmp_path / "cluster"]).stdout
+    assert re.search(r"\(([\d,]+) param", printed)[1] == f"{expected:,}"
