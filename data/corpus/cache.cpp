@@ -20,6 +20,9 @@ std::string key_of(const InputFiles& inputs, const CacheRequest& request, const 
   for (const std::string& option : request.options) {
     text += fmt::format("{} {}\n", option.size(), option);
   }
+  if (request.has_documents) {
+    text += "documents\n";
+  }
   return checksum_of(text + inputs.description());
 }
 
@@ -79,7 +82,9 @@ CacheEntry find_or_build(const CacheRequest& request, const CorpusRequirements& 
   const std::string key = readable_key(key_of(inputs, request, recipe), recipe.cache);
   const fs::path path = recipe.cache / (key + ".tokens");
   const fs::path partial = recipe.cache / (key + ".partial");
-  const auto find = [&] { return is_absent(path) ? std::nullopt : open_cache_file(path, key, recipe.vocab); };
+  const auto find = [&] {
+    return is_absent(path) ? std::nullopt : open_cache_file(path, key, recipe.vocab, request.has_documents);
+  };
 
   // The entry may be there already, and its sources may have become private since.
   const fs::perms withheld = withheld_permissions(request.files, recipe.cache);
@@ -129,6 +134,9 @@ Token end_token_of(const CorpusRequirements& recipe, std::string_view purpose) {
     throw bad_input(
         "data.end_token is {}, which is outside the vocabulary, as model.vocab is {}; choose another",
         *recipe.end_token, recipe.vocab);
+  }
+  if (!recipe.end_token && !recipe.tokenizer) {
+    throw bad_input("an end token is needed {}, but the job has no tokenizer; set data.end_token", purpose);
   }
   if (const auto token = recipe.end_token ? recipe.end_token : recipe.tokenizer->specials().end) {
     return *token;

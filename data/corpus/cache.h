@@ -16,6 +16,7 @@ struct CacheRequest {
   /// Everything that affects the result, other than the files and the tokenizer's fingerprint.
   std::vector<std::string> options;
   std::function<void(const BatchSink&)> run;
+  bool has_documents = false;  ///< Its batches hold tokens, and mark the ends of documents.
 };
 
 /// Finds the entry in `recipe.cache`, or builds it. The recipe must have a tokenizer. An id outside the

@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <ctime>
 
+#include "data/corpus/documents.h"
 #include "data/corpus/token_file.h"
 #include "support/units.h"
 
@@ -65,18 +67,8 @@ class StoredExamples final : public Examples {
   int64_t size() const override { return footer_.examples; }
 
   MaskedTokens read(int64_t index) const override {
-    if (index < 0 || index >= size()) {
-      throw failure("{} has no example {}", path_, index);
-    }
-    const int64_t begin = index == 0 ? 0 : end_of(index - 1);
-    const int64_t end = end_of(index);
-    if (begin < 0 || end > footer_.data_bytes || end <= begin) {
-      throw damaged(index);
-    }
-    const int64_t length = value_at<Length>(begin);
-    const int64_t ids_at = begin + int64_t{sizeof(Length)};
-    const int64_t marks_at = ids_at + length * footer_.id_bytes;
-    if (length < 0 || marks_at + mark_bytes(length) != end) {
+    const auto [length, ids_at, marks_at] = place_of(index);
+    if (value_at<Length>(ids_at - int64_t{sizeof(Length)}) != length) {
       throw damaged(index);
     }
 
@@ -93,7 +85,44 @@ class StoredExamples final : public Examples {
     return example;
   }
 
+  int64_t length(int64_t index) const override { return place_of(index).length; }
+
+  int64_t target_count(int64_t index) const override {
+    const Place place = place_of(index);
+    int64_t count = -(value_at<uint8_t>(place.marks_at) & 1);
+    for (int64_t byte = 0; byte < mark_bytes(place.length); ++byte) {
+      count += std::popcount(value_at<uint8_t>(place.marks_at + byte));
+    }
+    file_.drop_pages();
+    return count;
+  }
+
  private:
+  struct Place {
+    int64_t length = 0;
+    int64_t ids_at = 0;
+    int64_t marks_at = 0;
+  };
+
+  // The length follows from the example's bytes, so finding it touches only the table of ends.
+  Place place_of(int64_t index) const {
+    if (index < 0 || index >= size()) {
+      throw failure("{} has no example {}", path_, index);
+    }
+    const int64_t begin = index == 0 ? 0 : end_of(index - 1);
+    const int64_t end = end_of(index);
+    if (begin < 0 || end > footer_.data_bytes || end <= begin) {
+      throw damaged(index);
+    }
+    const int64_t ids_at = begin + int64_t{sizeof(Length)};
+    const int64_t length = (end - ids_at) * 8 / (footer_.id_bytes * 8 + 1);
+    const int64_t marks_at = ids_at + length * footer_.id_bytes;
+    if (length <= 0 || marks_at + mark_bytes(length) != end) {
+      throw damaged(index);
+    }
+    return {.length = length, .ids_at = ids_at, .marks_at = marks_at};
+  }
+
   template <class Value>
   Value value_at(int64_t offset) const {
     Value value = 0;
@@ -112,6 +141,22 @@ class StoredExamples final : public Examples {
   Footer footer_;
   int64_t vocab_;
 };
+
+DocumentIndex stored_documents(const fs::path& path, const Footer& footer) {
+  const auto file = std::make_shared<MappedFile>(path);
+  std::string complaint =
+      fmt::format("{} is damaged in its list of documents; {}", path.string(), rebuild_advice);
+  if (std::ssize(file->bytes()) < footer.body_bytes()) {
+    throw bad_input("{}", complaint);
+  }
+  const auto position = [file, footer](int64_t entry) {
+    int64_t end = 0;
+    std::memcpy(&end, &file->bytes()[footer.data_bytes + entry * end_bytes], sizeof(end));
+    file->drop_pages();
+    return end / footer.id_bytes;
+  };
+  return {.size = footer.examples, .position = position, .complaint = std::move(complaint)};
+}
 
 bool is_untouched(const File& file, const Footer& footer) {
   struct stat status{};
@@ -171,7 +216,7 @@ void TokenBatch::add_example(const MaskedTokens& example) {
     }
   }
   bytes.append(marks.begin(), marks.end());
-  example_ends.push_back(std::ssize(bytes));
+  ends.push_back(std::ssize(bytes));
 }
 
 CacheFileWriter::CacheFileWriter(const fs::path& path, int64_t id_bytes) try
@@ -185,7 +230,7 @@ CacheFileWriter::CacheFileWriter(const fs::path& path, int64_t id_bytes) try
 }
 
 void CacheFileWriter::add(const TokenBatch& batch) try {
-  std::vector<int64_t> ends = batch.example_ends;
+  std::vector<int64_t> ends = batch.ends;
   for (int64_t& end : ends) {
     end += written_;
   }
@@ -229,7 +274,8 @@ void CacheFileWriter::append(std::string_view bytes) {
   written_ += std::ssize(bytes);
 }
 
-std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::string& key, int64_t vocab) try {
+std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::string& key, int64_t vocab,
+                                          bool has_documents) try {
   const File file(path, File::Mode::read);
   const auto footer = verified_footer(file, key);
   if (!footer) {
@@ -237,12 +283,15 @@ std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::strin
   }
   const CorpusStats tally =
       tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
-  if (footer->examples > 0) {
+  if (footer->examples > 0 && !has_documents) {
     return CacheEntry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};
   }
   const IdArray ids{id_type(footer->id_bytes == 2 ? "uint16" : "int32"), 0,
                     footer->data_bytes / footer->id_bytes};
-  return CacheEntry{.tokens = map_ids(path, ids, vocab, rebuild_advice), .tally = tally};
+  const auto tokens = map_ids(path, ids, vocab, rebuild_advice);
+  return CacheEntry{
+      .tokens = has_documents ? with_document_index(tokens, stored_documents(path, *footer)) : tokens,
+      .tally = tally};
 } catch (const Error& error) {
   throw cache_error(error);
 }

@@ -1,5 +1,5 @@
-// The format of a token cache's file: the ids or the examples, the end offset of each example, the tally and
-// a footer.
+// The format of a token cache's file: the ids or the examples, the end offset of each example or document,
+// the tally and a footer.
 #pragma once
 
 #include "data/corpus/corpus.h"
@@ -15,11 +15,13 @@ inline constexpr int cache_file_version = 3;
 struct TokenBatch {
   int64_t id_bytes = 0;  ///< 2 or 4.
   std::string bytes;
-  std::vector<int64_t> example_ends;  ///< Within `bytes`.
+  std::vector<int64_t> ends;  ///< Of each example or marked document, within `bytes`.
   CorpusStats tally;
 
   void add_tokens(std::span<const Token> tokens);
   void add_example(const MaskedTokens& example);
+  /// Marks the end of a document, after the tokens so far.
+  void end_document() { ends.push_back(std::ssize(bytes)); }
 };
 
 /// Its errors advise setting data.cache.
@@ -52,9 +54,10 @@ struct CacheEntry {
 };
 
 /// Empty if the file is damaged, or was not built for `key`. All of it is checked, unless it is over a
-/// gibibyte and nothing has written to it since it was made.
+/// gibibyte and nothing has written to it since it was made. `has_documents` says that its batches held
+/// tokens, and marked the ends of documents.
 std::optional<CacheEntry> open_cache_file(const std::filesystem::path& path, const std::string& key,
-                                          int64_t vocab);
+                                          int64_t vocab, bool has_documents);
 
 /// `error`, with the advice to set data.cache.
 Error cache_error(const Error& error);

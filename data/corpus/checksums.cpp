@@ -118,6 +118,11 @@ class GuardedTokens final : public TokenSource {
   void read(int64_t start, std::span<int64_t> tokens) const override {
     guard_.around([&] { source_->read(start, tokens); });
   }
+  std::vector<int64_t> document_starts(int64_t begin, int64_t end) const override {
+    std::vector<int64_t> starts;
+    guard_.around([&] { starts = source_->document_starts(begin, end); });
+    return starts;
+  }
 
  private:
   std::shared_ptr<const TokenSource> source_;

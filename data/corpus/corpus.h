@@ -16,6 +16,11 @@ class TokenSource {
   virtual int64_t size() const = 0;
   /// Fills `tokens` from `start` on. An id outside the vocabulary is bad input.
   virtual void read(int64_t start, std::span<int64_t> tokens) const = 0;
+  /// The positions from `begin` and before `end` at which a document starts, in increasing order. Without
+  /// `CorpusRequirements::finds_documents`, each file counts as one document.
+  virtual std::vector<int64_t> document_starts(int64_t begin, int64_t end) const {
+    return begin == 0 && end > 0 ? std::vector<int64_t>{0} : std::vector<int64_t>();
+  }
 };
 
 /// Prompt/completion pairs, chats or single documents, each of which fits the model.
@@ -25,6 +30,10 @@ class Examples {
 
   virtual int64_t size() const = 0;
   virtual MaskedTokens read(int64_t index) const = 0;
+  /// The number of an example's tokens. It reads none of them.
+  virtual int64_t length(int64_t index) const = 0;
+  /// How many of its tokens after the first are in the loss mask. It reads only the mask.
+  virtual int64_t target_count(int64_t index) const = 0;
 };
 
 /// Images of 32 × 32 pixels.
@@ -50,6 +59,9 @@ enum class Objective {
   /// A source of up to `sequence` tokens, with the prefix and the suffix, and then an answer of up to
   /// `target_sequence`. Documents must be packed.
   source_to_target,
+  /// Preference pairs, for DPO. Example 2i is pair i's prompt with the chosen answer, and 2i + 1 is the same
+  /// with the rejected one. Each has up to `sequence` + 1 tokens, and at least one target.
+  preference,
 };
 
 /// What the model needs of a corpus, and where to prepare it.
@@ -63,6 +75,7 @@ struct CorpusRequirements {
   std::filesystem::path cache;                 ///< A folder, which is made when it is first needed.
   bool shows_progress = false;                 ///< On standard error.
   std::string date = todays_date();            ///< For chat templates.
+  bool finds_documents = false;                ///< For `TokenSource::document_starts`.
 };
 
 /// One of the three is set.

@@ -6,18 +6,19 @@
 
 namespace braid::data {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CorpusStats, records, cut, dropped, lost_target, had_no_target,
-                                   had_own_frame, empty_answers, answers, added_ends, shortened_answers,
-                                   emptied_answers, lost_context, tokens, answer_tokens, largest_id, lengths,
-                                   stop_tokens, unused_fields)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(CorpusStats, records, cut, dropped, lost_target,
+                                                had_no_target, had_own_frame, tied_pairs, empty_answers,
+                                                answers, added_ends, shortened_answers, emptied_answers,
+                                                lost_context, tokens, answer_tokens, largest_id, lengths,
+                                                stop_tokens, unused_fields)
 
 void CorpusStats::add(const CorpusStats& other) {
   for (const auto count :
        {&CorpusStats::records, &CorpusStats::cut, &CorpusStats::dropped, &CorpusStats::lost_target,
-        &CorpusStats::had_no_target, &CorpusStats::had_own_frame, &CorpusStats::empty_answers,
-        &CorpusStats::answers, &CorpusStats::added_ends, &CorpusStats::shortened_answers,
-        &CorpusStats::emptied_answers, &CorpusStats::lost_context, &CorpusStats::tokens,
-        &CorpusStats::answer_tokens}) {
+        &CorpusStats::had_no_target, &CorpusStats::had_own_frame, &CorpusStats::tied_pairs,
+        &CorpusStats::empty_answers, &CorpusStats::answers, &CorpusStats::added_ends,
+        &CorpusStats::shortened_answers, &CorpusStats::emptied_answers, &CorpusStats::lost_context,
+        &CorpusStats::tokens, &CorpusStats::answer_tokens}) {
     this->*count += other.*count;
   }
   largest_id = std::max(largest_id, other.largest_id);

@@ -9,7 +9,7 @@
 
 namespace braid::data {
 
-/// Counts what happened to a corpus's records.
+/// Counts what happened to a corpus's records. A preference pair is one record, as long as its longer side.
 struct CorpusStats {
   int64_t records = 0;
   int64_t cut = 0;            ///< Truncated, and kept.
@@ -17,6 +17,7 @@ struct CorpusStats {
   int64_t lost_target = 0;    ///< Skipped, as truncation left nothing to predict.
   int64_t had_no_target = 0;  ///< Skipped, as they never had anything to predict.
   int64_t had_own_frame = 0;  ///< Their text had the start or the end token that would have been added.
+  int64_t tied_pairs = 0;     ///< Preference pairs that are kept, though both sides have the same tokens.
 
   int64_t empty_answers = 0;
   int64_t answers = 0;  ///< These five are as in `EncodedChat`.

@@ -41,6 +41,19 @@ class TokenShards final : public Shards<TokenSource> {
       start += count;
     }
   }
+
+  std::vector<int64_t> document_starts(int64_t begin, int64_t end) const override {
+    std::vector<int64_t> starts;
+    while (begin < end) {
+      const auto [shard, place] = locate(begin);
+      const int64_t count = std::min(end - begin, shard.size() - place);
+      for (const int64_t start : shard.document_starts(place, place + count)) {
+        starts.push_back(begin - place + start);
+      }
+      begin += count;
+    }
+    return starts;
+  }
 };
 
 class ImageShards final : public Shards<Images> {

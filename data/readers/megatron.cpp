@@ -1,7 +1,9 @@
 #include "data/readers/megatron.h"
 
 #include <algorithm>
+#include <cstring>
 
+#include "data/corpus/documents.h"
 #include "data/corpus/token_file.h"
 #include "data/corpus/wrong_format.h"
 #include "support/units.h"
@@ -101,10 +103,38 @@ int64_t bytes_listed(const File& index, const IdType& type) {
   return end;
 }
 
+// A document's entry is the number of its first sequence. The last entry is the number of sequences.
+DocumentIndex documents_in(const File& index, const IdArray& ids) {
+  const int64_t sequences = sequences_in(index);
+  const int64_t offsets_at = lengths_at + 4 * sequences;
+  const int64_t entries_at = offsets_at + 8 * sequences;
+  const auto entries = number_at<int64_t>(index, documents_at);
+  const auto file = std::make_shared<MappedFile>(index.path());
+  std::string complaint = damaged(index, "its documents are not in the order of its sequences").what();
+  if (std::ssize(file->bytes()) < entries_at + 8 * entries) {
+    throw damaged(index, "it changed while it was being opened");
+  }
+  const auto position = [=](int64_t entry) {
+    const auto integer_at = [&](int64_t offset) {
+      int64_t number = 0;
+      std::memcpy(&number, &file->bytes()[offset], sizeof(number));
+      file->drop_pages();
+      return number;
+    };
+    const int64_t sequence = integer_at(entries_at + 8 * entry);
+    if (sequence < 0 || sequence > sequences) {
+      throw bad_input("{}", complaint);
+    }
+    return sequence == sequences ? ids.count : integer_at(offsets_at + 8 * sequence) / ids.type.bytes;
+  };
+  return {.size = entries, .position = position, .complaint = std::move(complaint)};
+}
+
 }  // namespace
 
 std::shared_ptr<const TokenSource> open_megatron(const fs::path& prefix,
-                                                 const std::optional<std::string>& dtype, int64_t vocab) {
+                                                 const std::optional<std::string>& dtype, int64_t vocab,
+                                                 bool finds_documents) {
   const std::string index_path = prefix.string() + ".idx";
   const std::string data_path = prefix.string() + ".bin";
   if (is_absent(index_path)) {
@@ -125,8 +155,10 @@ std::shared_ptr<const TokenSource> open_megatron(const fs::path& prefix,
     throw bad_input("{} holds {} bytes, but its index says {}; copy or make the two again", data_path,
                     format_count(data.size()), format_count(bytes));
   }
-  return map_ids(data_path, {type, 0, bytes / type.bytes}, vocab,
-                 "raise it to the size of the tokenizer that made the file");
+  const IdArray ids{type, 0, bytes / type.bytes};
+  const auto tokens =
+      map_ids(data_path, ids, vocab, "raise it to the size of the tokenizer that made the file");
+  return finds_documents ? with_document_index(tokens, documents_in(index, ids)) : tokens;
 }
 
 }  // namespace braid::data

@@ -8,6 +8,7 @@ namespace braid::data {
 /// The sequences of PREFIX.bin, one after another. PREFIX.idx gives their type, with which a `dtype` must
 /// agree, and their extent.
 std::shared_ptr<const TokenSource> open_megatron(const std::filesystem::path& prefix,
-                                                 const std::optional<std::string>& dtype, int64_t vocab);
+                                                 const std::optional<std::string>& dtype, int64_t vocab,
+                                                 bool finds_documents);
 
 }  // namespace braid::data

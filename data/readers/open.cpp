@@ -2,7 +2,9 @@
 
 #include <fmt/ranges.h>
 
+#include "data/corpus/cache.h"
 #include "data/corpus/checksums.h"
+#include "data/corpus/documents.h"
 #include "data/corpus/paths.h"
 #include "data/corpus/shards.h"
 #include "data/corpus/text_stream.h"
@@ -62,9 +64,25 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const CorpusR
   if (has_records(config.format)) {
     return with_checksum(open_records(files, config, recipe), files, recipe);
   }
-  const auto bytes = [&](const auto& file) { return open_bytes(file, recipe.vocab); };
+  if (recipe.objective == Objective::preference) {
+    throw bad_input(
+        R"({} has the format "{}", but DPO learns from records with "chosen" and "rejected"; give such records, or remove train.objective)",
+        name_of(files), format_name(config.format));
+  }
+  const auto with_documents = [&](std::shared_ptr<const TokenSource> source) {
+    return recipe.finds_documents
+               ? with_documents_ended_by(std::move(source),
+                                         end_token_of(recipe, "to tell where documents end"))
+               : source;
+  };
+  const auto bytes = [&](const auto& file) {
+    const auto source = open_bytes(file, recipe.vocab);
+    return recipe.end_token ? with_documents(source) : source;
+  };
   const auto tokens = [&](const auto& file) { return open_token_file(file, config.dtype, recipe.vocab); };
-  const auto megatron = [&](const auto& prefix) { return open_megatron(prefix, config.dtype, recipe.vocab); };
+  const auto megatron = [&](const auto& prefix) {
+    return open_megatron(prefix, config.dtype, recipe.vocab, recipe.finds_documents);
+  };
   const auto cifar = [&](const auto& file) { return open_cifar(file, config); };
 
   switch (config.format) {
@@ -77,8 +95,12 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const CorpusR
       corpus.has_unchecked_ids = recipe.vocab < 256;
       return corpus;
     }
-    case DataFormat::tokens:
-      return open_mapped(files, config.format, recipe, tokens);
+    case DataFormat::tokens: {
+      // A document may go on in the next shard.
+      Corpus corpus = open_mapped(files, config.format, recipe, tokens);
+      corpus.tokens = with_documents(corpus.tokens);
+      return corpus;
+    }
     case DataFormat::megatron:
       return open_mapped(files, config.format, recipe, megatron);
     default:

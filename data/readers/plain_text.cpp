@@ -57,9 +57,26 @@ class PlainCopies {
   std::deque<Copy> copies_;
 };
 
+struct Delimiters {
+  std::optional<Token> separator;     // It is put between two files.
+  std::optional<Token> document_end;  // It ends a document within a file.
+};
+
+void add_documents(std::span<const Token> tokens, std::optional<Token> end, TokenBatch& batch) {
+  for (auto found = std::ranges::find(tokens, end); found != tokens.end();
+       found = std::ranges::find(tokens, end)) {
+    const size_t count = found - tokens.begin() + 1;
+    batch.add_tokens(tokens.first(count));
+    batch.end_document();
+    tokens = tokens.subspan(count);
+  }
+  batch.add_tokens(tokens);
+}
+
 void tokenize(const Paths& files, PlainCopies& copies, const CorpusRequirements& recipe,
-              std::optional<Token> separator, int64_t piece_bytes, const BatchSink& sink) {
+              Delimiters delimiters, int64_t piece_bytes, const BatchSink& sink) {
   const Tokenizer& tokenizer = *recipe.tokenizer;
+  const std::optional<Token> separator = delimiters.separator;
   auto unread = files.begin();
   std::optional<TextSplitter> splitter;
   const auto next = [&]() -> std::optional<TextPiece> {
@@ -79,7 +96,7 @@ void tokenize(const Paths& files, PlainCopies& copies, const CorpusRequirements&
   size_t files_left = files.size();
   const auto write = [&](const EncodedPiece& encoded) {
     TokenBatch batch = empty_batch(recipe);
-    batch.add_tokens(encoded.ids);
+    add_documents(encoded.ids, delimiters.document_end, batch);
     if (encoded.piece.is_last) {
       copies.release_oldest();
     }
@@ -89,6 +106,9 @@ void tokenize(const Paths& files, PlainCopies& copies, const CorpusRequirements&
       if (!has_separator) {
         batch.add_tokens({&*separator, 1});
       }
+    }
+    if (encoded.piece.is_last && recipe.finds_documents) {
+      batch.end_document();
     }
     sink(batch, encoded.piece.end.offset - encoded.piece.begin.offset);
   };
@@ -117,9 +137,14 @@ Corpus open_plain_text(const Paths& files, CorpusRequirements recipe, int64_t pi
       refuse_if_suspect(file, DataFormat::text);
     }
   }
-  std::optional<Token> separator;
+  Delimiters delimiters;
   if (files.size() > 1 && recipe.tokenizer) {
-    separator = end_token_of(recipe, "between two files of text");
+    delimiters.separator = end_token_of(recipe, "between two files of text");
+  }
+  std::vector<std::string> options = {"text", std::to_string(delimiters.separator.value_or(-1))};
+  if (recipe.finds_documents && (recipe.tokenizer || recipe.end_token)) {
+    delimiters.document_end = end_token_of(recipe, "to tell where documents end");
+    options.push_back(std::to_string(*delimiters.document_end));
   }
   if (!recipe.tokenizer) {
     recipe.tokenizer = byte_tokenizer();
@@ -127,14 +152,14 @@ Corpus open_plain_text(const Paths& files, CorpusRequirements recipe, int64_t pi
   const auto run = [&](const BatchSink& sink) {
     PlainCopies copies(recipe.cache);
     try {
-      tokenize(files, copies, recipe, separator, piece_bytes, sink);
+      tokenize(files, copies, recipe, delimiters, piece_bytes, sink);
     } catch (const Error& error) {
       throw copies.about_originals(error);
     }
   };
   Corpus corpus;
-  const CacheEntry entry = tokenize_with_cache({files, {"text", std::to_string(separator.value_or(-1))}, run},
-                                               recipe, corpus.notes);
+  const CacheEntry entry =
+      tokenize_with_cache({files, options, run, recipe.finds_documents}, recipe, corpus.notes);
   corpus.tokens = entry.tokens;
   corpus.tally = entry.tally;
   return corpus;

@@ -1,6 +1,6 @@
 # The pytest cases in this folder drive the library through these two programs.
 add_library(text_driver_code OBJECT text_driver.cpp)
-target_link_libraries(text_driver_code PUBLIC braid_text nlohmann_json::nlohmann_json)
+target_link_libraries(text_driver_code PUBLIC braid_corpus nlohmann_json::nlohmann_json)
 target_compile_options(text_driver_code PRIVATE -O1)
 braid_warnings(text_driver_code)
 

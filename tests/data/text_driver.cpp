@@ -6,6 +6,8 @@
 
 #include "data/chat/chat.h"
 #include "data/chat/jinja/from_json.h"
+#include "data/corpus/detect_format.h"
+#include "data/readers/open.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/stopwatch.h"
@@ -67,6 +69,22 @@ json chat(const std::string& verb, const json& request,
           {"loses_context", marked.loses_context}};
 }
 
+json preference_examples(const json& request, const std::shared_ptr<const data::Tokenizer>& tokenizer) {
+  const std::filesystem::path path = request.at("path").get<std::string>();
+  const data::Corpus corpus = data::open_corpus({path}, {.format = data::format_by_name(path).value()},
+                                                {.objective = data::Objective::preference,
+                                                 .vocab = tokenizer->size(),
+                                                 .sequence = request.at("sequence"),
+                                                 .tokenizer = tokenizer,
+                                                 .cache = request.at("cache").get<std::string>()});
+  json examples;
+  for (int64_t index = 0; index < corpus.examples->size(); ++index) {
+    const data::MaskedTokens example = corpus.examples->read(index);
+    examples.push_back(json::array({example.tokens, example.loss_mask}));
+  }
+  return examples;
+}
+
 json encode_on_threads(const data::Tokenizer& tokenizer, const std::string& text) {
   std::array<std::future<std::vector<data::Token>>, 4> threads;
   for (auto& thread : threads) {
@@ -100,6 +118,9 @@ json answer(const json& request, std::shared_ptr<const data::Tokenizer>& tokeniz
   }
   if (verb == "render" || verb == "mark" || verb == "count") {
     return chat(verb, request, tokenizer);
+  }
+  if (verb == "pairs") {
+    return preference_examples(request, tokenizer);
   }
   if (verb == "time") {
     const std::string text = read_bytes(request.at("path").get<std::string>());

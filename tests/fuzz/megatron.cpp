@@ -11,7 +11,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   // Each input is tried as a whole index, and as what follows the magic number and the version.
   for (const std::string& start : {std::string(), std::string("MMIDIDX\0\0\1\0\0\0\0\0\0\0", 17)}) {
     fuzzed_file("pair.idx", start + content);
-    allow_bad_input([&] { read_all(*data::open_megatron(prefix, std::nullopt, vocab), vocab); });
+    allow_bad_input([&] {
+      const auto tokens = data::open_megatron(prefix, std::nullopt, vocab, /*finds_documents=*/true);
+      read_all(*tokens, vocab);
+      for (const int64_t position : tokens->document_starts(1, tokens->size())) {
+        if (position < 1 || position >= tokens->size()) {
+          std::abort();
+        }
+      }
+    });
   }
   return 0;
 }

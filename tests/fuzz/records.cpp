@@ -4,6 +4,19 @@
 namespace braid {
 namespace {
 
+void try_as_preference(const data::RecordValue& value) {
+  const data::PreferenceConverter converter(value, {}, data::InstructionForm::chat);
+  const bool is_chat = converter.kind() == data::RecordKind::chat;
+  const data::CorpusRequirements recipe{data::Objective::preference, 256, is_chat ? 80 : 8, 0,
+                                        data::byte_tokenizer()};
+  const data::CorpusConfig config{.chat_template = is_chat ? std::optional("chatml") : std::nullopt};
+  data::TokenBatch batch{.id_bytes = 2};
+  data::RecordEncoder(converter.kind(), config, recipe, "input").add(converter.convert(value), batch);
+  if (std::ssize(batch.ends) + 2 * (batch.tally.lost_target + batch.tally.had_no_target) != 2) {
+    std::abort();
+  }
+}
+
 // The cache is left out, as its syncs would take nearly all of the time.
 bool try_to_encode(const data::RecordValue& value) {
   for (const data::Objective objective :
@@ -20,11 +33,12 @@ bool try_to_encode(const data::RecordValue& value) {
       data::TokenBatch batch{.id_bytes = 2};
       data::RecordEncoder(converter.kind(), config, recipe, "input").add(converter.convert(value), batch);
       const data::CorpusStats tally = data::tally_from(data::serialized(batch.tally));
-      if (std::ssize(batch.example_ends) + tally.lost_target + tally.had_no_target != 1) {
+      if (std::ssize(batch.ends) + tally.lost_target + tally.had_no_target != 1) {
         std::abort();
       }
     });
   }
+  allow_bad_input([&] { try_as_preference(value); });
   return true;
 }
 

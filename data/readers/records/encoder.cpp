@@ -54,7 +54,9 @@ RecordEncoder::RecordEncoder(RecordKind kind, const CorpusConfig& config, Corpus
   check_objective();
   if (kind == RecordKind::chat) {
     open_template(config.chat_template);
-    if (const auto end = recipe_.end_token ? recipe_.end_token : recipe_.tokenizer->specials().end) {
+    // DPO scores a chat exactly as its template writes it.
+    const auto end = recipe_.end_token ? recipe_.end_token : recipe_.tokenizer->specials().end;
+    if (end && recipe_.objective != Objective::preference) {
       end_ = {*end};
     }
     return;
@@ -121,8 +123,7 @@ void RecordEncoder::open_template(const std::optional<std::string>& source) {
                     recipe_.tokenizer, recipe_.date);
 }
 
-void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
-  CorpusStats& tally = batch.tally;
+void RecordEncoder::count_record(const DataRecord& record, CorpusStats& tally) const {
   ++tally.records;
   if (!template_ && recipe_.objective != Objective::masked_tokens) {
     tally.stop_tokens.insert(end_.front());
@@ -130,11 +131,19 @@ void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
   for (const std::string& name : record.unused_fields) {
     tally.add_unused_field(name);
   }
+}
+
+void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
+  CorpusStats& tally = batch.tally;
+  count_record(record, tally);
   if (is_packed_) {
     const std::vector<Token> tokens = without_added_specials(recipe_.tokenizer->encode(record.text), tally);
     batch.add_tokens(prefix_);
     batch.add_tokens(tokens);
     batch.add_tokens(end_);
+    if (marks_documents()) {
+      batch.end_document();
+    }
     ++tally.lengths[std::ssize(prefix_) + std::ssize(tokens) + std::ssize(end_)];
     return;
   }
@@ -142,21 +151,88 @@ void RecordEncoder::add(const DataRecord& record, TokenBatch& batch) const {
                                : recipe_.objective == Objective::masked_tokens
                                    ? for_masked_tokens(record, tally)
                                    : for_source_to_target(record, tally);
-  ++tally.lengths[fitted.length];
-  if (!fitted.had_target) {
+  keep({&fitted, 1}, batch);
+}
+
+// Adds all of a record's examples or none, and returns which.
+bool RecordEncoder::keep(std::span<const FittedExample> examples, TokenBatch& batch) const {
+  CorpusStats& tally = batch.tally;
+  const bool was_cut = std::ranges::any_of(examples, &FittedExample::was_cut);
+  ++tally.lengths[std::ranges::max_element(examples, {}, &FittedExample::length)->length];
+  if (!std::ranges::all_of(examples, &FittedExample::had_target)) {
     ++tally.had_no_target;
-  } else if (fitted.was_cut && overlong_ == Overlong::drop) {
+    return false;
+  }
+  if (was_cut && overlong_ == Overlong::drop) {
     ++tally.dropped;
-  } else if (fitted.lost_target) {
+    return false;
+  }
+  if (std::ranges::any_of(examples, &FittedExample::lost_target)) {
     ++tally.lost_target;
-  } else {
-    if (fitted.was_cut) {
-      ++tally.cut;
-    }
+    return false;
+  }
+  tally.cut += was_cut ? 1 : 0;
+  for (const FittedExample& fitted : examples) {
     batch.add_example(fitted.example);
     tally.tokens += std::ssize(fitted.example.tokens);
     tally.answer_tokens += std::ranges::count(fitted.example.loss_mask, 1);
   }
+  return true;
+}
+
+// Both completions start where either side first departs from the prompt's own tokens, and run to the end.
+void RecordEncoder::add(const PreferencePair& pair, TokenBatch& batch) const {
+  CorpusStats& tally = batch.tally;
+  count_record(pair.chosen, tally);
+  const int64_t lost_before = tally.lost_context;
+  const std::vector<Token> chosen = encode_side(pair.chosen, tally);
+  const std::vector<Token> rejected = encode_side(pair.rejected, tally);
+  tally.lost_context = std::min(tally.lost_context, lost_before + 1);
+
+  const std::vector<Token> prompt = encode_prompt(pair.chosen);
+  const size_t prompt_size =
+      std::min(text::shared_start(prompt, chosen), text::shared_start(prompt, rejected));
+  const auto fit = [&](const std::vector<Token>& tokens) {
+    MaskedTokens example;
+    append(example, tokens, true);
+    std::fill_n(example.loss_mask.begin(), std::min(std::max<size_t>(1, prompt_size), tokens.size()), 0);
+    return fit_causal(std::move(example));
+  };
+  const std::array sides = {fit(chosen), fit(rejected)};
+  if (keep(sides, batch) && sides[0].example.tokens == sides[1].example.tokens) {
+    ++tally.tied_pairs;
+  }
+}
+
+std::vector<Token> RecordEncoder::encode_prompt(const DataRecord& side) const {
+  if (!template_) {
+    return framed(recipe_.tokenizer->encode(side.prompt));
+  }
+  Chat prompt = side.chat;
+  std::erase_if(prompt.messages, [](const ChatMessage& message) { return message.is_trained; });
+  return recipe_.tokenizer->encode(template_->render(prompt, /*add_generation_prompt=*/true));
+}
+
+std::vector<Token> RecordEncoder::encode_side(const DataRecord& side, CorpusStats& tally) const {
+  if (template_) {
+    bool has_answer = false;
+    return encode_chat(side.chat, tally, has_answer).tokens;
+  }
+  std::vector<Token> tokens = recipe_.tokenizer->encode(side.prompt + side.completion);
+  tally.empty_answers += side.completion.empty() ? 1 : 0;
+  if (side.completion.empty() || tokens.empty() || tokens.back() != end_.front()) {
+    tokens.push_back(end_.front());
+  }
+  return framed(std::move(tokens));
+}
+
+// A text that has the start token has been formatted already.
+std::vector<Token> RecordEncoder::framed(std::vector<Token> tokens) const {
+  if (tokens.empty() || tokens.front() != recipe_.tokenizer->specials().begin) {
+    tokens.insert(tokens.begin(), prefix_.begin(), prefix_.end());
+    tokens.insert(tokens.end(), suffix_.begin(), suffix_.end());
+  }
+  return tokens;
 }
 
 // A text may already have the tokens that are put around it.
@@ -238,17 +314,21 @@ MaskedTokens RecordEncoder::encode_chat(const Chat& chat, CorpusStats& tally, bo
   return {encoded.tokens, encoded.loss_mask};
 }
 
-RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& record,
-                                                           CorpusStats& tally) const {
-  FittedExample fitted;
-  MaskedTokens& example = fitted.example;
-  example = template_ ? encode_chat(record.chat, tally, fitted.had_target) : encode_text(record, tally);
-  fitted.length = std::ssize(example.tokens);
-  fitted.had_target =
-      has_next_token_target(example) || (fitted.had_target && fitted.length > recipe_.sequence);
+RecordEncoder::FittedExample RecordEncoder::fit_causal(MaskedTokens example) const {
+  FittedExample fitted{.length = std::ssize(example.tokens), .had_target = has_next_token_target(example)};
   fitted.was_cut = cut_to(example.tokens, recipe_.sequence + 1);
   cut_to(example.loss_mask, recipe_.sequence + 1);
   fitted.lost_target = !has_next_token_target(example);
+  fitted.example = std::move(example);
+  return fitted;
+}
+
+RecordEncoder::FittedExample RecordEncoder::for_next_token(const DataRecord& record,
+                                                           CorpusStats& tally) const {
+  bool has_answer = false;
+  FittedExample fitted =
+      fit_causal(template_ ? encode_chat(record.chat, tally, has_answer) : encode_text(record, tally));
+  fitted.had_target = fitted.had_target || (has_answer && fitted.length > recipe_.sequence);
   return fitted;
 }
 
@@ -332,13 +412,15 @@ void RecordEncoder::report_on(Corpus& corpus) const {
     limit +=
         fmt::format(" for the source and model.target_sequence = {} for the target", recipe_.target_sequence);
   }
-  const bool is_chat = kind_ == RecordKind::chat;
+  const bool is_preference = recipe_.objective == Objective::preference;
+  const bool is_chat = kind_ == RecordKind::chat && !is_preference;
+  const char* noun = is_preference ? "pair" : "example";
   std::vector<std::string> findings;
   const auto report = [&](int64_t count, const std::string& outcome) {
     if (count == 0) {
       return;
     }
-    findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, "example"),
+    findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, noun),
                                    count == 1 ? "was" : "were", outcome));
   };
   report(tally.cut, "cut to fit " + limit);
@@ -347,6 +429,7 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   report(tally.had_no_target, is_chat
                                   ? R"(left out for having no message whose role is "assistant" to train on)"
                                   : "left out for being empty");
+  report(tally.tied_pairs, "kept with the same tokens on both sides, which teaches nothing");
 
   const std::vector<std::string> warnings = template_warnings(tally);
   if (!is_packed_ && !corpus.examples) {
@@ -354,7 +437,7 @@ void RecordEncoder::report_on(Corpus& corpus) const {
     const char* advice = tally.dropped > 0       ? R"(raise the limit, or set data.overlong = "cut")"
                          : tally.lost_target > 0 ? "raise the limit"
                                                  : "check the records, and the names of their fields";
-    throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "), advice);
+    throw bad_input("{}: no {} is left: {}; {}", subject_, noun, fmt::join(findings, ", and "), advice);
   }
   if (tally.empty_answers > 0) {
     findings.push_back(
@@ -366,7 +449,7 @@ void RecordEncoder::report_on(Corpus& corpus) const {
         fmt::format("the end token was added to {}, which the chat template ends with no special token",
                     counted(tally.added_ends, "answer")));
   }
-  if (kind_ == RecordKind::pair && recipe_.objective == Objective::next_token &&
+  if (kind_ == RecordKind::pair && recipe_.objective != Objective::source_to_target &&
       recipe_.tokenizer->chat_template()) {
     findings.emplace_back(
         R"(pairs are trained without the model's chat template; data.chat_template = "tokenizer" makes them chats)");

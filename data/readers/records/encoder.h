@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/corpus/cache_file.h"
-#include "data/readers/records/schemas.h"
+#include "data/readers/records/preferences.h"
 
 namespace braid::data {
 
@@ -17,6 +17,11 @@ class RecordEncoder {
 
   /// Adds the record to the batch, or only to its tally if it is skipped.
   void add(const DataRecord& record, TokenBatch& batch) const;
+  /// The same for both sides of a pair, or neither. They are tokenized as TRL's DPO trainer does it.
+  void add(const PreferencePair& pair, TokenBatch& batch) const;
+
+  /// Whether its batches hold tokens, and mark the ends of documents.
+  bool marks_documents() const { return is_packed_ && recipe_.finds_documents; }
 
   /// Everything that affects `add`, other than the tokenizer's fingerprint.
   std::vector<std::string> options() const;
@@ -32,6 +37,12 @@ class RecordEncoder {
 
   void check_objective() const;
   void open_template(const std::optional<std::string>& source);
+  void count_record(const DataRecord& record, CorpusStats& tally) const;
+  bool keep(std::span<const FittedExample> examples, TokenBatch& batch) const;
+  FittedExample fit_causal(MaskedTokens example) const;
+  std::vector<Token> encode_prompt(const DataRecord& side) const;
+  std::vector<Token> encode_side(const DataRecord& side, CorpusStats& tally) const;
+  std::vector<Token> framed(std::vector<Token> tokens) const;
   std::vector<Token> without_added_specials(std::vector<Token> tokens, CorpusStats& tally) const;
   MaskedTokens encode_text(const DataRecord& record, CorpusStats& tally) const;
   MaskedTokens encode_chat(const Chat& chat, CorpusStats& tally, bool& has_answer) const;

@@ -8,17 +8,16 @@
 namespace braid::data {
 namespace {
 
-RecordConverter converter_for(const Paths& files, const CorpusConfig& config,
-                              const CorpusRequirements& recipe) {
-  check_field_names(config.fields);
+template <class Converter>
+Converter converter_for(const Paths& files, const CorpusConfig& config, const CorpusRequirements& recipe) {
   InstructionForm instructions = InstructionForm::source_and_target;
-  if (recipe.objective == Objective::next_token) {
+  if (recipe.objective == Objective::next_token || recipe.objective == Objective::preference) {
     instructions = recipe.tokenizer->chat_template() ? InstructionForm::chat : InstructionForm::one_text;
     if (config.chat_template) {
       instructions = InstructionForm::chat_even_of_pairs;
     }
   }
-  std::optional<RecordConverter> converter;
+  std::optional<Converter> converter;
   if (const auto block = read_records(files, config)->next()) {
     block->visit([&](const RecordValue& first) {
       converter.emplace(first, config.fields, instructions);
@@ -36,13 +35,9 @@ struct EncodedBlock {
   int64_t input_bytes = 0;
 };
 
-}  // namespace
-
-Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequirements recipe) {
-  if (!recipe.tokenizer) {
-    recipe.tokenizer = byte_tokenizer();
-  }
-  const RecordConverter converter = converter_for(files, config, recipe);
+template <class Converter>
+Corpus open_converted(const Paths& files, const CorpusConfig& config, const CorpusRequirements& recipe) {
+  const auto converter = converter_for<Converter>(files, config, recipe);
   const RecordEncoder encoder(converter.kind(), config, recipe, name_of(files));
 
   const auto encode = [&](const RecordBlock& block) {
@@ -58,7 +53,7 @@ Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequir
     map_in_order([&] { return reader->next(); }, encode,
                  [&](const EncodedBlock& block) { sink(block.batch, block.input_bytes); });
   };
-  CacheRequest request{files, encoder.options(), run};
+  CacheRequest request{files, encoder.options(), run, encoder.marks_documents()};
   request.options.push_back(converter.options());
   request.options.emplace_back(format_name(config.format));
 
@@ -69,6 +64,19 @@ Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequir
   corpus.tally = entry.tally;
   encoder.report_on(corpus);
   return corpus;
+}
+
+}  // namespace
+
+Corpus open_records(const Paths& files, const CorpusConfig& config, CorpusRequirements recipe) {
+  if (!recipe.tokenizer) {
+    recipe.tokenizer = byte_tokenizer();
+  }
+  if (recipe.objective == Objective::preference) {
+    return open_converted<PreferenceConverter>(files, config, recipe);
+  }
+  check_field_names(config.fields);
+  return open_converted<RecordConverter>(files, config, recipe);
 }
 
 }  // namespace braid::data

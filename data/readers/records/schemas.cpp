@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "data/readers/records/messages.h"
+#include "data/readers/records/side_fields.h"
 #include "support/text.h"
 
 namespace braid::data {
@@ -15,133 +16,6 @@ const char* describe_kind(RecordKind kind) {
     return "a document";
   }
   return kind == RecordKind::pair ? "a pair" : "a chat";
-}
-
-// A table's cells are text, and pandas writes a column that has a gap as floats.
-std::optional<bool> truth_of(const RecordValue& value) {
-  const std::string text = value.is_number() || value.is_string() ? lower_case(to_text(value)) : "";
-  if (text == "true" || text == "1" || text == "1.0") {
-    return true;
-  }
-  return text == "false" || text == "0" || text == "0.0" ? std::optional(false) : std::nullopt;
-}
-
-// An answer to a sum is often stored as a number.
-std::string take_answer(Fields& fields, const std::string& name) {
-  if (fields.peek(name).kind() == RecordValue::Kind::integer) {
-    return to_text(fields.take(name));
-  }
-  return fields.require_text(name, "completion_field");
-}
-
-std::string take_system(Fields& fields) {
-  return fields.optional_text(fields.first_of({"system", "system_prompt"}));
-}
-
-void add_system(const std::string& system, Chat& chat) {
-  std::vector<ChatMessage>& messages = chat.messages;
-  if (system.empty()) {
-    return;
-  }
-  if (messages.empty() || messages.front().role != "system") {
-    messages.insert(messages.begin(), {"system", system});
-  } else if (messages.front().content != system) {
-    throw bad_input(R"(the record has "system", and also another system message; remove one)");
-  }
-}
-
-void add_history(Fields& fields, Chat& chat) {
-  const RecordValue history = fields.take("history");
-  if (!has_content(history)) {
-    return;
-  }
-  const RecordValue exchanges = structured(history, R"("history")");
-  const auto is_exchange = [](const RecordValue& each) {
-    return each.is_list() && each.as_list().size() == 2 &&
-           std::ranges::all_of(each.as_list(), &RecordValue::is_string);
-  };
-  if (!exchanges.is_list() || !std::ranges::all_of(exchanges.as_list(), is_exchange)) {
-    throw fields.wrong_type("history", "an array of [instruction, answer] pairs");
-  }
-  for (const RecordValue& exchange : exchanges.as_list()) {
-    chat.messages.push_back({"user", exchange.as_list()[0].as_string()});
-    chat.messages.push_back({"assistant", exchange.as_list()[1].as_string()});
-  }
-}
-
-void add_variables(Fields& fields, bool has_bare_functions, Chat& chat) {
-  const std::string name = fields.first_of({"tools", "functions"}).value_or("tools");
-  const RecordValue tools = tools_from(fields.take(name), has_bare_functions || name == "functions");
-  if (tools.is_defined()) {
-    chat.variables.emplace_back("tools", tools);
-  }
-  if (const RecordValue documents = fields.take("documents"); has_content(documents)) {
-    chat.variables.emplace_back("documents", structured(documents, R"("documents")"));
-  }
-  const RecordValue given = fields.take("chat_template_kwargs");
-  if (!has_content(given)) {
-    return;
-  }
-  const RecordValue options = structured(given, R"("chat_template_kwargs")");
-  if (!options.is_dict()) {
-    throw fields.wrong_type("chat_template_kwargs", "an object");
-  }
-  for (const auto& option : options.as_members()) {
-    chat.variables.push_back(option);
-  }
-}
-
-// Whether a record is about something that its example lacks, if it has this field as well.
-bool changes_meaning(const std::string& name, const RecordValue& value, const DataRecord& record,
-                     RecordKind kind) {
-  const auto is_among = [&](std::initializer_list<std::string_view> names) {
-    return std::ranges::count(names, name) > 0;
-  };
-  if (is_among({"system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs", "input",
-                "context"})) {
-    // A prompt may have been made from the other fields, and a chat often keeps those that it was made from.
-    if (kind == RecordKind::chat) {
-      return !is_among({"input", "context"});
-    }
-    return !value.is_string() || record.prompt.find(value.as_string()) == std::string::npos;
-  }
-  const std::vector<ChatMessage>& messages = record.chat.messages;
-  if (kind != RecordKind::chat || messages.empty()) {
-    return false;
-  }
-  if (is_among({"prompt", "conversations", "messages", "instruction", "question"})) {
-    return std::ranges::count(messages, "user", &ChatMessage::role) == 0;
-  }
-  return is_among({"completion", "output", "response", "answer"}) && messages.back().role != "assistant";
-}
-
-void refuse_if_meaningful(const std::string& field, const RecordValue& value, const DataRecord& record,
-                          RecordKind kind) {
-  const std::string name = lower_case(trimmed(field));
-  if (!has_content(value) || value == RecordValue::string("[]")) {
-    return;
-  }
-  constexpr std::array media = {"image", "images", "audio", "audios", "video", "videos"};
-  if (std::ranges::count(media, name) > 0) {
-    throw bad_input(R"(the record has "{}", but Braid trains on text alone; remove that field{})", field,
-                    kind == RecordKind::document ? ", or set data.text_field" : "");
-  }
-  if (kind == RecordKind::document) {
-    return;
-  }
-  if (name == "weight" && truth_of(value) != true) {
-    throw bad_input(
-        R"(the record has a "weight" of its own, but only a message can, of 0 or 1; remove that field)");
-  }
-  if (!changes_meaning(name, value, record, kind)) {
-    return;
-  }
-  throw bad_input(
-      R"(the record has "{}", which {} would leave out; {}, or remove that field)", field,
-      kind == RecordKind::pair ? "the pair" : "its messages",
-      kind == RecordKind::pair
-          ? R"(set data.chat_template = "tokenizer" to make it a chat)"
-          : "put it among them, or name both halves in data.prompt_field and data.completion_field");
 }
 
 // The keys that train on only the chosen answers of such a record.
@@ -303,7 +177,7 @@ void RecordConverter::refuse_preferences(const Fields& fields, const Schema* sch
   if (!is_chosen && has_content(fields.peek("rejected")) && has_content(fields.peek("chosen"))) {
     throw bad_input(
         R"(the record has "chosen" and "rejected", so it is preference data, which this objective does not use; )"
-        "to train on the chosen answers alone, set {}",
+        R"(set train.objective = "dpo", or to train on the chosen answers alone, set {})",
         keys_for_chosen(fields));
   }
   if (schema == nullptr || schema->form == Form::document || schema->answer == "label") {
@@ -327,17 +201,7 @@ DataRecord RecordConverter::convert_instruction(Fields& fields, const Schema& sc
   if (schema.field != "instruction" && !is_chat) {
     return {.prompt = prompt, .completion = answer};
   }
-  for (const char* name : {"input", "context"}) {
-    const std::string input = name == schema.field || name == schema.answer ? "" : fields.optional_text(name);
-    if (!input.empty()) {
-      prompt += (prompt.empty() ? "" : "\n") + input;
-    }
-  }
-
-  DataRecord record;
-  add_history(fields, record.chat);
-  add_system(take_system(fields), record.chat);
-  record.chat.messages.push_back({"user", prompt});
+  DataRecord record{.chat = take_instruction(fields, std::move(prompt), {schema.field, schema.answer})};
   if (is_chat) {
     ChatMessage& message = record.chat.messages.emplace_back(ChatMessage{"assistant", answer});
     const std::string reasoning = fields.optional_text(fields.first_of({"reasoning_content", "reasoning"}));
@@ -347,9 +211,7 @@ DataRecord RecordConverter::convert_instruction(Fields& fields, const Schema& sc
     add_variables(fields, /*has_bare_functions=*/true, record.chat);
     return record;
   }
-  for (const ChatMessage& message : std::exchange(record.chat.messages, {})) {
-    record.prompt += message.content.value_or("") + "\n";
-  }
+  record.prompt = as_lines(std::exchange(record.chat.messages, {}));
   if (instructions_ == InstructionForm::source_and_target || names_.prompt) {
     record.prompt.pop_back();
   }
@@ -385,7 +247,7 @@ Chat RecordConverter::convert_chat(Fields& fields, const Schema& schema) const {
       chat.messages.push_back({"assistant", take_answer(fields, schema.answer)});
     }
   }
-  add_system(take_system(fields), chat);
+  add_system(fields, chat);
   add_variables(fields, /*has_bare_functions=*/schema.field == "conversations", chat);
   return chat;
 }
