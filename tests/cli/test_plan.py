@@ -36,6 +36,18 @@ def plans(braid, job, cluster, *words):
     )["plans"]
 
 
+def test_lora_fits_llama_3_8b_on_one_24_gb_card(braid):
+    job = '[model]\npreset = "llama-3-8b"\nsequence = 2048\n[train]\nbatch = 8\n'
+    card = nodes("RTX-4090", 1, 1)
+    braid("plan", "job", "--cluster", "cluster", status=3, job=job, cluster=card)
+    best = plans(braid, job + "[lora]\nrank = 16\n", card)[0]
+    assert best["fullness"] <= 1 and best["peak_bytes"] <= 24 * GIBIBYTE
+    base, adapters = 8_030_261_248, 41_943_040
+    assert best["bytes"]["weights"] == pytest.approx(2 * base + 6 * adapters, rel=1e-3)
+    assert best["bytes"]["optimizer"] == pytest.approx(8 * adapters, rel=1e-3)
+    assert "41,943,040 trained" in braid("plan", "job", "--cluster", "cluster")
+
+
 @pytest.mark.parametrize(
     ("job", "cluster", "devices", "gibibytes"),
     [
