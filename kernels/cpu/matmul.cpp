@@ -65,12 +65,31 @@ void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const M
   });
 }
 
+// Packing a transposed left operand is slow, and a few columns do not repay it. In the transposed product,
+// that operand is on the right, where it is packed row by row. LoRA's B has such a gradient.
+bool is_faster_transposed(const Tensor& out, const Tensor& a, const MatmulOptions& options) {
+  constexpr int64_t most_columns = 32;
+  return out.scalar_type() == at::kFloat && !has_contiguous_rows(a) && !options.bias.defined() &&
+         out.size(1) <= most_columns && out.size(0) > 2 * most_columns;
+}
+
+void transposed_product(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulates) {
+  const Tensor transpose = at::empty({out.size(1), out.size(0)}, at::kFloat);
+  packed_product(transpose, b.t(), a.t(), {});
+  if (accumulates) {
+    out.add_(transpose.t());
+  } else {
+    out.copy_(transpose.t());
+  }
+}
+
 // The libraries are slower than Braid's own product, except in bf16 with AMX.
 void fastest_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   const bool suits_output =
       has_contiguous_rows(out) && (out.scalar_type() == at::kFloat || has_contiguous_rows(a));
   if (cpu::has_own_products(a) && suits_output && a.numel() > 0 && b.numel() > 0) {
-    return packed_product(out, a, b, options);
+    return is_faster_transposed(out, a, options) ? transposed_product(out, a, b, options.accumulate)
+                                                 : packed_product(out, a, b, options);
   }
   cpu::product_suits(b) ? cpu::product(out, a, b, options) : Kernels().matmul(out, a, b, options);
 }

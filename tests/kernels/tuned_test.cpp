@@ -51,6 +51,24 @@ TEST_P(TunedKernels, MultiplyAsALinearLayerDoes) {
   }
 }
 
+TEST_P(TunedKernels, MultiplyThinMatricesAndAccumulateInColumns) {
+  for (const auto& [rows, width, rank] : {std::tuple(131, 192, 16), {67, 77, 5}, {19, 70, 1601}}) {
+    const Tensor whole = random({rows, 16 + width + 8});
+    const Tensor expected = exact(whole).clone();
+    const Tensor y = whole.narrow(1, 16, width);
+    const Tensor hidden = random({rows, 2 * rank}).narrow(1, rank, rank);
+    const Tensor b = random({width, rank});
+    tuned().matmul(y, hidden, b.t(), {.accumulate = true});
+    expected.narrow(1, 16, width).add_(exact(hidden).mm(exact(b).t()));
+    expect_close(whole, expected);
+
+    const Tensor db = placed(at::full({width, rank}, NAN));
+    tuned().matmul(db, y.t(), hidden, {});
+    tuned().matmul(db, y.t(), hidden, {.accumulate = true});
+    expect_close(db, exact(y).t().mm(exact(hidden)).mul(2), gradient_roundings());
+  }
+}
+
 TEST_P(TunedKernels, SumColumns) {
   for (const auto& [rows, width] : {std::pair(111, 301), {111, 520}, {1, 8}}) {
     const Tensor x = random({3, rows, width});
