@@ -207,6 +207,8 @@ struct ExportArguments {
   void add_to(CLI::App& command) {
     add_model_choice(command, model);
     command.add_option("out", options.folder, "The folder to make")->required()->type_name("OUT");
+    command.add_flag("--adapter", options.is_adapter,
+                     "Write only the LoRA adapter, in PEFT's format, instead of merged weights");
     const auto set_precision = [this](const std::string& name) {
       options.precision = *std::ranges::find(all_precisions, name, name_of);
     };

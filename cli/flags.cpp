@@ -49,6 +49,8 @@ void add_model_choice(CLI::App& command, ModelChoice& choice) {
       .add_option("--chat-template", choice.chat_template,
                   "A Jinja file, \"chatml\", or the number of a corpus of the job's mix")
       ->type_name("TEMPLATE");
+  command.add_option("--base", choice.base, "The model that holds the frozen weights, if it has moved")
+      ->type_name("DIR");
 }
 
 void add_host_flags(CLI::App& command, launch::LaunchOptions& options) {

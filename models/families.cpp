@@ -110,4 +110,10 @@ ModelConfig completed(ModelConfig config) {
   return config;
 }
 
+ModelConfig base_of(ModelConfig config) {
+  config.lora.reset();
+  config.freeze.clear();
+  return config;
+}
+
 }  // namespace braid::models

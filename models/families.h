@@ -94,6 +94,9 @@ void add_family(const CustomFamily& custom);
 /// With every default filled in.
 ModelConfig completed(ModelConfig config);
 
+/// Without adapters or frozen parameters.
+ModelConfig base_of(ModelConfig config);
+
 /// The family's model, with its adapters and frozen parameters. It is in models/common/build_model.cpp.
 std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precision);
 

@@ -18,12 +18,14 @@ struct ModelChoice {
   std::optional<int64_t> step;                     ///< By default, the newest.
   std::optional<std::filesystem::path> tokenizer;  ///< By default, the one that the job had.
   std::optional<std::string> chat_template;        ///< A file, "chatml", or the number of a corpus.
+  std::optional<std::filesystem::path> base;       ///< Where its frozen weights are, if they have moved.
 };
 
 struct ExportOptions {
   std::filesystem::path folder;
   Precision precision = Precision::fp32;
   int64_t shard_bytes = 5'000'000'000;
+  bool is_adapter = false;  ///< Only LoRA's adapters, in PEFT's format. Otherwise they are merged.
 };
 
 /// Writes a Hugging Face folder, a tensor at a time. It appears atomically, and replaces nothing.

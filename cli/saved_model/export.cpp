@@ -7,6 +7,7 @@
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
+#include "models/hugging_face/peft.h"
 #include "models/hugging_face/weights.h"
 #include "parallel/comm/agreement.h"
 #include "support/machine.h"
@@ -134,7 +135,7 @@ void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceT
     std::vector<std::pair<std::string, checkpoints::TensorEntry>> entries;
     entries.reserve(tensors.size());
     for (const models::HuggingFaceTensor& tensor : tensors) {
-      entries.push_back({tensor.name, {precision, tensor.shape(saved.model().spec())}});
+      entries.push_back({tensor.name, {precision, tensor.shape(saved.trained_spec())}});
     }
     file = std::make_unique<File>(path, File::Mode::create);
     file->write(checkpoints::safetensors_header(entries, {{"format", "pt"}}));
@@ -146,11 +147,49 @@ void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceT
   on_first_rank(world, [&] { file->sync(); });
 }
 
-}  // namespace
+void report_export(const std::string& what, int64_t bytes, const ExportOptions& options,
+                   const parallel::Communicator& world) {
+  print(fmt::format("Exported {} to {}{}: {} in {}\n", what, options.folder.string(),
+                    world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
+                    name_of(options.precision)));
+}
 
-void export_model(const ModelChoice& choice, const ExportOptions& options, parallel::Communicator& world) {
-  const SavedModel saved(choice, world);
-  saved.protect(options.folder);
+std::string adapter_config_text(const SavedModel& saved) {
+  models::PeftConfig config = models::peft_config_of(saved.trained_config());
+  if (const checkpoints::FrozenSource* base = saved.base_folder()) {
+    const std::vector<std::string> name_and_commit = split_at(base->hub_name, "@");
+    config.base_model = base->hub_name.empty() ? base->path : name_and_commit.front();
+    config.revision = name_and_commit.back();
+  }
+  return models::peft_config_text(config);
+}
+
+void export_adapter(const SavedModel& saved, const ExportOptions& options, parallel::Communicator& world) {
+  std::unique_ptr<StagingFolder> staging;
+  on_first_rank(world, [&] {
+    if (!saved.trained_config().lora) {
+      throw bad_input("--adapter is given, but the checkpoint's job had no [lora] table; leave the flag out");
+    }
+    staging = std::make_unique<StagingFolder>(options.folder);
+    write_text(staging->path() / models::adapter_config_file, adapter_config_text(saved));
+  });
+  const std::vector<models::HuggingFaceTensor> tensors =
+      models::peft_tensors(saved.trained_config(), saved.trained_spec());
+  write_shard(saved, tensors, options.precision,
+              staging ? staging->path() / models::adapter_weights_file : fs::path(), world);
+  on_first_rank(world, [&] {
+    const auto bytes = static_cast<int64_t>(fs::file_size(staging->path() / models::adapter_weights_file));
+    staging->finish();
+    report_export(fmt::format("the adapter of step {}", saved.step()), bytes, options, world);
+    if (saved.base_folder() == nullptr) {
+      print(
+          "Note: the job did not take its base model from a Hugging Face folder, so the adapter names "
+          "none.\n");
+    }
+  });
+}
+
+void export_weights(const SavedModel& saved, const ExportOptions& options, parallel::Communicator& world) {
   std::unique_ptr<StagingFolder> staging;
   on_first_rank(world, [&] {
     staging = std::make_unique<StagingFolder>(options.folder);
@@ -177,9 +216,7 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, paral
       write_text(staging->path() / models::weights_index_file, index.dump(2) + "\n");
     }
     staging->finish();
-    print(fmt::format("Exported step {} to {}{}: {} in {}\n", saved.step(), options.folder.string(),
-                      world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
-                      name_of(options.precision)));
+    report_export(fmt::format("step {}", saved.step()), bytes, options, world);
     if (models::has_hugging_face_form(saved.config())) {
       return;
     }
@@ -187,6 +224,14 @@ void export_model(const ModelChoice& choice, const ExportOptions& options, paral
         "Note: transformers has no {}, so the tensors keep Braid's names, and there is no config.json.\n",
         saved.config().family));
   });
+}
+
+}  // namespace
+
+void export_model(const ModelChoice& choice, const ExportOptions& options, parallel::Communicator& world) {
+  const SavedModel saved(choice, world);
+  saved.protect(options.folder);
+  (options.is_adapter ? export_adapter : export_weights)(saved, options, world);
 }
 
 }  // namespace braid::cli

@@ -22,6 +22,18 @@ std::filesystem::path checkpoints_in(const std::filesystem::path& path) {
   return std::filesystem::is_directory(path / "checkpoints", ignored) ? path / "checkpoints" : path;
 }
 
+// Null unless the parameter is a weight that has one.
+const AdapterSpec* adapter_of(const ModelSpec& spec, int parameter) {
+  const auto found = std::ranges::find_if(spec.adapters, [&](const AdapterSpec& adapter) {
+    return Range{0, adapter.weight.count}.contains(parameter - adapter.weight.first);
+  });
+  return found != spec.adapters.end() ? &*found : nullptr;
+}
+
+int factor_b_of(const AdapterSpec& adapter, int weight) {
+  return adapter.b.first + weight - adapter.weight.first;
+}
+
 }  // namespace
 
 SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
@@ -46,17 +58,33 @@ SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
       files_ = models::ModelFiles::configs_in(*origin);
     }
     const std::filesystem::path path = found_.folder_in(location_.storage) / checkpoints::manifest_name;
-    config_ = config::model_from_settings(found_.manifest.job, path);
-    model_ =
-        models::build_model(config_, found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32);
+    const Precision precision = found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32;
+    trained_config_ = config::model_from_settings(found_.manifest.job, path);
+    trained_model_ = models::build_model(trained_config_, precision);
+    config_ = models::base_of(trained_config_);
+    model_ = models::build_model(config_, precision);
     std::map<std::string, Shape> shapes;
-    for (const ParameterSpec& parameter : model_->spec().parameters) {
+    for (const ParameterSpec& parameter : trained_spec().parameters) {
       shapes[parameter.name] = parameter.shape;
     }
     if (shapes != found_.manifest.shapes) {
       throw bad_input("the tensors in {} are not those of the model that it describes", path.string());
     }
   });
+  weights_ =
+      std::make_unique<runtime::SavedWeights>(found_, location_.storage, trained_config_, trained_spec(),
+                                              gather_text(world, node_name()), choice.base);
+}
+
+const checkpoints::FrozenSource* SavedModel::base_folder() const {
+  const checkpoints::FrozenSource* source = nullptr;
+  for (const ParameterSpec& parameter : model_->spec().parameters) {
+    source = found_.manifest.frozen_source_of(parameter.name);
+    if (source == nullptr || source->kind != checkpoints::FrozenSource::Kind::model_folder) {
+      return nullptr;
+    }
+  }
+  return source;
 }
 
 std::optional<std::string> SavedModel::setting(const std::string& key) const {
@@ -181,23 +209,28 @@ std::string SavedModel::date() const {
                                                                                : data::todays_date();
 }
 
-// They are loaded as a model of their own, under a plan that leaves all other ranks idle.
 std::vector<at::Tensor> SavedModel::read(const std::vector<int>& parameters) const {
-  ModelSpec part{.precision = model_->spec().precision, .blocks = {{}}};
+  std::set<int> needed(parameters.begin(), parameters.end());
   for (const int parameter : parameters) {
-    const int bucket = part.bucket_count();
-    part.parameters.emplace_back(model_->spec().parameters[parameter]).bucket = bucket;
-    part.buckets.push_back({"", {bucket}});
-    part.blocks[0].buckets.push_back(bucket);
+    if (const AdapterSpec* adapter = adapter_of(trained_spec(), parameter)) {
+      needed.insert({adapter->a.first, factor_b_of(*adapter, parameter)});
+    }
   }
-  const parallel::Layout layout(part, {.stage_blocks = {1}});
-  const int rank = location_.storage.group().rank();
-  parallel::TrainState state = parallel::unwritten_state(layout, rank, 0);
-  checkpoints::load_slots(state.slots, layout, found_, location_.storage);
+  const std::vector<int> indices(needed.begin(), needed.end());
+  const std::vector<at::Tensor> stored = weights_->read(indices);
+  if (location_.storage.group().rank() > 0) {
+    return {};
+  }
+  const auto tensor_of = [&](int parameter) {
+    return stored[std::ranges::lower_bound(indices, parameter) - indices.begin()];
+  };
   std::vector<at::Tensor> tensors;
-  for (const ParameterSpec& parameter : rank == 0 ? part.parameters : std::vector<ParameterSpec>()) {
-    tensors.push_back(
-        state.weights()[parameter.bucket].narrow(0, 0, element_count(parameter.shape)).view(parameter.shape));
+  for (const int parameter : parameters) {
+    const at::Tensor& tensor = tensors.emplace_back(tensor_of(parameter));
+    if (const AdapterSpec* adapter = adapter_of(trained_spec(), parameter)) {
+      tensor.addmm_(tensor_of(factor_b_of(*adapter, parameter)), tensor_of(adapter->a.first), 1,
+                    adapter->scale);
+    }
   }
   return tensors;
 }

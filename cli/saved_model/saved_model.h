@@ -6,10 +6,12 @@
 #include "models/config.h"
 #include "models/hugging_face/model_files.h"
 #include "parallel/nn/model.h"
+#include "runtime/resume/saved_weights.h"
 
 namespace braid::cli {
 
-/// A checkpoint's model, without its job file.
+/// A checkpoint's model, without its job file. Any LoRA adapters are merged into the weights, so `config`,
+/// `model` and `read` give a plain model.
 class SavedModel {
  public:
   /// Collective. It sees the folders of all the nodes that it was launched on.
@@ -18,6 +20,11 @@ class SavedModel {
   const models::ModelConfig& config() const { return config_; }
   /// In fp32, or in fp64 if it was trained in fp64.
   const Model& model() const { return *model_; }
+  /// As it was trained, with its adapters, whose parameters follow the plain model's.
+  const models::ModelConfig& trained_config() const { return trained_config_; }
+  const ModelSpec& trained_spec() const { return trained_model_->spec(); }
+  /// The Hugging Face folder that holds all of the base model's weights, if there is one.
+  const checkpoints::FrozenSource* base_folder() const;
   int64_t step() const { return found_.manifest.progress.step; }
   /// One of the job's keys.
   std::optional<std::string> setting(const std::string& key) const;
@@ -40,7 +47,8 @@ class SavedModel {
   /// The date that chat templates were given in training.
   std::string date() const;
 
-  /// Collective. Rank 0 gets these parameters in full, and no rank holds any others.
+  /// Collective. Rank 0 gets these parameters in full, and no rank holds any others. They may be
+  /// adapters' too.
   std::vector<at::Tensor> read(const std::vector<int>& parameters) const;
 
  private:
@@ -53,6 +61,9 @@ class SavedModel {
   models::ModelFiles files_;
   models::ModelConfig config_;
   std::unique_ptr<Model> model_;
+  models::ModelConfig trained_config_;
+  std::unique_ptr<Model> trained_model_;
+  std::unique_ptr<runtime::SavedWeights> weights_;
 };
 
 }  // namespace braid::cli

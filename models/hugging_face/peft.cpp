@@ -40,10 +40,8 @@ std::string checksum_of_adapter(const std::filesystem::path& folder) {
   return sum.text();
 }
 
-ModuleList modules_of_base(ModelConfig config) {
-  config.lora.reset();
-  config.freeze.clear();
-  return {config, *build_model(config, Precision::fp32)};
+ModuleList modules_of_base(const ModelConfig& config) {
+  return {config, *build_model(base_of(config), Precision::fp32)};
 }
 
 // PEFT ignores the names in a list that match nothing, and many adapters list those of several families.
@@ -71,6 +69,35 @@ LoraTargets resolved_targets(const PeftConfig& config, const ModuleList& modules
   return names;
 }
 
+std::string peft_tensor_name(const std::string& module, char factor) {
+  return fmt::format("base_model.model.{}.lora_{}.weight", module, factor);
+}
+
+std::string module_of_adapter(const AdapterSpec& adapter, const TensorNames& naming) {
+  return naming.modules.contains(adapter.name) ? naming.modules.at(adapter.name) : adapter.name;
+}
+
+// An adapter's names follow those of the class that it was trained on, which may have had no head, or a
+// vision tower too.
+std::map<std::string, checkpoints::TensorEntry> under_usual_names(
+    std::map<std::string, checkpoints::TensorEntry> tensors, const TensorNames& naming,
+    const ModelSpec& spec) {
+  for (const AdapterSpec& adapter : spec.adapters) {
+    const std::string module = module_of_adapter(adapter, naming);
+    for (const std::string& weight : naming.spellings(module + ".weight", /*tied=*/false)) {
+      for (const char factor : {'A', 'B'}) {
+        const std::string usual = peft_tensor_name(module, factor);
+        const auto found = tensors.find(peft_tensor_name(weight.substr(0, weight.rfind('.')), factor));
+        if (found != tensors.end() && !tensors.contains(usual)) {
+          tensors[usual] = found->second;
+          tensors.erase(found);
+        }
+      }
+    }
+  }
+  return tensors;
+}
+
 std::string peft_task(Task task) {
   if (task == Task::next_token) {
     return "CAUSAL_LM";
@@ -81,15 +108,14 @@ std::string peft_task(Task task) {
 }  // namespace
 
 std::vector<HuggingFaceTensor> peft_tensors(const ModelConfig& config, const ModelSpec& spec) {
-  const ModuleNames modules = tensor_names_of(config).modules;
+  const TensorNames naming = tensor_names_of(config);
   std::vector<HuggingFaceTensor> tensors;
   for (const AdapterSpec& adapter : spec.adapters) {
-    const std::string& module = modules.contains(adapter.name) ? modules.at(adapter.name) : adapter.name;
+    const std::string module = module_of_adapter(adapter, naming);
     for (const auto& [letter, factor] : {std::pair('A', adapter.a), {'B', adapter.b}}) {
       std::vector<int> parameters(factor.count);
       std::iota(parameters.begin(), parameters.end(), factor.first);
-      tensors.push_back({.name = fmt::format("base_model.model.{}.lora_{}.weight", module, letter),
-                         .parameters = std::move(parameters)});
+      tensors.push_back({.name = peft_tensor_name(module, letter), .parameters = std::move(parameters)});
     }
   }
   return tensors;
@@ -132,7 +158,8 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const ModelConfig&
         "{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; save the adapter in one of them", path,
         name, type);
   }
-  std::map<std::string, checkpoints::TensorEntry> unused = file_.entries();
+  std::map<std::string, checkpoints::TensorEntry> unused =
+      under_usual_names(file_.entries(), tensor_names_of(config), spec);
   for (const HuggingFaceTensor& tensor : peft_tensors(config, spec)) {
     const auto stored = unused.extract(tensor.name);
     if (stored.empty()) {
