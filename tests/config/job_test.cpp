@@ -276,6 +276,7 @@ TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
       {"model.family=granite", "model.attention_multiplier=9", "model.embedding_multiplier=9",
        "model.residual_multiplier=9", "model.logits_scaling=9"},
       {"model.family=opt", "model.from=.", "model.post_norm=true", "model.embedding_size=4"},
+      {"model.freeze=['head.*']", "lora={dropout=0.1, rslora=true}"},
       {"model.family=bert", "model.token_types=3", "data.mask_token=1", "data.mask_rate=0.2"},
       {"model.family=t5", "model.decoder_layers=1", "model.target_sequence=9", "model.position_buckets=4",
        "model.max_distance=9", "model.scale_output=false", "data.span_length=2"},
@@ -289,6 +290,10 @@ TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
     resolved.merge(resolved_settings(job, Precision::bf16));
     given.insert(job.settings.begin(), job.settings.end());
   }
+  // Reading it would need an adapter's files.
+  Job adapted = read("[lora]");
+  adapted.adapter_folder = "adapter";
+  resolved.merge(resolved_settings(adapted, Precision::bf16));
   const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache",
                                                 "data.mix",     "data.weight",  "checkpoint.enabled"};
   for (const auto& [table, keys] : job_keys()) {

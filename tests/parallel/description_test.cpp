@@ -155,6 +155,16 @@ class Gate final : public PlainBlock {
 };
 
 models::ModelConfig config_to_describe(const std::string& family) {
+  if (family.ends_with("LoRA")) {
+    models::ModelConfig config = config_to_describe(family.substr(0, family.find(' ')));
+    config.lora = {.rank = 24, .dropout = family == "llama with LoRA" ? 0 : 0.1};
+    return config;
+  }
+  if (family == "partly frozen") {
+    models::ModelConfig config = config_to_describe("gpt2");
+    config.freeze = {"embedding.*", "*.k.weight", "*.up.*", "*.down.weight", "*.out.*"};
+    return config;
+  }
   if (family == "basic") {
     return wideresnet_model(10, 2, {.dropout = 0.1, .classes = 10, .norm_group = 4});
   }
@@ -208,8 +218,13 @@ TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
                  {Precision::fp64, Precision::fp32, Precision::bf16}, expect_matches_the_run);
 }
 
+TEST(Description, ListsThoseOfAdaptersAndFrozenLayersToo) {
+  for_each_block({"llama with LoRA", "roberta with LoRA", "partly frozen"}, {Precision::bf16},
+                 expect_matches_the_run);
+}
+
 TEST(Description, CountsWhatDeferredWeightGradientsKeep) {
-  for_each_block({"gpt2", "llama"}, {Precision::fp32},
+  for_each_block({"gpt2", "llama", "llama with LoRA", "partly frozen"}, {Precision::fp32},
                  [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
                    const Observed actual = run_block(model, block, shape, model.kernels(), Until::deferral);
                    EXPECT_NEAR(actual.deferred_bytes, predicted.deferred_bytes, 4096);
@@ -269,6 +284,17 @@ TEST(Description, CountsTheArithmeticOfTheRealRun) {
                    const bool is_head = block + 1 == model.spec().block_count();
                    run_block(model, block, shape, counter, is_head ? Until::backward : Until::forward);
                    EXPECT_EQ(counter.flops, (is_head ? 3 : 1) * predicted.flops);
+                 });
+}
+
+TEST(Description, CountsNoWeightGradientsForFrozenLayers) {
+  for_each_block({"llama with LoRA", "partly frozen"}, {Precision::fp32},
+                 [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
+                   const CountingKernels counter;
+                   run_block(model, block, shape, counter, Until::backward);
+                   // The counter does not see attention's backward.
+                   EXPECT_EQ(counter.flops,
+                             predicted.flops + predicted.backward_flops() - 2 * predicted.attention_flops);
                  });
 }
 
