@@ -53,12 +53,15 @@ Json base_model_config(std::string_view text) {
 
 ConfigMapper config_reader(std::string_view text, const std::filesystem::path& file) {
   const JsonValue config = parse_hugging_face_json(text, file);
-  if (family_within(config.raw()) == nullptr) {
-    return {config, file.string()};
+  ConfigMapper outer(config, file.string());
+  const Family* family = family_within(config.raw());
+  if (family == nullptr) {
+    return outer;
   }
   if (!config["text_config"].is_object()) {
-    throw ConfigMapper(config, file.string()).unsupported("text_config", "an object there");
+    throw outer.unsupported("text_config", "an object there");
   }
+  outer.nested("text_config").require("model_type", family->name);
   return {JsonValue::from(language_model_config(config.raw()), {.subject = file.string()}), file.string()};
 }
 

@@ -2,6 +2,7 @@
 #include "config/schema/model_table.h"
 #include "config/toml/toml.h"
 #include "helpers.h"
+#include "parallel/nn/model.h"
 #include "runtime/autotune/profile_store.h"
 
 namespace braid::models {
@@ -51,6 +52,19 @@ TEST(Families, ReadLongRopesFactorsBackFromAManifest) {
   const ModelConfig read = config::model_from_settings(settings, "manifest.json");
   EXPECT_EQ(family_named("phi3").find_key("rope_long_factors")->field.get(read),
             ModelValue(std::vector{1.0, 1.0700000524520874, 1e20}));
+}
+
+TEST(Families, RefuseRopeScalingThatLacksItsKeys) {
+  const auto refuses = [](Assignments keys, const std::string& words) {
+    keys.emplace_back("preset=llama-3-8b");
+    return fails_with(ExitStatus::bad_input, {words},
+                      [&] { build_model(model_with(keys), Precision::fp32); });
+  };
+  EXPECT_TRUE(refuses({"rope_type=yarn"}, "needs model.rope_original_positions"));
+  EXPECT_TRUE(refuses({"rope_type=yarn", "rope_original_positions=9", "rope_theta=1"}, "more than 1"));
+  EXPECT_TRUE(
+      refuses({"rope_type=longrope", "rope_original_positions=9", "rope_long_factors=[1, 2]"}, "both lists"));
+  EXPECT_TRUE(refuses({"rope_short_factors=[1, 0]"}, "model.rope_short_factors"));
 }
 
 TEST(Families, SayWhichKeysAResumeMayChange) {

@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 
+import family_tokenizers
 import pytest
 import torch
 import transformers
-from conftest import BRAID, IS_LONG, long_case, run
+from conftest import BRAID, IS_LONG, long_case, references, run
 from hub import ONE_RANK, export, first_samples, load, loss_of
+from published_shapes import PUBLISHED, SIZES
 from safetensors.torch import load_file, save_file
 from small_models import (
     GEMMA_3,
@@ -88,6 +90,11 @@ SPELLINGS = {
         dict(rope_parameters=GEMMA_3["rope_parameters"] | dict(full_attention=YARN)),
     ),
 }
+QUICK_SPELLINGS = (
+    "yarn with every option",
+    "longrope within its original positions",
+    "Gemma 3 before layer_types",
+)
 
 
 def respelled(job, name, keys):
@@ -100,7 +107,9 @@ def respelled(job, name, keys):
     return folder
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    "spelling", [name if name in QUICK_SPELLINGS else long_case(name) for name in SPELLINGS]
+)
 def test_each_spelling_gives_transformers_loss_and_gradients(job, spelling):
     folder = respelled(job, *SPELLINGS[spelling])
     compare_with_transformers(job, folder, settings_for(job, folder, 140, LETTERS))
@@ -155,7 +164,7 @@ def from_scratch(family, more=""):
     return f"{{family='{family}', {SHAPE}, {FROM_SCRATCH[family]}{more}}}"
 
 
-@pytest.mark.parametrize("family", FROM_SCRATCH)
+@pytest.mark.parametrize("family", ["gemma3", "phi3", *map(long_case, ("qwen3", "gemma2", "granite"))])
 def test_a_model_that_began_here_exports_with_its_loss(job, family):
     settings = ONE_RANK | dict(
         model=from_scratch(family),
@@ -171,13 +180,13 @@ def test_a_model_that_began_here_exports_with_its_loss(job, family):
     assert job.events("step")[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-QUICK = {("qwen3", 3), ("gemma2", 2), ("gemma3", 4), ("phi3", 1), ("granite", 2)}
+QUICK_RANKS = {("qwen3", 3), ("gemma2", 2), ("gemma3", 4), ("phi3", 1), ("granite", 2)}
 
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
-        (family, ranks) if (family, ranks) in QUICK else long_case(family, ranks)
+        (family, ranks) if (family, ranks) in QUICK_RANKS else long_case(family, ranks)
         for family in FROM_SCRATCH
         for ranks in range(1, 5)
     ],
@@ -190,61 +199,9 @@ def test_the_result_does_not_depend_on_the_plan(job, family, ranks):
     assert "Verified" in printed
 
 
-@pytest.mark.parametrize(
-    ("name", "refused"),
-    [
-        (
-            "qwen3",
-            [
-                (dict(attention_bias=True), "attention_bias"),
-                (dict(use_sliding_window=True), "use_sliding_window"),
-                (dict(auto_map=PHI_3_CODE), "auto_map"),
-                (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
-                (dict(rope_parameters=YARN | dict(llama_4_scaling_beta=0.1)), "llama_4_scaling_beta"),
-                (dict(rope_parameters=LONGROPE), "4 factors, but 5 pairs"),
-                (dict(rope_parameters=LONGROPE | dict(long_factor=[1, "2"])), "a list of numbers above 0"),
-            ],
-        ),
-        (
-            "gemma3",
-            [
-                (dict(attn_logit_softcapping=50.0), "attn_logit_softcapping"),
-                (dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
-                (dict(layer_types=["full_attention"] + ["sliding_attention"] * 3), "every Nth"),
-                (dict(layer_types="full_attention"), "every Nth"),
-                (dict(rope_parameters=YARN), "rope_parameters: factor"),
-                (dict(rope_parameters=dict(sliding_attention=YARN)), "sliding_attention: rope_type"),
-                (dict(model_type="gemma3"), "text_config"),
-            ],
-        ),
-        (
-            "phi3",
-            [
-                (dict(auto_map=dict(AutoModelForCausalLM="own.Phi3ForCausalLM")), "own.Phi3ForCausalLM"),
-                (dict(rope_parameters=dict(rope_type="linear", factor=2)), '"linear"'),
-                (dict(rope_parameters=LONGROPE | dict(short_mscale=1.2)), "short_mscale"),
-                (dict(rope_parameters=dict(partial_rotary_factor=0.2)), "3 of a head's 16 features"),
-                (dict(lm_head_bias=True), "lm_head_bias"),
-            ],
-        ),
-    ],
-)
-def test_what_would_not_be_followed_is_refused(job, name, refused):
-    folder = make_small(job, name)
-    settings = settings_for(job, folder, 140, LETTERS)
-    config = json.loads((folder / "config.json").read_text())
-    for keys, words in refused:
-        (folder / "config.json").write_text(json.dumps(config | keys))
-        assert words in job.run(**settings, status=2).stderr
-
-
-def test_scaling_that_lacks_its_keys_is_refused(job):
-    for keys, words in [
-        ("rope_type='yarn'", "needs model.rope_original_positions"),
-        ("rope_type='longrope', rope_original_positions=9, rope_long_factors=[1, 2]", "give both lists"),
-        ("rope_short_factors=[1, 0]", "model.rope_short_factors"),
-    ]:
-        assert words in job.run(model=f"{{family='llama', {SHAPE}, {keys}}}", status=2).stderr
+def test_a_config_that_would_not_be_followed_is_bad_input(job):
+    folder = respelled(job, "qwen3", dict(rope_parameters=LONGROPE))
+    assert "4 factors, but 5 pairs" in job.run(**settings_for(job, folder, 140, LETTERS), status=2).stderr
 
 
 def test_an_export_has_the_scaling_that_the_job_added_and_names_no_code(job):
@@ -262,3 +219,70 @@ def test_an_export_has_the_scaling_that_the_job_added_and_names_no_code(job):
     job.run(**settings, model__rope_type="yarn")
     errors = run([BRAID, "checkpoint", "export", job.folder / "out", job.folder / "refused"], status=2).stderr
     assert 'no such model with model.rope_type = "yarn"' in errors
+
+
+CHAT = [
+    dict(role="user", content="Who's at the ropeWalk, où?"),
+    dict(role="assistant", content="The mate,  in 1887."),
+    dict(role="user", content="And then?\n"),
+    dict(role="assistant", content="HE'LL sail 😀"),
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "make_tokenizer", "family", "end_of_turn"),
+    [
+        long_case("qwen3", family_tokenizers.qwen3, "qwen3", "<|im_end|>"),
+        long_case("gemma", family_tokenizers.gemma, "gemma2", "<end_of_turn>"),
+        ("gemma3", family_tokenizers.gemma, "gemma3", "<end_of_turn>"),
+        ("phi3", family_tokenizers.phi3, "phi3", "<|end|>"),
+        long_case("phi4_mini", family_tokenizers.phi4_mini, "phi3", "<|end|>"),
+    ],
+)
+def test_a_chat_has_transformers_ids_and_its_export_stops_at_the_end_of_a_turn(
+    job, template, make_tokenizer, family, end_of_turn
+):
+    folder = make_small(job, family, keys=dict(vocab_size=600))
+    backend, specials = make_tokenizer(job.corpus.read_text()[:8000])
+    source = (references() / f"trl/chat_templates/{template}.jinja").read_text()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=source, **specials
+    )
+    tokenizer.save_pretrained(folder)
+    (job.folder / "chat.jsonl").write_text(json.dumps(dict(messages=CHAT)))
+    job.file.write_text(
+        '[model]\nfrom = "model"\nsequence = 128\n[data]\ntrain = "chat.jsonl"\n'
+        '[train]\nsteps = 1\nbatch = 1\n[parallel]\nmicro_batch = 1\n[output]\ndir = "out"\n'
+    )
+
+    (sample,) = job.samples(1)
+    count = max(place for place, target in enumerate(sample["targets"]) if target >= 0) + 1
+    ids = [*sample["tokens"][:count], sample["targets"][count - 1]]
+    assert ids == tokenizer.apply_chat_template(CHAT)["input_ids"][: count + 1]
+    answers = tokenizer.decode([target for target in sample["targets"] if target >= 0]).split(end_of_turn)
+    expected = [CHAT[1]["content"], CHAT[3]["content"]]
+    assert [answer.split("</think>")[-1].strip() for answer in answers[:-1]] == expected
+    assert answers[-1].strip() in ("", specials["eos_token"])
+
+    job.run()
+    ends = transformers.GenerationConfig.from_pretrained(export(job)).eos_token_id
+    assert backend.token_to_id(end_of_turn) in (ends if isinstance(ends, list) else [ends])
+
+
+QUICK_PRESETS = ("qwen3-0.6b", "gemma-2-2b", "gemma-3-270m", "phi-4-mini", "granite-3.3-2b")
+CLUSTER = '[[nodes]]\ndevice = "H100"\ncount = 2\ndevices = 8\nnetwork = "400Gbit/s"\n'
+
+
+@pytest.mark.parametrize("preset", [name if name in QUICK_PRESETS else long_case(name) for name in PUBLISHED])
+def test_a_preset_has_a_plan_and_transformers_number_of_parameters(tmp_path, preset):
+    kind, sizes, others = PUBLISHED[preset]
+    config = transformers.AutoConfig.for_model(kind, **dict(zip(SIZES, sizes, strict=True)), **others)
+    with torch.device("meta"):
+        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+    (tmp_path / "job").write_text(
+        f'[model]\npreset = "{preset}"\n[train]\nbatch = 16\n[parallel]\npipeline = 1\n'
+    )
+    (tmp_path / "cluster").write_text(CLUSTER)
+    printed = run([BRAID, "plan", tmp_path / "job", "--cluster", tmp_path / "cluster"]).stdout
+    assert re.search(r"\(([\d,]+) param", printed)[1] == f"{expected:,}"

@@ -1,12 +1,7 @@
-"""The newer families' own chat templates, on small tokenizers that are put together as theirs are."""
+"""Small tokenizers that are put together as those of the newer families are, each with its special tokens."""
 
 import json
 
-import pytest
-import transformers
-from conftest import references
-from hub import export
-from small_models import make_small
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -19,12 +14,6 @@ PHI_4_MINI_WORDS = (
     rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTIONS}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTIONS}?|"
     rf"\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
 )
-CHAT = [
-    dict(role="user", content="Who's at the ropeWalk, où?"),
-    dict(role="assistant", content="The mate,  in 1887."),
-    dict(role="user", content="And then?\n"),
-    dict(role="assistant", content="HE'LL sail 😀"),
-]
 
 
 def trained(tokenizer, text, **options):
@@ -85,43 +74,3 @@ def phi3(text):
 
 def phi4_mini(text):
     return with_phi_tags(byte_level(text, PHI_4_MINI_WORDS))
-
-
-@pytest.mark.parametrize(
-    ("template", "make_tokenizer", "family", "end_of_turn"),
-    [
-        ("qwen3", qwen3, "qwen3", "<|im_end|>"),
-        ("gemma", gemma, "gemma2", "<end_of_turn>"),
-        ("gemma3", gemma, "gemma3", "<end_of_turn>"),
-        ("phi3", phi3, "phi3", "<|end|>"),
-        ("phi4_mini", phi4_mini, "phi3", "<|end|>"),
-    ],
-)
-def test_a_chat_has_transformers_ids_and_its_export_stops_at_the_end_of_a_turn(
-    job, template, make_tokenizer, family, end_of_turn
-):
-    folder = make_small(job, family, keys=dict(vocab_size=600))
-    backend, specials = make_tokenizer(job.corpus.read_text()[:8000])
-    source = (references() / f"trl/chat_templates/{template}.jinja").read_text()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=source, **specials
-    )
-    tokenizer.save_pretrained(folder)
-    (job.folder / "chat.jsonl").write_text(json.dumps(dict(messages=CHAT)))
-    job.file.write_text(
-        '[model]\nfrom = "model"\nsequence = 128\n[data]\ntrain = "chat.jsonl"\n'
-        '[train]\nsteps = 1\nbatch = 1\n[parallel]\nmicro_batch = 1\n[output]\ndir = "out"\n'
-    )
-
-    (sample,) = job.samples(1)
-    count = max(place for place, target in enumerate(sample["targets"]) if target >= 0) + 1
-    ids = [*sample["tokens"][:count], sample["targets"][count - 1]]
-    assert ids == tokenizer.apply_chat_template(CHAT)["input_ids"][: count + 1]
-    answers = tokenizer.decode([target for target in sample["targets"] if target >= 0]).split(end_of_turn)
-    expected = [CHAT[1]["content"], CHAT[3]["content"]]
-    assert [answer.split("</think>")[-1].strip() for answer in answers[:-1]] == expected
-    assert answers[-1].strip() in ("", specials["eos_token"])
-
-    job.run()
-    ends = transformers.GenerationConfig.from_pretrained(export(job)).eos_token_id
-    assert backend.token_to_id(end_of_turn) in (ends if isinstance(ends, list) else [ends])

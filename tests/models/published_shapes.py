@@ -1,11 +1,4 @@
-"""Presets against transformers' models of the published shapes, which are built without their weights."""
-
-import re
-
-import pytest
-import torch
-import transformers
-from conftest import BRAID, long_case, run
+"""The shapes of the published models that presets are named after."""
 
 SIZES = (
     "num_hidden_layers",
@@ -41,20 +34,3 @@ PUBLISHED = {
     "granite-3.3-2b": ("granite", (40, 2048, 32, 8, 8192), GRANITE),
     "granite-3.3-8b": ("granite", (40, 4096, 32, 8, 12800), GRANITE),
 }
-QUICK = ("qwen3-0.6b", "gemma-2-2b", "gemma-3-270m", "phi-4-mini", "granite-3.3-2b")
-CLUSTER = '[[nodes]]\ndevice = "H100"\ncount = 2\ndevices = 8\nnetwork = "400Gbit/s"\n'
-
-
-@pytest.mark.parametrize("preset", [name if name in QUICK else long_case(name) for name in PUBLISHED])
-def test_a_preset_has_a_plan_and_transformers_number_of_parameters(tmp_path, preset):
-    kind, sizes, others = PUBLISHED[preset]
-    config = transformers.AutoConfig.for_model(kind, **dict(zip(SIZES, sizes, strict=True)), **others)
-    with torch.device("meta"):
-        expected = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-
-    (tmp_path / "job").write_text(
-        f'[model]\npreset = "{preset}"\n[train]\nbatch = 16\n[parallel]\npipeline = 1\n'
-    )
-    (tmp_path / "cluster").write_text(CLUSTER)
-    printed = run([BRAID, "plan", tmp_path / "job", "--cluster", tmp_path / "cluster"]).stdout
-    assert re.search(r"\(([\d,]+) param", printed)[1] == f"{expected:,}"
