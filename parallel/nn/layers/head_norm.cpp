@@ -29,20 +29,29 @@ Tensor HeadNorm::operator()(const Tensor& qkv, const Context& context) const {
                        [=, *this](const Tensor& dy) { return std::vector{backward(dy, input, context)}; });
 }
 
+bool HeadNorm::is_trained(const Context& context) const {
+  return context.parameters->is_trained(query_weight_) || context.parameters->is_trained(key_weight_);
+}
+
 Tensor HeadNorm::record(const Tensor& qkv, const Context& context) const {
-  const auto wide = static_cast<int64_t>(c10::elementSize(kernels::wide_type(qkv)));
-  return context.trace->record(
-      {.inputs = {qkv},
-       .output = qkv.sizes().vec(),
-       .saves_inputs = true,
-       .weight = query_weight_,
-       .bias = key_weight_,
-       .backward_collective = Collective{CollectiveKind::all_reduce, 2 * head_size_ * wide}});
+  Operation operation{.inputs = {qkv},
+                      .output = qkv.sizes().vec(),
+                      .saves_inputs = true,
+                      .weight = query_weight_,
+                      .bias = key_weight_};
+  if (is_trained(context)) {
+    const auto wide = static_cast<int64_t>(c10::elementSize(kernels::wide_type(qkv)));
+    operation.backward_collective = {CollectiveKind::all_reduce, 2 * head_size_ * wide};
+  }
+  return context.trace->record(operation);
 }
 
 Tensor HeadNorm::backward(const Tensor& dy, const Tensor& qkv, const Context& context) const {
   const Tensor sums = qkv.new_zeros({2, head_size_}, kernels::wide_type(qkv));
   Tensor dx = context.kernels->norm_heads_backward(dy, qkv, sums, kernel_options(context));
+  if (!is_trained(context)) {
+    return dx;
+  }
   // Each tensor rank has seen only some heads, and their copies of the gradient must stay equal.
   sum_over_tensor_group(sums, context).wait();
   context.parameters->gradient(query_weight_).add_(sums[0]);

@@ -19,6 +19,7 @@ class HeadNorm {
   at::Tensor operator()(const at::Tensor& qkv, const Context& context) const;
 
  private:
+  bool is_trained(const Context& context) const;
   at::Tensor record(const at::Tensor& qkv, const Context& context) const;
   at::Tensor backward(const at::Tensor& dy, const at::Tensor& qkv, const Context& context) const;
   kernels::HeadNormOptions kernel_options(const Context& context) const;

@@ -45,7 +45,7 @@ Tensor Norm::operator()(const Tensor& x, const Context& context) const {
                         .saves_inputs = true,
                         .weight = weight_,
                         .is_recomputable = context.selective_recompute};
-    if (context.divided_positions > 0) {
+    if (sums_over_ranks(context)) {
       operation.backward_collective = {
           CollectiveKind::all_reduce,
           2 * x.size(-1) * static_cast<int64_t>(c10::elementSize(kernels::wide_type(x)))};
@@ -93,6 +93,11 @@ NormedStream Norm::branch_from_sum(const Tensor& residual, const Tensor& x, cons
   return {outputs[0], outputs[1]};
 }
 
+bool Norm::sums_over_ranks(const Context& context) const {
+  return context.divided_positions > 0 &&
+         (context.parameters->is_trained(weight_) || context.parameters->is_trained(bias_));
+}
+
 Tensor Norm::normed(const Tensor& x, const Context& context) const {
   return context.kernels->norm(x, context.parameters->weight(weight_), context.parameters->weight(bias_),
                                options_);
@@ -108,7 +113,7 @@ Tensor Norm::backward(const Tensor& x, const std::vector<Tensor>& gradients, con
   const Tensor weight = context.parameters->weight(weight_);
   const Tensor dweight = context.parameters->gradient(weight_);
   const Tensor dbias = context.parameters->gradient(bias_);
-  if (context.divided_positions == 0) {
+  if (!sums_over_ranks(context)) {
     return context.kernels->norm_backward(dy, x, weight, dweight, dbias, dstream, options_);
   }
   // Each tensor rank has seen only some positions, and their copies of the gradient must stay equal.

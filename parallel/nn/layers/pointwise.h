@@ -33,6 +33,7 @@ class Norm {
                                const Context& context) const;
 
  private:
+  bool sums_over_ranks(const Context& context) const;
   at::Tensor normed(const at::Tensor& x, const Context& context) const;
   at::Tensor backward(const at::Tensor& x, const std::vector<at::Tensor>& gradients,
                       const Context& context) const;
