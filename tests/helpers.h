@@ -59,7 +59,7 @@ inline models::ModelConfig awkward_model(const std::string& family, bool tied = 
     return wideresnet_model(std::vector<int64_t>{2, 2}, 7,
                             {.dropout = 0.15, .classes = 5, .image_size = 13, .norm_group = 3});
   }
-  const bool rotates = family == "llama" || family == "mistral" || family == "qwen2";
+  const bool rotates = models::family_named(family).find_key("rope_theta") != nullptr;
   models::ModelConfig model{.family = family,
                             .layers = 5,
                             .hidden = rotates ? 20 : 21,
@@ -70,8 +70,20 @@ inline models::ModelConfig awkward_model(const std::string& family, bool tied = 
                             .mlp = 37,
                             .tie_embeddings = tied,
                             .dropout = 0.15};
-  if (family == "gpt_neo" || family == "mistral") {
+  if (models::family_named(family).find_key("window") != nullptr) {
     model.window = 4;
+  }
+  if (family == "gemma2") {
+    set_model_key(model, "attention_cap", 0.05);
+    set_model_key(model, "logit_cap", 0.9);
+  }
+  if (family == "gemma3_text") {
+    model.head_size = 6;
+    set_model_key(model, "global_every", 2);
+  }
+  if (family == "granite") {
+    set_model_key(model, "residual_multiplier", 0.4);
+    set_model_key(model, "logits_scaling", 0.5);
   }
   if (family == "opt" && !tied) {
     set_model_key(model, "post_norm", true);

@@ -204,8 +204,9 @@ void expect_matches_the_run(const Model& model, int block, BlockShape shape,
 }
 
 TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
-  for_each_block({"gpt2", "llama", "opt", "roberta", "t5", "basic", "bottleneck"},
-                 {Precision::fp64, Precision::fp32, Precision::bf16}, expect_matches_the_run);
+  for_each_block(
+      {"gpt2", "llama", "opt", "roberta", "t5", "gemma2", "qwen3", "granite", "basic", "bottleneck"},
+      {Precision::fp64, Precision::fp32, Precision::bf16}, expect_matches_the_run);
 }
 
 TEST(Description, CountsWhatDeferredWeightGradientsKeep) {

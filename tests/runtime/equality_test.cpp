@@ -85,6 +85,9 @@ const std::vector<config::Job>& varied_jobs() {
                        awkward_job("t5"),
                        mix,
                        awkward_job("roberta", /*tied=*/false),
+                       with_records(awkward_job("gemma2"), "pairs", pair),
+                       awkward_job("gemma3_text"),
+                       awkward_job("granite", /*tied=*/false),
                        with_records(awkward_job("t5", /*tied=*/false), "pairs", pair),
                        basic};
   }();
@@ -141,7 +144,7 @@ TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
 }
 
 TEST(Equality, HoldsInSizesThatSuitAGpu) {
-  for (const char* family : {"gpt2", "llama"}) {
+  for (const char* family : {"gpt2", "llama", "gemma3_text"}) {
     for (const auto& [precision, tolerance] :
          {std::pair(Precision::fp32, 1e-4), {Precision::fp16, 1e-2}, {narrow(Precision::bf16), 1e-1}}) {
       for (const parallel::Plan& plan :
@@ -233,7 +236,7 @@ TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {
 }
 
 TEST(Equality, HoldsUnderEachScheduleAndWayToSaveMemory) {
-  for (const char* family : {"gpt2", "t5"}) {
+  for (const char* family : {"gpt2", "t5", "gemma3_text"}) {
     const config::Job job = awkward_job(family);
     const std::vector<int> cuts =
         parallel::even_stage_blocks(models::build_model(job.model, Precision::fp64)->spec(), 2);
