@@ -1,6 +1,7 @@
 #include "support/terminal.h"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,6 +12,7 @@
 
 #include "support/error.h"
 #include "support/machine.h"
+#include "support/text.h"
 
 namespace braid {
 namespace {
@@ -52,6 +54,13 @@ void print_error(std::string_view text) { std::fputs(escape_controls(text).c_str
 void print_generated(std::string_view text) {
   const bool is_for_terminal = ::isatty(STDOUT_FILENO) != 0 || environment_variable("BRAID_TERMINAL");
   put_on_output(is_for_terminal ? escape_controls(text) : text);
+}
+
+int64_t terminal_columns() {
+  if (winsize size{}; ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) {
+    return size.ws_col;
+  }
+  return parse_integer(environment_variable("BRAID_TERMINAL").value_or("")).value_or(80);
 }
 
 void print_over_line(std::string_view text) { put_on_output("\r" + escape_controls(text) + "\033[K"); }

@@ -2,6 +2,7 @@
 // all text passes through here.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -20,6 +21,8 @@ void print_error(std::string_view text);
 /// For a model's own text, which is escaped only if it goes to a terminal.
 void print_generated(std::string_view text);
 
+/// The width of the terminal that standard output goes to, directly or through an agent. 80 if it is unknown.
+int64_t terminal_columns();
 /// Rewrites the terminal's current line.
 void print_over_line(std::string_view text);
 

@@ -11,6 +11,7 @@
 #include "launch/net/token.h"
 #include "support/machine.h"
 #include "support/nccl_settings.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid::launch {
@@ -87,7 +88,8 @@ Process::Spec worker_spec_for(const AgentConfig& config, const Interface& interf
     suggest(memory_hooks_variable, "no");
   }
   variables[token_variable] = std::nullopt;
-  variables["BRAID_TERMINAL"] = config.is_on_terminal ? std::optional("1") : std::nullopt;
+  variables["BRAID_TERMINAL"] =
+      config.is_on_terminal ? std::optional(std::to_string(terminal_columns())) : std::nullopt;
   if (!config.is_local()) {
     variables["BRAID_NODE"] = config.node.name;
   }
