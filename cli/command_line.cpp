@@ -29,6 +29,7 @@ constexpr auto commands = std::to_array<CommandEntry>({
     {"train", "Train a job: alone, or as one rank under mpirun, srun, torchrun or braid launch",
      train_command},
     {"prepare", "Check and tokenize a job's data ahead of time", prepare_command},
+    {"eval", "Measure a model's loss and perplexity on a job's validation data", eval_command},
     {"sample", "Generate text from a trained model", sample_command},
     {"launch", "Run a braid command on several ranks, of this machine or of many", launch_command},
     {"agent", "", agent_command},
@@ -117,8 +118,8 @@ int run_command(int argc, char** argv) {
     app.parse(words_of(argc, argv));
     if (app.get_subcommands().empty()) {
       throw CLI::RequiredError(
-          "A command (train, launch, prepare, plan, calibrate, verify, checkpoint, sample, netbench, doctor "
-          "or report)");
+          "A command (train, launch, prepare, eval, plan, calibrate, verify, checkpoint, sample, netbench, "
+          "doctor or report)");
     }
   } catch (const CLI::Success& request) {
     return app.exit(request);

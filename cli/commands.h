@@ -19,6 +19,7 @@ using Command = std::function<int(const Words&)>;
 // Each adds its flags to `command`.
 Command train_command(CLI::App& command);
 Command prepare_command(CLI::App& command);
+Command eval_command(CLI::App& command);
 Command sample_command(CLI::App& command);
 Command launch_command(CLI::App& command);
 Command agent_command(CLI::App& command);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "config/job_inputs.h"
 #include "config/schema/resolved.h"
@@ -30,20 +31,6 @@ void require_ranks_agree(const Session& session, const std::string& mine, const 
   throw AgreedError(ExitStatus::bad_input,
                     fmt::format("rank {} on {} has {} than rank 0; give every node the same", rank,
                                 session.resources.nodes[rank], subject));
-}
-
-std::shared_ptr<Session> place_job(const config::Job& job, const checkpoints::StartOptions& start,
-                                   parallel::Communicator& host) {
-  auto session = std::make_shared<Session>();
-  session->job = job;
-  session->start = start;
-  session->placement = place_ranks(job.train.device, host);
-  session->resources = claim_resources(session->placement);
-  require_ranks_agree(*session,
-                      fmt::format("{} {} {} {} {}", job.settings, start.step.value_or(-1), start.restarts,
-                                  start.run.value_or(""), start.allowed_changes),
-                      "another job file or other flags");
-  return session;
 }
 
 std::unique_ptr<checkpoints::CheckpointManager> open_checkpoints(const Session& session, Reporter& reporter) {
@@ -165,8 +152,30 @@ checkpoints::Manifest describe_job(const config::Job& job, const ModelSpec& spec
   return manifest;
 }
 
-// Returns the job's description, for its manifests.
-checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::Manifest* saved) {
+void freeze_all(Model& model) {
+  std::vector<int> parameters(model.spec().parameters.size());
+  std::iota(parameters.begin(), parameters.end(), 0);
+  model.freeze(parameters);
+}
+
+}  // namespace
+
+std::shared_ptr<Session> place_job(const config::Job& job, const checkpoints::StartOptions& start,
+                                   parallel::Communicator& host) {
+  auto session = std::make_shared<Session>();
+  session->job = job;
+  session->start = start;
+  session->placement = place_ranks(job.train.device, host);
+  session->resources = claim_resources(session->placement);
+  require_ranks_agree(*session,
+                      fmt::format("{} {} {} {} {}", job.settings, start.step.value_or(-1), start.restarts,
+                                  start.run.value_or(""), start.allowed_changes),
+                      "another job file or other flags");
+  return session;
+}
+
+checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::Manifest* saved,
+                                          parallel::Purpose purpose) {
   parallel::Communicator& world = session.world();
   const bool keeps_files = saved != nullptr && !saved->data_files.empty() && !session.start.allows("data");
   FileLists pinned = keeps_files ? saved->data_files : session.start.data_files;
@@ -174,9 +183,12 @@ checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::M
   checkpoints::Manifest description;
   with_synced_errors(world, [&] {
     session.model = models::build_model(session.job.model, choose_precision(session, saved));
+    if (purpose == parallel::Purpose::evaluate) {
+      freeze_all(*session.model);
+    }
     session.model->place_on(*session.placement.device);
-    session.data =
-        data::open_data(config::datasets_config(session.job), {world.rank(), world.size()}, pinned);
+    const auto open = purpose == parallel::Purpose::train ? data::open_data : data::open_evaluation_data;
+    session.data = open(config::datasets_config(session.job), {world.rank(), world.size()}, pinned);
     description = describe_job(session.job, session.model->spec(), session.data);
     data::load_sample({session.data.train.sources.front().data.get()}, session.model->spec());
   });
@@ -195,8 +207,6 @@ checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::M
   return description;
 }
 
-}  // namespace
-
 // Only some nodes may hold the weights that the job starts from, so the strictest decides.
 void keep_output_private(const config::Job& job, parallel::Communicator& world) {
   const double withheld = largest_of(world, {static_cast<double>(config::withheld_from_output(job))}).front();
@@ -209,6 +219,7 @@ Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& s
   Startup startup{.session = session, .checkpoints = open_checkpoints(*session, reporter)};
   const EarlierRun earlier = find_earlier_run(*session, startup.checkpoints.get(), host, reporter);
   const checkpoints::Manifest* saved = earlier.resume.manifest();
+  startup.is_first_start = saved == nullptr && earlier.trained_step == 0;
 
   const config::ResolvedJob resolved = resolve_job(file, *session, saved);
   session->job = resolved.job;
@@ -217,7 +228,8 @@ Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& s
     report_remarks(resolved, *session, reporter);
   }
 
-  checkpoints::Manifest& manifest = startup.base_manifest = open_model_and_data(*session, saved);
+  checkpoints::Manifest& manifest = startup.base_manifest =
+      open_model_and_data(*session, saved, parallel::Purpose::train);
   with_synced_errors(session->world(), [&] { startup.loader->check(manifest); });
   if (session->job.model_folder) {
     require_ranks_agree(*session, startup.loader->pretrained_fingerprint(), "other weights in model.from");
@@ -268,6 +280,7 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
   reporter.emit(
       TrainingStarted{.family = job.model.family,
                       .parameters = session.model->spec().parameter_count(),
+                      .trained_parameters = session.model->spec().trained_parameter_count(),
                       .precision = session.model->spec().precision,
                       .steps = steps,
                       .batch = job.train.batch,

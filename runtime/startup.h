@@ -12,6 +12,7 @@ struct Startup {
   std::unique_ptr<StateLoader> loader;
   checkpoints::Manifest base_manifest;  ///< What all of the run's checkpoints have in common.
   std::string validation_data;          ///< Identifies what the run is evaluated on.
+  bool is_first_start = false;          ///< The run has neither a checkpoint nor a logged step.
 };
 
 /// Makes every file that this process creates no more readable than the job's data and starting weights. Call
@@ -21,6 +22,16 @@ void keep_output_private(const config::Job& job, parallel::Communicator& world);
 /// Places the ranks, finds the run's checkpoint, builds the model and opens the data. Collective.
 Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& start,
                  parallel::Communicator& host, Reporter& reporter);
+
+/// The first part of a start: it places the ranks, and checks that they all have this job. Collective.
+std::shared_ptr<Session> place_job(const config::Job& job, const checkpoints::StartOptions& start,
+                                   parallel::Communicator& host);
+
+/// The part of a start that sets the session's model and data. `saved` is the checkpoint that will be loaded,
+/// if any. For an evaluation, all parameters are frozen, so they get no master copy, gradient or moments.
+/// Returns the job's description, for its manifests. Collective.
+checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::Manifest* saved,
+                                          parallel::Purpose purpose);
 
 AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery = false);
 

@@ -1,5 +1,7 @@
 #include "runtime/trainer.h"
 
+#include <numeric>
+
 #include "checkpoints/divergence.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/elasticity.h"
@@ -14,6 +16,11 @@ NumericalFailure all_skipped(const std::string& steps) {
       fmt::format("{} overflowed fp16, and changed no weights. Lower train.loss_scale, leave "
                   "train.loss_scale_window at its default, or train in bf16",
                   steps));
+}
+
+double epochs_done(const parallel::Progress& progress, const data::Mix& data) {
+  const int64_t samples = std::accumulate(progress.cursors.begin(), progress.cursors.end(), int64_t{0});
+  return static_cast<double>(samples) / static_cast<double>(data.size());
 }
 
 TraceConfig trace_config(const config::Job& job) {
@@ -79,7 +86,9 @@ StepResult Trainer::train_step() {
   if (!std::exchange(has_reported_attention_, true)) {
     reporter_.emit(AttentionChosen{session_->model->kernels().attention_back_ends()});
   }
-  reporter_.emit(StepFinished{.result = result, .plan = engine_->layout().plan(), .ranks = world_.size()});
+  const double epoch = epochs_done(state_->train.progress, session_->data.train);
+  reporter_.emit(StepFinished{
+      .result = result, .epoch = epoch, .plan = engine_->layout().plan(), .ranks = world_.size()});
   tracer_.end_step(step(), *engine_, controller_.profiler());
   return result;
 }
@@ -143,7 +152,7 @@ std::optional<Evaluation> Trainer::save_and_evaluate(bool has_trained) {
 
 Evaluation Trainer::evaluate() {
   Evaluation result;
-  with_failure_handling([&] { result = engine_->evaluate(session_->data.validation); });
+  with_failure_handling([&] { result = evaluate_sources(*engine_, *session_); });
   state_.modify([&](State& state) {
     reporter_.emit(Evaluated{step(), result});
     state.evaluated_step = step();
@@ -152,6 +161,14 @@ Evaluation Trainer::evaluate() {
     }
   });
   return result;
+}
+
+// No checkpoint holds these weights, so their loss is only reported, and takes no part in `keep_best`.
+void Trainer::evaluate_base_model() {
+  if ((job_.model_folder || job_.initial_weights) && !session_->data.validation.empty()) {
+    reporter_.emit(Evaluated{0, evaluate_sources(*engine_, *session_)});
+    reporter_.replicate();
+  }
 }
 
 void Trainer::maybe_replan() {
@@ -218,6 +235,9 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
     start_engine(state, std::move(applied));
   });
   reporter.emit(chosen);
+  if (startup.is_first_start) {
+    evaluate_base_model();
+  }
 
   if (const auto grace = job_.checkpoint ? job_.checkpoint->grace_seconds : std::nullopt) {
     with_saver([&, seconds = *grace](checkpoints::Saver& saver, const checkpoints::StateView& /*now*/) {

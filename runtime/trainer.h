@@ -54,6 +54,7 @@ class Trainer {
   void observe_speed(const StepResult& result);
   std::optional<Evaluation> save_and_evaluate(bool has_trained);
   Evaluation evaluate();
+  void evaluate_base_model();
   void start_engine(State& state, AppliedDecision applied);
   void save_profile();
   void with_failure_handling(const std::function<void()>& work);

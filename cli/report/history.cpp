@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "planner/json.h"
+#include "runtime/metrics/jsonl.h"
 #include "runtime/metrics/metrics_log.h"
 #include "support/text.h"
 #include "support/units.h"
@@ -46,6 +47,13 @@ std::string describe_generation(const runtime::LoggedEvent& event) {
                      fmt::join(nodes, ", "));
 }
 
+RunHistory::Score logged_score(const JsonValue& record) {
+  const auto number = [&](const char* key) { return record[key].is_number() ? record[key].number() : NAN; };
+  return {.source = record["name"].is_string() ? record["name"].string() : "",
+          .loss = number("loss"),
+          .perplexity = number("perplexity")};
+}
+
 class HistoryReader {
  public:
   void take(std::string_view line) {
@@ -53,10 +61,9 @@ class HistoryReader {
     const std::string& kind = event.kind;
     const int64_t step = event.step;
     if (kind == "step") {
-      history_.steps[step] = {event.number("loss"), event.number("seconds"), event.number("samples"),
-                              event.number("tokens"), event.number("peak_bytes")};
+      take_step(event);
     } else if (kind == "eval") {
-      history_.validation_losses[step] = event.number("loss");
+      take_evaluation(event);
     } else if (kind == "checkpoint") {
       history_.saves[step] =
           fmt::format("saved, pausing for {}", format_seconds(event.number("pause_seconds")));
@@ -74,6 +81,33 @@ class HistoryReader {
   RunHistory& history() { return history_; }
 
  private:
+  void take_step(const runtime::LoggedEvent& event) {
+    history_.steps[event.step] = {.loss = event.number("loss"),
+                                  .seconds = event.number("seconds"),
+                                  .samples = event.number("samples"),
+                                  .tokens = event.tokens(),
+                                  .peak_bytes = event.number("peak_bytes"),
+                                  .lr = event.number("lr"),
+                                  .grad_norm = event.number("grad_norm"),
+                                  .epoch = event.number("epoch")};
+    for (const auto& [name, value] : runtime::named_metrics_in(event.fields)) {
+      history_.metrics[name].training[event.step] = value;
+    }
+  }
+
+  void take_evaluation(const runtime::LoggedEvent& event) {
+    std::vector<RunHistory::Score>& scores = history_.evaluations[event.step] = {logged_score(event.fields)};
+    for (const JsonValue& source : event.sources()) {
+      scores.push_back(logged_score(source));
+    }
+    for (const auto& [name, value] : runtime::named_metrics_in(event.fields)) {
+      history_.metrics[name].validation[event.step] = value;
+    }
+    if (const double accuracy = event.number("accuracy"); !std::isnan(accuracy)) {
+      history_.metrics["accuracy"].validation[event.step] = accuracy;
+    }
+  }
+
   // Every start has a plan, so this is where a step back shows.
   void go_on_after(int64_t step) {
     if (step == 0 && membership_.empty()) {
@@ -81,7 +115,11 @@ class HistoryReader {
     }
     const auto is_later = [&](const auto& entry) { return entry.first > step; };
     history_.replayed_steps += static_cast<int64_t>(std::erase_if(history_.steps, is_later));
-    std::erase_if(history_.validation_losses, is_later);
+    std::erase_if(history_.evaluations, is_later);
+    for (auto& [name, metric] : history_.metrics) {
+      std::erase_if(metric.training, is_later);
+      std::erase_if(metric.validation, is_later);
+    }
     std::erase_if(history_.plans, is_later);
     std::erase_if(history_.saves, is_later);
     if (!membership_.empty()) {

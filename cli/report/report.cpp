@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "cli/report/drawings.h"
 #include "cli/report/history.h"
@@ -74,11 +75,13 @@ std::string summary_of(const RunHistory& history) {
     seconds += step.seconds >= 0 ? step.seconds : 0;
   }
   const auto& [last, step] = *history.steps.rbegin();
-  std::string text = fmt::format("{} in {}, up to step {} with a loss of {:.4f}.",
+  const std::string epoch = step.epoch >= 0 ? fmt::format(" (epoch {:.2f})", step.epoch) : "";
+  std::string text = fmt::format("{} in {}, up to step {}{} with a loss of {:.4f}.",
                                  counted(std::ssize(history.steps), "step"), format_clock(seconds),
-                                 format_count(last), step.loss);
-  if (!history.validation_losses.empty()) {
-    text += fmt::format(" The last validation loss is {:.4f}.", history.validation_losses.rbegin()->second);
+                                 format_count(last), epoch, step.loss);
+  if (!history.evaluations.empty()) {
+    text += fmt::format(" The last validation loss is {:.4f}.",
+                        history.evaluations.rbegin()->second.front().loss);
   }
   if (history.replayed_steps > 0) {
     text += fmt::format(" Trained again, and shown once: {}.", counted(history.replayed_steps, "step"));
@@ -110,6 +113,42 @@ std::vector<Chart::Mark> marks_of(const RunHistory& history) {
   return marks;
 }
 
+Chart::Line validation_losses(const RunHistory& history) {
+  Chart::Line line{"validation"};
+  for (const auto& [step, scores] : history.evaluations) {
+    line.points.emplace_back(step, scores.front().loss);
+  }
+  return line;
+}
+
+std::string metric_charts(const RunHistory& history) {
+  constexpr int most_charts = 20;
+  std::string text;
+  for (const auto& [name, metric] : history.metrics | std::views::take(most_charts)) {
+    text += draw(Chart{.title = name,
+                       .lines = {{"measured", {metric.training.begin(), metric.training.end()}},
+                                 {"validation", {metric.validation.begin(), metric.validation.end()}}},
+                       .starts_at_zero = false});
+  }
+  return text;
+}
+
+std::string optimizer_charts(const RunHistory& history) {
+  std::string text;
+  for (const auto& [title, member] :
+       {std::pair("Learning rate", &Step::lr), std::pair("Gradient norm, before clipping", &Step::grad_norm),
+        std::pair("Epoch", &Step::epoch)}) {
+    Chart::Line line{"measured"};
+    for (const auto& [number, step] : history.steps) {
+      if (!std::isnan(step.*member)) {
+        line.points.emplace_back(number, step.*member);
+      }
+    }
+    text += line.points.empty() ? "" : draw(Chart{.title = title, .lines = {line}});
+  }
+  return text;
+}
+
 std::string charts(const RunHistory& history) {
   // Of each step, and the plan that it ran under.
   const auto line = [&](const char* style, const auto& value) {
@@ -126,7 +165,7 @@ std::string charts(const RunHistory& history) {
   const Step& any = history.steps.begin()->second;
   const Chart loss{"Loss",
                    {line("measured", [](const Step& step, const Choice&) { return step.loss; }),
-                    {"validation", {history.validation_losses.begin(), history.validation_losses.end()}}},
+                    validation_losses(history)},
                    marks,
                    /*starts_at_zero=*/false};
   const Chart speed{
@@ -147,7 +186,21 @@ std::string charts(const RunHistory& history) {
               {"switch", "switch of plan"},
               {"save", "save"},
               {"membership", "change of nodes, or restart"}}) +
-         draw(loss) + draw(speed) + draw(memory);
+         draw(loss) + metric_charts(history) + optimizer_charts(history) + draw(speed) + draw(memory);
+}
+
+std::string evaluations(const RunHistory& history) {
+  std::vector<TableRow> rows;
+  for (const auto& [step, scores] : history.evaluations) {
+    const bool has_one_source = scores.size() == 2;
+    for (const RunHistory::Score& score : std::span(scores).subspan(has_one_source ? 1 : 0)) {
+      rows.push_back({format_count(step), score.source.empty() ? "all" : score.source,
+                      fmt::format("{:.4f}", score.loss),
+                      std::isnan(score.perplexity) ? "" : fmt::format("{:.5g}", score.perplexity)});
+    }
+  }
+  return rows.empty() ? ""
+                      : "<h2>Validation</h2>\n" + table({"After step", "Data", "Loss", "Perplexity"}, rows);
 }
 
 std::string plans(const RunHistory& history) {
@@ -236,7 +289,8 @@ void write_report(const std::filesystem::path& output_dir) {
   withhold_from_new_files(
       withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));
   write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
-                       charts(history) + plans(history) + memberships(history) + timelines(traced));
+                       charts(history) + evaluations(history) + plans(history) + memberships(history) +
+                       timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }
 

@@ -53,9 +53,12 @@ struct Part {
     return is_for_training ? Range{0, cut} : Range{held_out > 0 ? cut : 0, size};
   }
 
+  std::string files_or(const std::string& other) const {
+    return paths.empty() ? other : paths.front().string() + (paths.size() > 1 ? " and the rest" : "");
+  }
+
   std::string subject() const {
-    std::string names =
-        paths.empty() ? "the data" : paths.front().string() + (paths.size() > 1 ? " and the rest" : "");
+    std::string names = files_or("the data");
     return held_out == 0
                ? names
                : fmt::format("the {} part of {}", is_for_training ? "training" : "validation", names);
@@ -65,6 +68,10 @@ struct Part {
     return held_out > 0 && !is_for_training ? "raise data.validation" : "give more data";
   }
 };
+
+bool validates(const SourceConfig& source) {
+  return !source.validation.empty() || source.validation_fraction > 0;
+}
 
 bool needs_tokenizer(const SourceConfig& source, Task task) {
   const DataFormat format = source.corpus.format;
@@ -99,31 +106,62 @@ class DataOpener {
 
   JobData open_all() && {
     const std::vector<SourceConfig>& sources = config_.data.sources;
-    const auto validates = [](const SourceConfig& source) {
-      return !source.validation.empty() || source.validation_fraction > 0;
-    };
     Share turn{0, static_cast<int>(std::ranges::count_if(sources, validates))};
     for (const SourceConfig& source : sources) {
       opened_.clear();
       data_.train.sources.push_back(
           {open(source, {source.train, true, source.validation_fraction, source.samples}), source.weight});
       data_.summaries.push_back(summary_of(source, *data_.train.sources.back().data));
-      if (!validates(source)) {
-        continue;
+      if (validates(source)) {
+        add_validation(source, evaluated_part(source, turn));
+        ++turn.index;
       }
-      std::optional<int64_t> most = config_.eval_samples;
-      if (most) {
-        most = std::max<int64_t>(1, split(*most, turn).size());
-      }
-      ++turn.index;
-      data_.validation.push_back(open(source, {source.validation.empty() ? source.train : source.validation,
-                                               false, source.validation_fraction, most}));
     }
     data_.file_lists = lister_.lists();
     return std::move(data_);
   }
 
+  JobData open_for_evaluation() && {
+    const auto is_evaluated = [&](const SourceConfig& source) {
+      return validates(source) || !has_validation_data(config_.data);
+    };
+    Share turn{0, static_cast<int>(std::ranges::count_if(config_.data.sources, is_evaluated))};
+    for (const SourceConfig& source : config_.data.sources) {
+      if (!is_evaluated(source)) {
+        continue;
+      }
+      opened_.clear();
+      const Part part = evaluated_part(source, turn);
+      data_.train.sources.push_back({open(source, part)});
+      data_.summaries.emplace_back();
+      add_validation(source, part);
+      ++turn.index;
+    }
+    return std::move(data_);
+  }
+
  private:
+  // The evaluated corpora divide `train.eval_samples` among them, and this one has that `turn`.
+  Part evaluated_part(const SourceConfig& source, Share turn) const {
+    std::optional<int64_t> most = config_.eval_samples;
+    if (most) {
+      most = std::max<int64_t>(1, split(*most, turn).size());
+    }
+    if (!validates(source)) {
+      return {source.train, true, 0,
+              most && (!source.samples || most < source.samples) ? most : source.samples};
+    }
+    return {source.validation.empty() ? source.train : source.validation, false, source.validation_fraction,
+            most};
+  }
+
+  void add_validation(const SourceConfig& source, const Part& part) {
+    data_.validation.push_back(open(source, part));
+    data_.validation_names.push_back(
+        {.number = &source - config_.data.sources.data() + 1,
+         .files = part.files_or(source.custom_format.empty() ? "synthetic" : source.custom_format)});
+  }
+
   // A fingerprint is of the samples, and so outlasts a change of line ends or of sharding. It is enough where
   // it covers them all.
   SourceSummary summary_of(const SourceConfig& source, const Dataset& data) const {
@@ -295,6 +333,14 @@ class DataOpener {
 JobData open_data(const DatasetsConfig& config, Share share, const FileLists& pinned) {
   return DataOpener(config, share, pinned).open_all();
 }
+
+JobData open_evaluation_data(const DatasetsConfig& config, Share share, const FileLists& pinned) {
+  DatasetsConfig plain = config;
+  plain.data.augment = false;
+  return DataOpener(plain, share, pinned).open_for_evaluation();
+}
+
+bool has_validation_data(const DataConfig& data) { return std::ranges::any_of(data.sources, validates); }
 
 void require_models_tokenizer(const DataConfig& data, const Tokenizer& own, const char* key) {
   if (!data.tokenizer) {

@@ -20,10 +20,17 @@ struct SourceSummary {
   CorpusStats tally;
 };
 
+/// Which of the job's corpora some validation data belongs to.
+struct SourceName {
+  int64_t number = 1;  ///< In the mix, from 1.
+  std::string files;   ///< Such as "held-out.jsonl and the rest", or "synthetic".
+};
+
 struct JobData {
   Mix train;
   std::vector<std::unique_ptr<Dataset>> validation;  ///< One for each corpus that has any.
-  std::shared_ptr<const Tokenizer> tokenizer;        ///< If the job has one, and its data needs it.
+  std::vector<SourceName> validation_names;
+  std::shared_ptr<const Tokenizer> tokenizer;  ///< If the job has one, and its data needs it.
   std::vector<SourceSummary> summaries;
   FileLists file_lists;
   std::vector<std::string> notes;  ///< For the user.
@@ -37,6 +44,12 @@ struct JobData {
 /// token files, so that an id outside the vocabulary is found before training starts; one beyond that is
 /// found when its sample is loaded. The first share shows its progress. Patterns keep to the `pinned` files.
 JobData open_data(const DatasetsConfig& config, Share share, const FileLists& pinned = {});
+
+/// The same for a job that is only evaluated. It opens the validation data alone, or the training data if the
+/// job has none, and gives it as both `train` and `validation`.
+JobData open_evaluation_data(const DatasetsConfig& config, Share share, const FileLists& pinned);
+
+bool has_validation_data(const DataConfig& data);
 
 /// Throws bad input unless the job's tokenizer is `own`, or only adds tokens to it. `own` came with the
 /// weights that `key` names.

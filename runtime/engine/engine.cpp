@@ -181,9 +181,10 @@ void Engine::check_overflow(StepResult& result, parallel::Progress& progress) co
       next_loss_scale({*result.loss_scale, clean_steps}, result.skipped, config_.train.loss_scale_window);
 }
 
-Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
+Score Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range samples) {
   const auto batch_from = [&](int64_t first) {
-    return data::draw_in_order(data, {first, first + config_.train.batch}, state_.progress.seed);
+    const Range batch{samples.begin + first, samples.begin + first + config_.train.batch};
+    return data::draw_in_order(data, intersect(batch, samples), state_.progress.seed);
   };
   mark_phase(fmt::format("the evaluation after step {}", state_.progress.step));
   const bool counts_hits = layout_.spec().counts_hits();
@@ -201,7 +202,10 @@ Evaluation Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data) {
   const std::vector<double> sums = sum_over_ranks(totals);
   const auto count = static_cast<double>(std::max<int64_t>(1, targets));
   require_finite(sums[0], "validation loss", state_.progress.step);
-  return {sums[0] / count, counts_hits ? std::optional(sums[1] / count) : std::nullopt};
+  return {.loss = sums[0] / count,
+          .accuracy = counts_hits ? std::optional(sums[1] / count) : std::nullopt,
+          .samples = samples.size(),
+          .targets = targets};
 }
 
 at::Tensor Engine::zeros_on_device(int64_t count) const {

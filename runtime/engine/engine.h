@@ -7,6 +7,9 @@
 
 namespace braid::runtime {
 
+/// What a model reports beside its loss, such as DPO's "reward_margin". Each is a mean over the same targets.
+using NamedMetrics = std::vector<std::pair<std::string, double>>;
+
 /// A step's metrics. Every rank has the same values.
 struct StepResult {
   int64_t step = 0;
@@ -20,11 +23,17 @@ struct StepResult {
   int64_t targets = 0;
   int64_t peak_bytes = 0;         ///< The largest rank's memory on its device, at its largest so far.
   int64_t allocator_retries = 0;  ///< In this step, on the rank that had the most.
+  int64_t input_tokens = 0;       ///< Without padding. Zero unless the data is text.
+  NamedMetrics metrics;
 };
 
-struct Evaluation {
+/// The means over the targets of some samples.
+struct Score {
   double loss = 0;
   std::optional<double> accuracy;  ///< Top-1, for a classifier.
+  NamedMetrics metrics;
+  int64_t samples = 0;
+  int64_t targets = 0;
 };
 
 /// A loss or a gradient is not finite, or fp16 keeps overflowing.
@@ -63,8 +72,8 @@ class Engine {
   /// The optimizer step, on the constructor's state. If it throws `NumericalFailure`, the state is unchanged.
   StepResult update(parallel::TrainState& state, const PendingStep& step, StepTimer* timer);
 
-  /// The means over all targets, with each sample counted once.
-  Evaluation evaluate(const std::vector<std::unique_ptr<Dataset>>& data);
+  /// Scores those `samples` of the concatenated sets, each once.
+  Score evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range samples);
 
   const parallel::Layout& layout() const { return layout_; }
   const parallel::Program& program() const { return training_; }

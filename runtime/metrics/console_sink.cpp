@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "runtime/metrics/wording.h"
 #include "support/machine.h"
 #include "support/terminal.h"
 #include "support/text.h"
@@ -49,8 +50,11 @@ void ConsoleSink::show(const ExitMessage& event) {
 
 void ConsoleSink::show(const TrainingStarted& event) {
   run_ = event;
-  print_line(fmt::format("Training {} ({}) in {}: {} of {}, on {}{} with {} each", event.family,
-                         counted(event.parameters, "parameter"), name_of(event.precision),
+  const std::string trained = event.trained_parameters == event.parameters
+                                  ? ""
+                                  : fmt::format(", {} trained", format_count(event.trained_parameters));
+  print_line(fmt::format("Training {} ({}{}) in {}: {} of {}, on {}{} with {} each", event.family,
+                         counted(event.parameters, "parameter"), trained, name_of(event.precision),
                          counted(event.steps, "step"), counted(event.batch, "sample"),
                          counted(event.ranks, "rank"),
                          event.nodes > 1 ? " across " + counted(event.nodes, "node") : "",
@@ -124,13 +128,15 @@ void ConsoleSink::show(const StepFinished& event) {
   }
   constexpr double smoothing = 0.2;
   step_seconds_ = step_seconds_ == 0 ? result.seconds : std::lerp(step_seconds_, result.seconds, smoothing);
-  show_progress(result);
+  show_progress(event);
 }
 
 // A terminal has one line rewritten; a log gets a line now and then.
-void ConsoleSink::show_progress(const StepResult& result) {
+void ConsoleSink::show_progress(const StepFinished& event) {
+  constexpr int64_t most_columns = 120;
   constexpr double terminal_interval = 0.1;
   constexpr double log_interval = 5;
+  const StepResult& result = event.result;
   const bool is_asked_for = run_.print_every > 0 && result.step % run_.print_every == 0;
   const bool is_time =
       !since_progress_ || (on_terminal_ ? since_progress_->seconds() > terminal_interval
@@ -138,11 +144,9 @@ void ConsoleSink::show_progress(const StepResult& result) {
   if (!is_asked_for && !is_time && result.step != run_.steps) {
     return;
   }
-  const auto work = static_cast<double>(run_.counts_tokens ? result.targets : result.samples);
-  const std::string line =
-      fmt::format("step {}/{}  loss {:.4f}  {} {}/s  {} left", result.step, run_.steps, result.loss,
-                  format_count(std::llround(work / step_seconds_)), run_.counts_tokens ? "tokens" : "samples",
-                  format_clock(static_cast<double>(run_.steps - result.step) * step_seconds_));
+  // A line that wraps could not be rewritten.
+  const int64_t columns = on_terminal_ ? std::min(most_columns, terminal_columns() - 1) : most_columns;
+  const std::string line = progress_line(run_, event, step_seconds_, columns);
   if (on_terminal_) {
     print_over_line(line);
   } else {
@@ -168,9 +172,16 @@ void ConsoleSink::show(const StepTraced& event) {
 }
 
 void ConsoleSink::show(const Evaluated& event) {
-  const std::optional<double>& accuracy = event.result.accuracy;
-  print_line(fmt::format("Validation loss after step {}: {:.4f}{}", event.step, event.result.loss,
-                         accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *accuracy) : ""));
+  const Evaluation& result = event.result;
+  print_line(fmt::format("Validation loss {}: {}",
+                         event.step == 0 ? "before training" : fmt::format("after step {}", event.step),
+                         describe_score(result, result)));
+  if (result.sources.size() == 1) {
+    return;
+  }
+  for (const auto& [name, score] : result.sources) {
+    print_line(fmt::format("  {}: {}", name.files, describe_score(score, result)));
+  }
 }
 
 void ConsoleSink::show(const LossDiverged& event) {

@@ -33,7 +33,7 @@ class ConsoleSink {
   void show(const TrainingFinished& event);
   void show(const auto& /*event*/) {}
 
-  void show_progress(const StepResult& result);
+  void show_progress(const StepFinished& event);
   void print_line(const std::string& line);
   void end_progress_line();
 

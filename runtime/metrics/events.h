@@ -5,7 +5,7 @@
 
 #include "checkpoints/events.h"
 #include "runtime/autotune/plan_controller.h"
-#include "runtime/engine/engine.h"
+#include "runtime/engine/evaluation.h"
 
 namespace braid::runtime {
 
@@ -20,6 +20,7 @@ struct GenerationStarted {
 struct TrainingStarted {
   std::string family;
   int64_t parameters = 0;
+  int64_t trained_parameters = 0;
   Precision precision = Precision::fp32;
   int64_t steps = 0;
   int64_t batch = 0;
@@ -27,7 +28,7 @@ struct TrainingStarted {
   int nodes = 1;
   int threads = 1;                 ///< Of each rank.
   std::optional<std::string> gpu;  ///< Its name, if the ranks are on GPUs.
-  bool counts_tokens = true;       ///< As its throughput, instead of samples.
+  bool counts_tokens = true;       ///< If a step has no `input_tokens`, its targets are its throughput.
   bool has_fixed_loss_scale = false;
   int64_t print_every = 0;
 };
@@ -66,6 +67,7 @@ struct AttentionChosen {
 
 struct StepFinished {
   StepResult result;
+  double epoch = 0;  ///< The passes over the training data so far.
   parallel::Plan plan;
   int ranks = 1;
 };
@@ -82,7 +84,7 @@ struct StepTraced {
 };
 
 struct Evaluated {
-  int64_t step = 0;
+  int64_t step = 0;  ///< Zero for the weights that a fine-tune starts from.
   Evaluation result;
 };
 

@@ -1,13 +1,42 @@
 #include "runtime/metrics/jsonl.h"
 
+#include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
 
-#include "planner/json.h"
 #include "support/signals.h"
 
 namespace braid::runtime {
 namespace {
+
+// Every other key of a `step` or an `eval` event is one of the model's named metrics.
+bool is_standard_key(std::string_view key) {
+  static constexpr auto keys = std::to_array<std::string_view>(
+      {"event",      "time",     "run",        "step",       "epoch",   "loss",
+       "grad_norm",  "lr",       "seconds",    "samples",    "tokens",  "input_tokens",
+       "world",      "plan",     "peak_bytes", "loss_scale", "skipped", "allocator_retries",
+       "perplexity", "accuracy", "sources",    "source",     "name"});
+  return std::ranges::count(keys, key) > 0;
+}
+
+void add_named_metrics(planner::Json& record, const NamedMetrics& metrics) {
+  for (const auto& [name, value] : metrics) {
+    record[is_standard_key(name) ? "model_" + name : name] = value;
+  }
+}
+
+planner::Json score_json(const Score& score, std::optional<double> perplexity) {
+  planner::Json record{{"loss", score.loss}};
+  if (perplexity) {
+    record["perplexity"] = *perplexity;
+  }
+  if (score.accuracy) {
+    record["accuracy"] = *score.accuracy;
+  }
+  add_named_metrics(record, score.metrics);
+  record.update({{"samples", score.samples}, {"tokens", score.targets}});
+  return record;
+}
 
 planner::Json record_of(const auto& /*event*/) { return nullptr; }
 
@@ -55,6 +84,7 @@ planner::Json record_of(const StepFinished& event) {
   const StepResult& result = event.result;
   planner::Json record{{"event", "step"},
                        {"step", result.step},
+                       {"epoch", event.epoch},
                        {"loss", result.loss},
                        {"grad_norm", result.grad_norm},
                        {"lr", result.lr},
@@ -64,6 +94,10 @@ planner::Json record_of(const StepFinished& event) {
                        {"world", event.ranks},
                        {"plan", planner::to_json(event.plan)},
                        {"peak_bytes", result.peak_bytes}};
+  if (result.input_tokens > 0) {
+    record["input_tokens"] = result.input_tokens;
+  }
+  add_named_metrics(record, result.metrics);
   if (result.loss_scale) {
     record.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
   }
@@ -83,10 +117,8 @@ planner::Json record_of(const StepBrokenDown& event) {
 }
 
 planner::Json record_of(const Evaluated& event) {
-  planner::Json record{{"event", "eval"}, {"step", event.step}, {"loss", event.result.loss}};
-  if (event.result.accuracy) {
-    record["accuracy"] = *event.result.accuracy;
-  }
+  planner::Json record{{"event", "eval"}, {"step", event.step}};
+  record.update(evaluation_json(event.result));
   return record;
 }
 
@@ -119,6 +151,26 @@ planner::Json record_of(const checkpoints::Preempted& event) {
 }
 
 }  // namespace
+
+planner::Json evaluation_json(const Evaluation& evaluation) {
+  planner::Json record = score_json(evaluation, evaluation.perplexity_of(evaluation));
+  for (const auto& [name, score] : evaluation.sources) {
+    planner::Json source{{"source", name.number}, {"name", name.files}};
+    source.update(score_json(score, evaluation.perplexity_of(score)));
+    record["sources"].push_back(std::move(source));
+  }
+  return record;
+}
+
+NamedMetrics named_metrics_in(const JsonValue& record) {
+  NamedMetrics metrics;
+  record.each_member([&](const std::string& key, const JsonValue& value) {
+    if (value.is_number() && !is_standard_key(key)) {
+      metrics.emplace_back(key, value.number());
+    }
+  });
+  return metrics;
+}
 
 std::string jsonl_line(const Event& event, const std::string& run) {
   const planner::Json record = std::visit([](const auto& each) { return record_of(each); }, event);

@@ -182,6 +182,14 @@ LoggedEvent::LoggedEvent(std::string_view line)
   }
 }
 
+std::vector<JsonValue> LoggedEvent::sources() const {
+  std::vector<JsonValue> items =
+      fields["sources"].is_list() ? fields["sources"].items() : std::vector<JsonValue>();
+  std::erase_if(items,
+                [](const JsonValue& item) { return !item.is_object() || !item["source"].is_integer(); });
+  return items;
+}
+
 bool RunFilter::takes(std::string_view line) const {
   constexpr std::string_view key = R"("run":")";
   const size_t place = line.find(key);

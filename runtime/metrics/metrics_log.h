@@ -46,6 +46,10 @@ struct LoggedEvent {
 
   double number(const char* key) const { return fields[key].is_number() ? fields[key].number() : NAN; }
   std::string text(const char* key) const { return fields[key].is_string() ? fields[key].string() : ""; }
+  /// What a step's rate counts: its input tokens, or without those, its targets.
+  double tokens() const { return number(fields["input_tokens"].is_number() ? "input_tokens" : "tokens"); }
+  /// The objects in an evaluation's `sources`.
+  std::vector<JsonValue> sources() const;
 
   JsonValue fields;
   std::string kind;  ///< Empty if the line is no event.

@@ -5,6 +5,7 @@
 #include <bit>
 #include <chrono>
 
+#include "runtime/metrics/jsonl.h"
 #include "runtime/metrics/metrics_log.h"
 #include "support/machine.h"
 #include "support/text.h"
@@ -59,23 +60,42 @@ std::string record(double time, int64_t step, const std::string& content) {
   return with_check(raw_bytes<uint64_t>(event.size())) + with_check(event);
 }
 
-std::vector<std::pair<const char*, double>> scalars_of(const LoggedEvent& event) {
-  const auto of = [&](const char* name) { return event.number(name); };
-  if (event.kind == "eval") {
-    return {{"validation/loss", of("loss")}, {"validation/accuracy", of("accuracy")}};
+void add_scalars(const std::string& prefix, const JsonValue& record, std::initializer_list<const char*> keys,
+                 NamedMetrics& scalars) {
+  for (const char* name : keys) {
+    if (record[name].is_number()) {
+      scalars.emplace_back(prefix + name, record[name].number());
+    }
   }
+  for (const auto& [name, value] : named_metrics_in(record)) {
+    scalars.emplace_back(prefix + name, value);
+  }
+}
+
+NamedMetrics validation_scalars(const LoggedEvent& event) {
+  const auto keys = {"loss", "perplexity", "accuracy"};
+  NamedMetrics scalars;
+  add_scalars("validation/", event.fields, keys, scalars);
+  if (const std::vector<JsonValue> sources = event.sources(); sources.size() > 1) {
+    for (const JsonValue& source : sources) {
+      add_scalars(fmt::format("validation/source_{}/", source["source"].dump()), source, keys, scalars);
+    }
+  }
+  return scalars;
+}
+
+NamedMetrics scalars_of(const LoggedEvent& event) {
   if (event.kind != "step") {
-    return {};
+    return event.kind == "eval" ? validation_scalars(event) : NamedMetrics();
   }
-  return {{"train/loss", of("loss")},
-          {"train/grad_norm", of("grad_norm")},
-          {"train/lr", of("lr")},
-          {"train/loss_scale", of("loss_scale")},
-          {"speed/step_seconds", of("seconds")},
-          {"speed/samples_per_second", of("samples") / of("seconds")},
-          {"speed/tokens_per_second", of("tokens") / of("seconds")},
-          {"machines/ranks", of("world")},
-          {"machines/peak_bytes", of("peak_bytes")}};
+  const double seconds = event.number("seconds");
+  NamedMetrics scalars = {{"speed/step_seconds", seconds},
+                          {"speed/samples_per_second", event.number("samples") / seconds},
+                          {"speed/tokens_per_second", event.tokens() / seconds},
+                          {"machines/ranks", event.number("world")},
+                          {"machines/peak_bytes", event.number("peak_bytes")}};
+  add_scalars("train/", event.fields, {"loss", "grad_norm", "lr", "epoch", "loss_scale"}, scalars);
+  return scalars;
 }
 
 double now() {
@@ -94,8 +114,9 @@ std::string event_records(std::string_view lines) {
   std::string records;
   for (const std::string& line : split_at(lines, "\n")) {
     const LoggedEvent event(line);
-    if (event.kind == "plan") {
-      records += record(event.number("time"), event.step + 1,
+    const bool is_first_evaluation = event.kind == "eval" && event.step == 0;
+    if (event.kind == "plan" || is_first_evaluation) {
+      records += record(event.number("time"), is_first_evaluation ? 0 : event.step + 1,
                         encoded(session_log, encoded(session_status, session_start)));
     }
     std::string values;
@@ -103,8 +124,8 @@ std::string event_records(std::string_view lines) {
       if (!std::isfinite(value)) {
         continue;
       }
-      values += encoded(summary_value, encoded(value_tag, std::string(tag)) +
-                                           encoded(value_scalar, static_cast<float>(value)));
+      values +=
+          encoded(summary_value, encoded(value_tag, tag) + encoded(value_scalar, static_cast<float>(value)));
     }
     if (!values.empty()) {
       records += record(event.number("time"), event.step, encoded(summary, values));
