@@ -19,7 +19,8 @@ def llama(model: Model) -> float:
 
 def bert(model: Model) -> float:
     width, length = model["hidden"], model["sequence"]
-    return float(length * width * (model["layers"] * (12 * width + 2 * length) + width + model["vocab"]))
+    head = 0.15 * (width + model["vocab"])  # Only the masked positions need it.
+    return float(length * width * (model["layers"] * (12 * width + 2 * length) + head))
 
 
 def t5(model: Model) -> float:
@@ -46,6 +47,6 @@ FAMILIES: dict[str, Callable[[Model], float]] = {
 }
 
 
-def sample_flops(model: Model) -> float:
-    """Each multiplication has its addition, and backward makes two products for each of forward's."""
-    return 6 * FAMILIES[model["family"]](model)
+def sample_flops(model: Model, is_frozen: bool = False) -> float:
+    """Each multiplication has its addition. Backward makes two products for each of forward's, or else one."""
+    return (4 if is_frozen else 6) * FAMILIES[model["family"]](model)

@@ -1,8 +1,8 @@
-"""Braid against compiled PyTorch on one GPU, and each as a share of the card's peak.
+"""Braid against compiled PyTorch on one GPU, or with LoRA against PEFT, and each as a share of the card's peak.
 
 The two run in turn for several rounds, and medians are compared. Braid chooses its own micro-batch, and
 PyTorch takes the largest that fits. Arithmetic counts the matrix products, and half of attention's, as the
-other half is masked.
+other half is masked. Frozen weights take no gradient, and the adapters' own products are left out.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import arithmetic
 import gpu_peer
@@ -70,11 +70,25 @@ def measured_ceiling(device: torch.device, narrow: torch.dtype) -> float:
     return 2 * size**3 / median_seconds(lambda: matrix @ matrix, 21)
 
 
+class Peer(Protocol):
+    micro_batch: int
+
+    def step(self) -> None: ...
+
+
+def peer_trainer(job: dict[str, Any], device: torch.device, narrow: torch.dtype) -> Peer:
+    if "lora" not in job:
+        return gpu_peer.Trainer(job["model"], job["train"]["batch"], device, narrow)
+    import peft_peer  # Only this workload needs transformers and PEFT.
+
+    return peft_peer.Trainer(job, device, narrow)
+
+
 def pytorch_step(
     job: dict[str, Any], steps: int, device: torch.device, narrow: torch.dtype
 ) -> tuple[float, int]:
     """Its median seconds, and its micro-batch. The memory is then given back, for Braid's next run."""
-    trainer = gpu_peer.Trainer(job["model"], job["train"]["batch"], device, narrow)
+    trainer = peer_trainer(job, device, narrow)
     median_seconds(trainer.step, 2)
     result = median_seconds(trainer.step, steps), trainer.micro_batch
     del trainer
@@ -130,7 +144,7 @@ def main() -> None:
         print(f"{rates['PyTorch'][-1]:10,.0f} tokens/s  PyTorch, micro-batch {micro_batch}", flush=True)
 
     medians = {name: statistics.median(values) for name, values in rates.items()}
-    token_flops = arithmetic.sample_flops(model) / model["sequence"]
+    token_flops = arithmetic.sample_flops(model, is_frozen="lora" in job) / model["sequence"]
     shares = {name: rate * token_flops / (peak or ceiling) for name, rate in medians.items()}
     basis = "the card's peak" if peak else "one large product's rate"
     ratio = medians["Braid"] / medians["PyTorch"]
@@ -138,10 +152,11 @@ def main() -> None:
     for name, values in rates.items():
         spread = f"{min(values):,.0f} to {max(values):,.0f}"
         print(f"{medians[name]:10,.0f} tokens/s  ({spread})  {shares[name]:.0%} of {basis}  {name}")
-    aimed_share = AIMED_SHARES[model["family"]]
+    peer = "PEFT" if "lora" in job else "compiled PyTorch"
+    targets = f"; the targets on an H100 are {AIMED_RATIO}x and {AIMED_SHARES[model['family']]:.0%}"
     print(
-        f"Braid runs at {ratio:.2f}x compiled PyTorch and {shares['Braid']:.0%} of {basis} on {card}; "
-        f"the targets on an H100 are {AIMED_RATIO}x and {aimed_share:.0%}"
+        f"Braid runs at {ratio:.2f}x {peer} and {shares['Braid']:.0%} of {basis} on {card}"
+        + ("" if "lora" in job else targets)
     )
     if options.json:
         figures = {"card": card, "precision": precision, "peak": peak, "ceiling": ceiling}

@@ -64,7 +64,10 @@ struct PlanFlags {
       throw bad_input("--deadline is {}, but it must be a time with its unit, such as 90m, 12h or 3d",
                       *deadline);
     }
-    advise(job.read(config::JobUse::plan), options);
+    const config::JobFile file = job.read(config::JobUse::plan);
+    options.lengths =
+        sample_lengths(file.provisional(), [&] { return job.read(config::JobUse::survey).provisional(); });
+    advise(file, options);
   }
 };
 

@@ -36,15 +36,38 @@ std::string as_json(const at::Tensor& field) {
   return fmt::format("[{}]", fmt::join(rows, ", "));
 }
 
-void show(const data::Draw& draw, const ModelSpec& spec) {
-  const Values sample = data::load_sample(draw, spec);
+std::string sample_json(const Values& sample, const ModelSpec& spec) {
   std::vector<std::string> members;
   for (const auto& [name, field] : spec.fields) {
     const at::Tensor values = sample.at(name).to(field.is_real ? at::kDouble : at::kLong).contiguous();
     members.push_back(
         fmt::format("{:?}: {}", name, field.is_real ? as_json<double>(values) : as_json<int64_t>(values)));
   }
-  print(fmt::format("{{{}}}\n", fmt::join(members, ", ")));
+  return fmt::format("{{{}}}", fmt::join(members, ", "));
+}
+
+// A preference pair's two answers by their names, or any other sample without one.
+std::vector<std::pair<std::string, Values>> sides_of(const data::Draw& draw, const ModelSpec& spec) {
+  const Values sample = data::load_sample(draw, spec);
+  if (!spec.dpo_beta) {
+    return {{"", sample}};
+  }
+  const int64_t border = draw.data->lengths(draw.index, draw.key).sequences.front();
+  Values chosen;
+  Values rejected;
+  for (const auto& [name, field] : sample) {
+    chosen[name] = field.slice(0, 0, border);
+    rejected[name] = field.slice(0, border);
+  }
+  return {{"chosen", chosen}, {"rejected", rejected}};
+}
+
+void show(const data::Draw& draw, const ModelSpec& spec) {
+  std::vector<std::string> sides;
+  for (const auto& [name, fields] : sides_of(draw, spec)) {
+    sides.push_back((name.empty() ? "" : fmt::format("{:?}: ", name)) + sample_json(fields, spec));
+  }
+  print(sides.size() == 1 ? sides.front() + "\n" : fmt::format("{{{}}}\n", fmt::join(sides, ", ")));
 }
 
 std::vector<data::Token> ids_in(const at::Tensor& field) {
@@ -129,11 +152,13 @@ void show_samples(const config::Job& job, const data::JobData& data, const Model
       show(draw, spec);
       continue;
     }
-    const data::MaskedTokens text =
-        joined(data::load_sample(draw, spec), models::family_named(job.model.family).task);
-    print(fmt::format("--- Sample {}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
-                      counted(std::ssize(text.tokens), "token"),
-                      format_count(std::ranges::count(text.loss_mask, 1)), with_brackets(text, *tokenizer)));
+    for (const auto& [side, fields] : sides_of(draw, spec)) {
+      const data::MaskedTokens text = joined(fields, models::family_named(job.model.family).task);
+      print(fmt::format("--- Sample {}{}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
+                        side.empty() ? "" : ", " + side, counted(std::ssize(text.tokens), "token"),
+                        format_count(std::ranges::count(text.loss_mask, 1)),
+                        with_brackets(text, *tokenizer)));
+    }
   }
 }
 
@@ -168,6 +193,7 @@ void describe_source(const config::Job& job, const data::JobData& data, size_t i
 void prepare(const config::Job& job, const PrepareOptions& options) {
   const auto model = models::build_model(job.model, Precision::fp32);
   const data::JobData data = data::open_data(config::datasets_config(job), {});
+  config::pack_samples(*model, job, data);
   if (options.shown) {
     return show_samples(job, data, model->spec(), options);
   }

@@ -2,8 +2,10 @@
 
 #include "checkpoints/format/manifest.h"
 #include "data/datasets/file_lists.h"
+#include "data/datasets/length_survey.h"
 #include "models/families.h"
 #include "models/hugging_face/peft_config.h"
+#include "parallel/nn/model.h"
 #include "support/files.h"
 #include "support/first_error.h"
 #include "support/privacy.h"
@@ -24,7 +26,21 @@ data::DatasetsConfig datasets_config(const Job& job) {
           .is_pretrained = job.model_folder || job.initial_weights,
           .model_folder = job.model_folder,
           .seed = job.train.seed,
-          .eval_samples = job.train.eval_samples};
+          .eval_samples = job.train.eval_samples,
+          .has_pairs = job.train.is_dpo()};
+}
+
+void pack_samples(Model& model, const Job& job, const data::JobData& data) {
+  if (!model.spec().can_pack()) {
+    return;
+  }
+  if (const auto lengths = data::survey_lengths(data)) {
+    model.pack_samples(*lengths, job.train.beta_if_dpo());
+  } else if (job.data.isolates_documents) {
+    throw bad_input(
+        "data.isolate_documents is true, but a custom data format does not give its samples' lengths; remove "
+        "it");
+  }
 }
 
 FileLists pinned_inputs(const Job& job, const FileLists& pinned) {

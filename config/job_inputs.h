@@ -3,9 +3,20 @@
 
 #include "config/schema/job.h"
 
+namespace braid {
+class Model;
+}  // namespace braid
+
+namespace braid::data {
+struct JobData;
+}  // namespace braid::data
+
 namespace braid::config {
 
 data::DatasetsConfig datasets_config(const Job& job);
+
+/// Has the model compute no padding, if it and the data allow that, and gives it the job's objective.
+void pack_samples(Model& model, const Job& job, const data::JobData& data);
 
 /// What the job's patterns expand to, and what else stays fixed for a whole run. `pinned` takes precedence.
 FileLists pinned_inputs(const Job& job, const FileLists& pinned);

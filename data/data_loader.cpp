@@ -1,11 +1,10 @@
 #include "data/data_loader.h"
 
-#include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
 #include <span>
 
-#include "kernels/kernels.h"
+#include "parallel/plan/balance.h"
 #include "support/error.h"
 
 namespace braid::data {
@@ -32,7 +31,10 @@ Values load_sample(const Draw& draw, const ModelSpec& spec) {
     if (!given.defined()) {
       throw bad_input("the model reads the field \"{}\", but sample {} has none", name, draw.index);
     }
-    if (given.sizes() == at::IntArrayRef(field.shape) && given.is_floating_point() == field.is_real) {
+    // A packed sample's sequences may be longer together than one may be.
+    const bool has_shape =
+        spec.lengths && field.stream ? given.dim() == 1 : given.sizes() == at::IntArrayRef(field.shape);
+    if (has_shape && given.is_floating_point() == field.is_real) {
       if (!field.is_real) {
         require_within(field.allowed, given, name, draw.index);
       }
@@ -50,21 +52,25 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
   const parallel::Plan& plan = layout_.plan();
   const ModelSpec& spec = layout_.spec();
   Batch batch{.samples = std::ssize(draws)};
+  std::vector<Lengths> lengths;
   for (const Draw& draw : draws) {
     batch.targets += draw.data->target_count(draw.index, draw.key);
+    batch.input_tokens += lengths.emplace_back(draw.data->lengths(draw.index, draw.key)).tokens().total();
   }
-  if (plan.uses(rank_)) {
-    batch.loaded = plan.samples_of(plan.place_of(rank_).replica, batch.samples);
+  const parallel::Assignment assignment =
+      spec.lengths ? parallel::assign_by_cost(plan, batch_, *spec.lengths, lengths)
+                   : parallel::assign_by_count(plan, batch.samples, plan.micro_batch_count(batch_));
+  batch.work = assignment.work;
+  if (!plan.uses(rank_)) {
+    batch.micro_batches.resize(assignment.micro_batch_count());
+    return batch;
   }
-  for (const auto& [name, field] : spec.fields) {
-    batch.fields[name] = at::empty(batched(batch.loaded.size(), field.shape),
-                                   field.is_real ? kernels::scalar_type(spec.precision) : at::kLong);
-  }
-  for (int64_t row = 0; row < batch.loaded.size(); ++row) {
-    const Values sample = load_sample(draws[batch.loaded.begin + row], spec);
-    for (const auto& [name, rows] : batch.fields) {
-      rows[row].copy_(sample.at(name));
+  for (const parallel::Samples& places : assignment.samples[plan.place_of(rank_).replica]) {
+    std::vector<LoadedSample> samples;
+    for (const int64_t place : places) {
+      samples.push_back({place, load_sample(draws[place], spec), lengths[place]});
     }
+    batch.micro_batches.push_back(collate(spec, samples));
   }
   return batch;
 }

@@ -54,7 +54,7 @@ AttentionGradients join_gradients(const std::vector<Tensor>& parts, const Attent
 }
 
 bool has_window(const Tensor& qkv, const AttentionOptions& options) {
-  return options.window > 0 && options.window < qkv.size(1);
+  return options.window > 0 && options.window < options.queries(qkv);
 }
 
 bool has_offsets(const Tensor& qkv, const AttentionOptions& options) {

@@ -12,6 +12,7 @@
 
 #include "kernels/arithmetic.h"
 #include "kernels/dropout.h"
+#include "kernels/sequences.h"
 #include "support/precision.h"
 
 namespace braid::kernels {
@@ -54,11 +55,22 @@ struct AttentionOptions {
   at::Tensor bias;        ///< [heads, 2 × sequence - 1], of the wide type: added by key minus query position.
   double multiplier = 1;  ///< Of the scores, beside any division that `scales` asks for.
   double soft_cap = 0;    ///< If over 0, a scaled score s becomes cap × tanh(s / cap), before the bias.
+  /// If set, `qkv` is one packed row, and `memory` too. Each sequence attends only to its own keys, and the
+  /// bias is for the longest. They must outlive the backward pass.
+  const Sequences* sequences = nullptr;
+  const Sequences* memory_sequences = nullptr;
 
   double scale() const {
     return scales ? multiplier / std::sqrt(static_cast<double>(head_size)) : multiplier;
   }
-  int64_t keys(const at::Tensor& qkv) const { return (memory.defined() ? memory : qkv).size(1); }
+  const Sequences& key_sequences() const { return memory.defined() ? *memory_sequences : *sequences; }
+  /// The most that any sample or sequence has.
+  int64_t queries(const at::Tensor& qkv) const {
+    return sequences != nullptr ? sequences->longest : qkv.size(1);
+  }
+  int64_t keys(const at::Tensor& qkv) const {
+    return sequences != nullptr ? key_sequences().longest : (memory.defined() ? memory : qkv).size(1);
+  }
 };
 
 /// The gradients of inputs that were not given are undefined.

@@ -79,11 +79,23 @@ bool has_model_changed(const checkpoints::Manifest& saved, const checkpoints::Ma
          differs("lora.rslora");
 }
 
+FileSet references_of_start(const config::Job& job, parallel::Communicator& host) {
+  Evaluator start(job, {.takes_start = true}, host);
+  start.evaluate();
+  return start.session().references->files();
+}
+
 }  // namespace
 
-Evaluator::Evaluator(const config::Job& job, const EvaluatorOptions& options, parallel::Communicator& host)
-    : session_(place_job(job, {.run = options.run}, host)) {
-  choose_model(options.model);
+Evaluator::Evaluator(const config::Job& job, const EvaluatorOptions& options, parallel::Communicator& host) {
+  // The reference comes first, so that the two models are never in memory together.
+  const bool is_reference = options.takes_start || (job.model.lora && !options.model);
+  const FileSet references = job.train.is_dpo() && !is_reference ? references_of_start(job, host) : FileSet();
+  session_ = place_job(job, {.run = options.run}, host);
+  session_->references->restore(references);
+  if (!options.takes_start) {
+    choose_model(options.model);
+  }
   parallel::Communicator& world = session_->world();
   const checkpoints::Manifest now = open_model_and_data(
       *session_, checkpoint_ ? checkpoint_->manifest() : nullptr, parallel::Purpose::evaluate);
@@ -107,9 +119,12 @@ Evaluator::Evaluator(const config::Job& job, const EvaluatorOptions& options, pa
         (options.model ? "the checkpoint " : "the job's latest checkpoint, ") + model_.path.string();
   }
   state_.progress.seed = job.train.seed;
-  engine_ =
-      std::make_unique<Engine>(*session_->model, EngineConfig{.train = job.train, .optimizer = job.optimizer},
-                               layout, state_, std::move(applied.groups), world);
+  engine_ = std::make_unique<Engine>(*session_->model,
+                                     EngineConfig{.train = job.train,
+                                                  .optimizer = job.optimizer,
+                                                  .references = session_->references.get(),
+                                                  .is_reference = is_reference},
+                                     layout, state_, std::move(applied.groups), world);
 }
 
 // It changes the session's job to describe that model.

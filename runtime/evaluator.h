@@ -12,6 +12,7 @@ struct EvaluatorOptions {
   /// newest checkpoint, or without one, the weights that the job starts from.
   std::optional<std::filesystem::path> model;
   std::optional<std::string> run;
+  bool takes_start = false;  ///< The job's start is evaluated, even if it has a checkpoint.
 };
 
 struct EvaluatedModel {

@@ -189,6 +189,7 @@ checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::M
     session.model->place_on(*session.placement.device);
     const auto open = purpose == parallel::Purpose::train ? data::open_data : data::open_evaluation_data;
     session.data = open(config::datasets_config(session.job), {world.rank(), world.size()}, pinned);
+    config::pack_samples(*session.model, session.job, session.data);
     description = describe_job(session.job, session.model->spec(), session.data);
     data::load_sample({session.data.train.sources.front().data.get()}, session.model->spec());
   });
@@ -260,7 +261,7 @@ AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool 
           .switches = job.switches,
           .batch = job.train.batch,
           .optimizer_moments = moment_count(job.optimizer),
-          .profile_subject = profile_subject(job.model, model.spec().precision),
+          .profile_subject = profile_subject(job.model, model.spec().precision, model.spec().lengths.get()),
           .profile_cache = job.profile_cache,
           .wants_snapshot = job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu()),
           .is_recovery = is_recovery};

@@ -5,6 +5,7 @@
 #include "checkpoints/divergence.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/elasticity.h"
+#include "runtime/resume/reference_model.h"
 #include "support/heartbeat.h"
 #include "support/signals.h"
 
@@ -117,7 +118,7 @@ void Trainer::check_divergence(const StepResult& result) {
 
 void Trainer::observe_speed(const StepResult& result) {
   const auto update = controller_.is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
-  if (const auto seconds = controller_.observe(result.seconds, update)) {
+  if (const auto seconds = controller_.observe(result.seconds, result.work, update)) {
     reporter_.emit(PlanChecked{.step = step(), .predicted_seconds = predicted_seconds_, .seconds = *seconds});
   }
 }
@@ -223,9 +224,10 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
                           .planning_seconds = since_start_.seconds()};
   announce(*session_, steps_, reporter);
 
+  const parallel::Layout layout(session_->model->spec(), chosen.decision.choice.plan);
+  prepare_references(*session_, *startup.loader, layout, startup.base_manifest, reporter);
   state_.modify([&](State& state) {
-    state.train =
-        startup.loader->load(parallel::Layout(session_->model->spec(), chosen.decision.choice.plan));
+    state.train = startup.loader->load(layout);
     state.loss_trend = startup.loader->starting_point().loss_trend;
     state.evaluated_step = startup.loader->is_evaluated(startup.validation_data) ? step() : -1;
     if (startup.checkpoints) {
@@ -252,7 +254,11 @@ void Trainer::start_engine(State& state, AppliedDecision applied) {
   const planner::Decision& decision = applied.decision;
   switcher().cap_memory(decision, /*strict=*/false);
   state.layout = std::make_unique<parallel::Layout>(session_->model->spec(), decision.choice.plan);
-  const EngineConfig config{.train = job_.train, .optimizer = job_.optimizer, .shuffle = job_.data.shuffle};
+  const EngineConfig config{.train = job_.train,
+                            .optimizer = job_.optimizer,
+                            .shuffle = job_.data.shuffle,
+                            .references = session_->references.get(),
+                            .is_reference = job_.model.lora.has_value()};
   engine_ = std::make_unique<Engine>(*session_->model, config, *state.layout, state.train,
                                      std::move(applied.groups), world_);
   predicted_seconds_ = decision.choice.seconds();

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from cluster import wait_until
-from conftest import BRAID, ROOT, put_stand_ins, run
+from conftest import BRAID, ROOT, put_stand_ins, references, run
 from gpu_check import correctness, schedule, speed
 from gpu_check.runner import Runner, set_flags
 
@@ -74,12 +74,13 @@ def test_the_sanitizers_verdict_is_the_parts(runner, monkeypatch, tool, status):
     assert statuses_of(runner, correctness.sanitizer) == [status]
 
 
-@pytest.mark.parametrize("workload", ["gpt2-gpu", "llama-gpu"])
+@pytest.mark.parametrize("workload", ["gpt2-gpu", "llama-gpu", "lora-gpu"])
 def test_the_benchmark_runs_both_sides(tmp_path, workload):
-    flags = set_flags(TINY | {"model.mlp": 64, "train.batch": 2})
+    flags = set_flags(TINY | {"model.mlp": 64, "model.kv_heads": 2, "train.batch": 2})
     flags += ["--device", "cpu", "--rounds", "1", "--steps", "1", "--json", tmp_path / "figures.json"]
     command = [sys.executable, ROOT / "benchmarks/gpu.py", "--braid", BRAID, "--workload", workload, *flags]
-    assert "Braid runs at" in run(command, env={"TORCHDYNAMO_DISABLE": "1"}).stdout
+    environment = {"TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": str(references())}
+    assert "Braid runs at" in run(command, env=environment).stdout
     assert json.loads((tmp_path / "figures.json").read_text())["shares"].keys() == {"Braid", "PyTorch"}
 
 

@@ -103,6 +103,10 @@ PlanningTarget planning_target(const config::Job& job, const AdviceOptions& opti
     return target;
   }
 
+  const auto subject_in = [&](Precision precision) {
+    return runtime::profile_subject(job.model, precision,
+                                    options.lengths.profile ? &*options.lengths.profile : nullptr);
+  };
   const std::string source = options.profile->string();
   const planner::StoredProfile stored = planner::parse_profile(read_bytes(*options.profile), source);
   if (!options.cluster) {
@@ -113,13 +117,12 @@ PlanningTarget planning_target(const config::Job& job, const AdviceOptions& opti
               .precision = job.train.precision.value_or(Precision::fp32),
               .hardware = stored.profile.is_of_gpus() ? Hardware::gpu : Hardware::cpu};
     for (const Precision precision : all_precisions) {
-      if (!job.train.precision && runtime::profile_subject(job.model, precision) == stored.subject) {
+      if (!job.train.precision && subject_in(precision) == stored.subject) {
         target.precision = precision;
       }
     }
   }
-  if (const std::string subject = runtime::profile_subject(job.model, target.precision);
-      subject != stored.subject) {
+  if (const std::string subject = subject_in(target.precision); subject != stored.subject) {
     throw bad_input("{} is of {}, but the job is {}; profile this job, or leave --profile out", source,
                     stored.subject, subject);
   }
@@ -138,6 +141,10 @@ PlanningTarget planning_target(const config::Job& job, const AdviceOptions& opti
   return target;
 }
 
+int64_t tokens_per_sample(const config::Job& job, const ModelSpec& spec) {
+  return spec.lengths ? std::llround(spec.lengths->mean_tokens(Stream::input)) : job.model.sequence;
+}
+
 std::string heading_of(const config::Job& job, const ModelSpec& spec, const planner::Profile& profile) {
   std::map<std::string, int> counts;
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
@@ -154,7 +161,10 @@ std::string heading_of(const config::Job& job, const ModelSpec& spec, const plan
       counted(spec.parameter_count(), "parameter"),
       trained < spec.parameter_count() ? fmt::format(", {} trained", format_count(trained)) : "",
       name_of(spec.precision), format_count(job.train.batch),
-      job.model.sequence > 0 ? fmt::format(" x {} tokens", format_count(job.model.sequence)) : "",
+      job.model.sequence > 0
+          ? fmt::format(" x {} tokens{}", format_count(tokens_per_sample(job, spec)),
+                        tokens_per_sample(job, spec) != job.model.sequence ? " on average" : "")
+          : "",
       fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
 }
 
@@ -196,8 +206,12 @@ void advise(const config::JobFile& file, const AdviceOptions& options) {
   for (const auto* remarks : {&resolved.warnings, &resolved.notes}) {
     target.notes.insert(target.notes.end(), remarks->begin(), remarks->end());
   }
+  if (options.lengths.note) {
+    target.notes.push_back(*options.lengths.note);
+  }
   const Stopwatch searching;
-  const auto spec = spec_for(job.model, target.precision, target.hardware);
+  const auto spec = spec_for(job.model, target.precision, target.hardware, options.lengths.profile,
+                             job.train.beta_if_dpo());
   const planner::Workload workload(*spec, job.train.batch, runtime::moment_count(job.optimizer));
   const planner::Planner planner(
       workload, target.profile, job.parallel,
@@ -208,7 +222,7 @@ void advise(const config::JobFile& file, const AdviceOptions& options) {
                 .plans = planner.candidates(options.count),
                 .goal = goal,
                 .has_steps = job.train.steps.has_value(),
-                .tokens = job.train.batch * job.model.sequence,
+                .tokens = job.train.batch * tokens_per_sample(job, *spec),
                 .samples = job.train.batch,
                 .devices = target.profile.rank_count()};
   const planner::Candidate best = advice.plans.front();

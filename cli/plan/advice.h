@@ -1,6 +1,7 @@
 // `braid plan`: plans for a cluster without running on it.
 #pragma once
 
+#include "cli/plan/sample_lengths.h"
 #include "config/job_file.h"
 #include "planner/alternatives.h"
 
@@ -12,6 +13,7 @@ struct AdviceOptions {
   std::optional<std::filesystem::path> profile;
   std::optional<std::filesystem::path> trace;   ///< Where to write the best plan's predicted step.
   std::vector<std::filesystem::path> netbench;  ///< Its outputs, whose rates replace the cluster's.
+  SampleLengths lengths;
   planner::Goal goal;
   int count = 5;
   bool as_json = false;

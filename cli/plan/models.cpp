@@ -7,13 +7,17 @@
 namespace braid::cli {
 
 std::shared_ptr<const ModelSpec> spec_for(const models::ModelConfig& config, Precision precision,
-                                          Hardware hardware) {
+                                          Hardware hardware, const std::optional<LengthProfile>& lengths,
+                                          std::optional<double> dpo_beta) {
   static const kernels::GpuFootprint with_flash_attention(true);
   static const kernels::GpuFootprint without(false);
   const std::shared_ptr<Model> model = models::build_model(config, precision);
   // In fp64, GPUs run the same plain kernels as CPUs.
   if (hardware != Hardware::cpu && precision != Precision::fp64) {
     model->describe_with(hardware == Hardware::gpu ? with_flash_attention : without);
+  }
+  if (lengths) {
+    model->pack_samples(*lengths, dpo_beta);
   }
   return {model, &model->spec()};
 }

@@ -4,6 +4,7 @@
 
 #include "config/deepspeed/sections.h"
 #include "config/schema/unknown_keys.h"
+#include "support/text.h"
 
 namespace braid::config::deepspeed {
 namespace {
@@ -37,8 +38,10 @@ class ScheduleTranslator {
 
   // Its decay begins a step before its warm-up ends, and its very first rate is 0.
   void warmup_cosine() {
+    const Setting* objective = translator_.in_job("train.objective");
+    const bool is_dpo = objective != nullptr && lower_case(objective->text).find("dpo") != std::string::npos;
     const double peak = translator_.job_number("optimizer.lr")
-                            .value_or(default_lr(translator_.in_job("model.from") != nullptr));
+                            .value_or(default_lr(translator_.in_job("model.from") != nullptr, is_dpo));
     const auto part = [&](const char* name, const char* job_key, double fallback) {
       const double given = translator_.number(parameter(name), ratio).value_or(fallback) * peak;
       return translator_.is_auto(parameter(name))

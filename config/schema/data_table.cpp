@@ -166,6 +166,10 @@ JobKeys<data::DataConfig> data_keys(const models::ModelConfig& model) {
        .help = "The mean length of T5's masked spans",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
+      {.name = "isolate_documents",
+       .value = {&data::DataConfig::isolates_documents, FlagValue()},
+       .help = "In packed text, attention and positions restart at each document",
+       .resume = ResumeRule::branches},
       {.name = "augment",
        .value = {&data::DataConfig::augment, FlagValue()},
        .help = "Randomly crop and flip training images",
@@ -405,6 +409,10 @@ data::DataConfig read_data(const Settings& settings, const fs::path& file, const
   }
   read_keys(section, data_keys(job.model), data);
   refuse_keys_of_other_tasks(section, models::family_named(job.model.family).task);
+  const models::Family& family = models::family_named(job.model.family);
+  section.refuse_unless(
+      !data.isolates_documents || (family.is_transformer() && family.task == Task::next_token),
+      "isolate_documents", "Braid's causal language models");
   section.refuse_unless(false, "weight", "a corpus of a [[data.mix]]");
   if (section.has("mix")) {
     data.sources = read_mix(settings, file, job.model);

@@ -10,6 +10,7 @@
 #include "config/schema/schema.h"
 #include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
+#include "models/families.h"
 #include "support/files.h"
 #include "support/machine.h"
 
@@ -25,11 +26,35 @@ TrainConfig read_train(const Section& section, JobUse use) {
   if (!train.epochs && use == JobUse::train) {
     section.require("steps");
   }
+  section.refuse_unless(train.is_dpo(), "dpo_beta", "objective = \"dpo\"");
   return train;
 }
 
-OptimizerConfig read_optimizer(const Section& section, bool is_pretrained) {
-  OptimizerConfig optimizer{.lr = default_lr(is_pretrained)};
+// Dropout would make the model differ from its reference before any training, so a job must ask for it.
+void prepare_for_dpo(const Section& train, const Section& model, const Section& lora,
+                     models::ModelConfig& config) {
+  const models::Family& family = models::family_named(config.family);
+  if (!family.is_transformer() || family.task != Task::next_token) {
+    throw train.reject(
+        "objective",
+        fmt::format("DPO needs one of Braid's causal language models, and {} is not one", family.name));
+  }
+  if (!model.has("dropout")) {
+    config.dropout = 0;
+  }
+  if (!model.has("attention_dropout")) {
+    config.attention_dropout = -1;
+  }
+  if (!model.has("embedding_dropout")) {
+    config.embedding_dropout = -1;
+  }
+  if (config.lora && !lora.has("dropout")) {
+    config.lora->dropout = 0;
+  }
+}
+
+OptimizerConfig read_optimizer(const Section& section, const Job& job) {
+  OptimizerConfig optimizer{.lr = default_lr(job.model_folder.has_value(), job.train.is_dpo())};
   read_keys(section, optimizer_keys(), optimizer);
   if (optimizer.type == OptimizerType::adamw && !section.has("weight_decay")) {
     optimizer.weight_decay = 0.1;
@@ -129,6 +154,9 @@ void keep_given_texts(const Settings& settings, Job& job) {
 ScheduleConfig read_schedule(const Section& section, double lr) {
   ScheduleConfig schedule;
   read_keys(section, lr_schedule_keys(), schedule);
+  if (schedule.warmup_ratio && section.has("warmup_steps")) {
+    throw section.reject("warmup_ratio", "lr_schedule.warmup_steps is set too; give only one of them");
+  }
   if (schedule.min_lr > lr) {
     throw section.reject("min_lr", fmt::format("it must not exceed optimizer.lr, which is {}", lr));
   }
@@ -147,11 +175,11 @@ void apply_assignments(Settings& settings, const std::vector<std::string>& assig
   for (const std::string& assignment : assignments) {
     const std::string key = apply_assignment(settings, assignment);
     // The two ways to give a length override each other.
-    if (key == "train.steps") {
-      settings.erase("train.epochs");
-    }
-    if (key == "train.epochs") {
-      settings.erase("train.steps");
+    for (const auto& [one, other] : {std::pair("train.steps", "train.epochs"),
+                                     {"lr_schedule.warmup_steps", "lr_schedule.warmup_ratio"}}) {
+      if (key == one || key == other) {
+        settings.erase(key == one ? other : one);
+      }
     }
   }
 }
@@ -171,12 +199,15 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   job.initial_weights = section("model").path("weights");
   read_lora(section("lora"), job);
   job.train = read_train(section("train"), use);
-  job.optimizer = read_optimizer(section("optimizer"), job.model_folder.has_value());
+  if (job.train.is_dpo()) {
+    prepare_for_dpo(section("train"), section("model"), section("lora"), job.model);
+  }
+  job.optimizer = read_optimizer(section("optimizer"), job);
   job.parallel = read_constraints(section("parallel"));
   job.switches = read_switches(settings, file);
   job.output_dir = file.parent_path() / "runs" / file.stem();
   read_keys(section("output"), output_keys(), job);
-  if (use == JobUse::train) {
+  if (use != JobUse::plan) {
     job.data = read_data(settings, file, job);
   }
   job.profile_cache = profile_cache();

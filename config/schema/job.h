@@ -49,8 +49,8 @@ struct Job {
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.
 };
 
-/// For planning alone, a job needs neither data nor a length.
-enum class JobUse { train, plan };
+/// For planning alone, a job needs neither data nor a length. To survey its data, it needs no length.
+enum class JobUse { train, plan, survey };
 
 /// Applies each `--set KEY=VALUE`, in order.
 void apply_assignments(Settings& settings, const std::vector<std::string>& assignments);

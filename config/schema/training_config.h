@@ -12,6 +12,9 @@ namespace braid::config {
 
 enum class DeviceChoice { automatic, cpu, cuda };
 
+/// What a job minimizes: the model's own loss, or that of direct preference optimization.
+enum class TrainingObjective { automatic, dpo };
+
 /// Keeps the scale finite in fp32, even if no gradient ever overflows.
 inline constexpr double largest_loss_scale = 1e18;
 
@@ -29,6 +32,11 @@ struct TrainConfig {
   DeviceChoice device = DeviceChoice::automatic;
   double loss_scale = 65536;         ///< The initial loss scale for fp16.
   int64_t loss_scale_window = 1000;  ///< Steps without overflow until it doubles. Zero fixes it.
+  TrainingObjective objective = TrainingObjective::automatic;
+  double dpo_beta = 0.1;
+
+  bool is_dpo() const { return objective == TrainingObjective::dpo; }
+  std::optional<double> beta_if_dpo() const { return is_dpo() ? std::optional(dpo_beta) : std::nullopt; }
 };
 
 enum class OptimizerType { adamw, adam, sgd, lamb };
@@ -52,6 +60,7 @@ enum class WarmupShape { linear, log };
 struct ScheduleConfig {
   ScheduleType type = ScheduleType::constant;
   int64_t warmup_steps = 0;
+  std::optional<double> warmup_ratio;  ///< Of the job's length, in place of those.
   std::optional<int64_t> decay_steps;  ///< The job's length, if empty.
   double min_lr = 0;
 

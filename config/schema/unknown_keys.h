@@ -11,7 +11,12 @@ namespace braid::config {
 const std::map<std::string, std::vector<std::string>>& job_keys();
 
 /// Fine-tuning needs a lower rate, or the model forgets its pretraining.
-constexpr double default_lr(bool is_pretrained) { return is_pretrained ? 5e-5 : 1e-3; }
+constexpr double default_lr(bool is_pretrained, bool is_dpo) {
+  if (is_dpo) {
+    return 1e-6;
+  }
+  return is_pretrained ? 5e-5 : 1e-3;
+}
 
 /// The one of the `known` dotted keys that `key` is most likely a typo for.
 std::string nearest_key(const std::string& key, const std::set<std::string>& known);

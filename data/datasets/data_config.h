@@ -34,6 +34,7 @@ struct DataConfig {
   double mask_rate = 0.15;
   double span_length = 3;
   bool augment = true;
+  bool isolates_documents = false;
   std::filesystem::path cache;
 };
 
@@ -57,6 +58,7 @@ struct DatasetsConfig {
   std::optional<std::filesystem::path> model_folder;  ///< A Hugging Face folder, which may have a tokenizer.
   uint64_t seed = 0;
   std::optional<int64_t> eval_samples;
+  bool has_pairs = false;  ///< Each sample is a preference pair.
 };
 
 }  // namespace braid::data

@@ -13,9 +13,14 @@ constexpr int64_t fingerprint_bytes = 32 * mebibyte;
 }  // namespace
 
 bool fingerprint_covers(const Dataset& data) {
+  const Values first = data.load(0, RandomKey(0));
   int64_t sample_bytes = 0;
-  for (const auto& [name, field] : data.load(0, RandomKey(0))) {
+  for (const auto& [name, field] : first) {
     sample_bytes += static_cast<int64_t>(field.nbytes());
+  }
+  // Pairs are not padded, so another may be longer than the first.
+  if (const auto limits = data.length_limits(); limits && limits->sequence_group > 1) {
+    sample_bytes = std::ssize(first) * limits->sample.input * static_cast<int64_t>(sizeof(int64_t));
   }
   return data.size() <= fingerprint_samples && data.size() * sample_bytes <= fingerprint_bytes;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "parallel/nn/block.h"
+#include "parallel/plan/lengths.h"
 
 namespace braid {
 
@@ -19,6 +20,10 @@ class Dataset {
   /// The number of targets that the loss mask keeps in that sample. A step's loss is divided by the total, so
   /// every rank calls this for the whole global batch.
   virtual int64_t target_count(int64_t /*index*/, RandomKey /*key*/) const { return 1; }
+  /// For text: how much of a sample's fields is not padding. With both of these, a model that can pack its
+  /// samples computes no padding. Every rank asks for the lengths of the whole global batch.
+  virtual Lengths lengths(int64_t /*index*/, RandomKey /*key*/) const { return {}; }
+  virtual std::optional<LengthLimits> length_limits() const { return std::nullopt; }
   /// Identifies the data. It covers all of a small dataset, and samples from throughout a large one.
   virtual std::string fingerprint() const;
 };

@@ -32,6 +32,10 @@ class Subset final : public Dataset {
   int64_t target_count(int64_t index, RandomKey key) const override {
     return whole_->target_count(samples_.begin + index, key);
   }
+  Lengths lengths(int64_t index, RandomKey key) const override {
+    return whole_->lengths(samples_.begin + index, key);
+  }
+  std::optional<LengthLimits> length_limits() const override { return whole_->length_limits(); }
   std::string fingerprint() const override {
     return checksum_of(fmt::format("{} {}", whole_->fingerprint(), samples_.begin));
   }
@@ -85,8 +89,11 @@ class DataOpener {
  public:
   DataOpener(const DatasetsConfig& config, Share share, const FileLists& pinned)
       : config_(config), share_(share), task_(config.model.task), lister_(config.data, pinned) {
-    const bool is_needed = std::ranges::any_of(
-        config.data.sources, [&](const auto& source) { return needs_tokenizer(source, task_); });
+    const bool is_needed = std::ranges::any_of(config.data.sources, [&](const auto& source) {
+      // Only its end token shows where a token file's documents start.
+      return needs_tokenizer(source, task_) ||
+             (config.data.isolates_documents && source.corpus.format == DataFormat::tokens);
+    });
     if (is_needed && config.data.tokenizer) {
       tokenizer_ = open_tokenizer(*config.data.tokenizer);
     }
@@ -199,6 +206,12 @@ class DataOpener {
   }
 
   std::unique_ptr<Dataset> open(const SourceConfig& source, const Part& part) {
+    if (config_.has_pairs &&
+        (source.corpus.format == DataFormat::synthetic || source.corpus.format == DataFormat::custom)) {
+      throw bad_input(
+          R"(train.objective is "dpo", but {} has no preference pairs; give records with "chosen" and "rejected")",
+          part.subject());
+    }
     if (source.corpus.format == DataFormat::synthetic) {
       return synthetic(source, part);
     }
@@ -253,11 +266,11 @@ class DataOpener {
     if (!is_new) {
       return entry->second;
     }
-    const Corpus& corpus = entry->second =
-        open_corpus(lister_.expand(source, paths, data_.notes), source.corpus,
-                    {objective(), config_.model.vocab, config_.model.sequence, config_.model.target_sequence,
-                     tokenizer_, config_.data.end_token, config_.data.cache, share_.index == 0,
-                     has_records(source.corpus.format) ? lister_.date() : ""});
+    const Corpus& corpus = entry->second = open_corpus(
+        lister_.expand(source, paths, data_.notes), source.corpus,
+        {objective(), config_.model.vocab, config_.model.sequence, config_.model.target_sequence, tokenizer_,
+         config_.data.end_token, config_.data.cache, share_.index == 0,
+         has_records(source.corpus.format) ? lister_.date() : "", config_.data.isolates_documents});
     data_.warnings.insert(data_.warnings.end(), corpus.warnings.begin(), corpus.warnings.end());
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
     const DataFormat named = format_by_name(paths.front()).value_or(DataFormat::text);
@@ -279,6 +292,9 @@ class DataOpener {
   }
 
   Objective objective() const {
+    if (config_.has_pairs) {
+      return Objective::preference;
+    }
     return task_ == Task::masked_tokens      ? Objective::masked_tokens
            : task_ == Task::source_to_target ? Objective::source_to_target
                                              : Objective::next_token;
@@ -289,6 +305,7 @@ class DataOpener {
     TextRules rules{objective(), model.vocab, model.sequence, model.target_sequence};
     rules.mask_rate = config_.data.mask_rate;
     rules.span_length = config_.data.span_length;
+    rules.isolates_documents = config_.data.isolates_documents;
     SpecialTokens& specials = rules.specials;
     const DataFormat format = source.corpus.format;
     const bool is_bytes = !tokenizer_ && (format == DataFormat::text || has_records(format));

@@ -1,6 +1,8 @@
 // The training objectives: how tokens become a sample's inputs, targets and loss mask.
 #pragma once
 
+#include <algorithm>
+
 #include "data/datasets/text.h"
 
 namespace braid::data {
@@ -9,6 +11,10 @@ namespace braid::data {
 struct TextSample {
   std::vector<int64_t> tokens;
   std::vector<int64_t> targets;
+
+  int64_t target_count() const {
+    return std::ranges::count_if(targets, [](int64_t target) { return target >= 0; });
+  }
 };
 
 /// Causal language modelling. Each token predicts the next, and the loss mask keeps only the answers, as in

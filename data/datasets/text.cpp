@@ -1,6 +1,10 @@
 #include "data/datasets/text.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
+#include <utility>
 
 #include "data/datasets/objectives.h"
 #include "support/checksum.h"
@@ -42,8 +46,7 @@ class TextSamples : public Dataset {
   Values load(int64_t index, RandomKey key) const final { return padded(build_sample(index, key), rules_); }
 
   int64_t target_count(int64_t index, RandomKey key) const override {
-    return std::ranges::count_if(build_sample(index, key).targets,
-                                 [](int64_t target) { return target >= 0; });
+    return build_sample(index, key).target_count();
   }
 
  protected:
@@ -99,6 +102,28 @@ class PackedWindows final : public TextSamples {
     return spans_.count > 0 ? spans_.masked + spans_.count + (rules().specials.end ? 1 : 0) : window_.stride;
   }
 
+  Lengths lengths(int64_t index, RandomKey key) const override {
+    Lengths found{.targets = target_count(index, key)};
+    if (rules().objective == Objective::next_token) {
+      found.sequences = document_lengths(first_ + index * window_.stride);
+    } else if (rules().objective == Objective::masked_tokens) {
+      found.sequences = {rules().sequence};
+    } else {
+      found.sequences = {spans_.window - spans_.masked + spans_.count + (rules().specials.end ? 1 : 0)};
+      found.decoder_sequences = {found.targets};
+    }
+    return found;
+  }
+
+  std::optional<LengthLimits> length_limits() const override {
+    const TokenCounts tokens = lengths(0, {}).tokens();
+    const bool is_full = rules().objective == Objective::next_token
+                             ? !rules().isolates_documents
+                             : tokens.input == rules().sequence && tokens.decoder > 0 &&
+                                   tokens.decoder == rules().target_sequence;
+    return LengthLimits{.sample = tokens, .sequence = tokens.input, .is_full = is_full};
+  }
+
   std::string fingerprint() const override {
     constexpr int parts = 256;
     constexpr int64_t max_tokens_per_part = fingerprint_tokens / parts;
@@ -114,6 +139,19 @@ class PackedWindows final : public TextSamples {
   }
 
  private:
+  // The parts of the window from `start` on. Unless documents are isolated, it is one.
+  std::vector<int64_t> document_lengths(int64_t start) const {
+    const int64_t end = start + window_.stride;
+    std::vector<int64_t> lengths;
+    if (rules().isolates_documents) {
+      for (const int64_t next : source_->document_starts(start + 1, end)) {
+        lengths.push_back(next - std::exchange(start, next));
+      }
+    }
+    lengths.push_back(end - start);
+    return lengths;
+  }
+
   TextSample build_sample(int64_t index, RandomKey key) const override {
     std::vector<int64_t> ids(window_.length());
     source_->read(first_ + index * window_.stride, ids);
@@ -139,14 +177,46 @@ class PackedWindows final : public TextSamples {
   int64_t size_;
 };
 
-class PaddedExamples final : public TextSamples {
+class ExampleSamples final : public TextSamples {
  public:
-  PaddedExamples(std::shared_ptr<const Examples> examples, const TextRules& rules)
+  ExampleSamples(std::shared_ptr<const Examples> examples, const TextRules& rules)
       : TextSamples(rules), examples_(std::move(examples)) {}
 
   int64_t size() const override { return examples_->size(); }
 
+  int64_t target_count(int64_t index, RandomKey key) const override {
+    return rules().objective == Objective::next_token ? examples_->target_count(index)
+                                                      : TextSamples::target_count(index, key);
+  }
+
+  Lengths lengths(int64_t index, RandomKey key) const override {
+    const TokenCounts tokens = tokens_in(index);
+    return {.sequences = {tokens.input},
+            .decoder_sequences = std::vector<int64_t>(tokens.decoder > 0 ? 1 : 0, tokens.decoder),
+            .targets = target_count(index, key)};
+  }
+
+  std::optional<LengthLimits> length_limits() const override {
+    TokenCounts most;
+    for (int64_t index = 0; index < size(); ++index) {
+      const TokenCounts tokens = tokens_in(index);
+      most = {std::max(most.input, tokens.input), std::max(most.decoder, tokens.decoder)};
+    }
+    return LengthLimits{.sample = most, .sequence = most.input};
+  }
+
  private:
+  // An empty source or answer is one token of padding.
+  TokenCounts tokens_in(int64_t index) const {
+    if (rules().objective != Objective::source_to_target) {
+      return {std::max<int64_t>(
+          1, examples_->length(index) - (rules().objective == Objective::next_token ? 1 : 0))};
+    }
+    const TextSample sample = source_target_sample(examples_->read(index));
+    return {std::max<int64_t>(1, std::ssize(sample.tokens)),
+            std::max<int64_t>(1, std::ssize(sample.targets))};
+  }
+
   TextSample build_sample(int64_t index, RandomKey key) const override {
     const MaskedTokens text = examples_->read(index);
     if (rules().objective == Objective::next_token) {
@@ -157,6 +227,40 @@ class PaddedExamples final : public TextSamples {
   }
 
   std::shared_ptr<const Examples> examples_;
+};
+
+// The loss is a mean over the pairs, so each counts as one target.
+class PreferencePairs final : public Dataset {
+ public:
+  explicit PreferencePairs(std::shared_ptr<const Examples> answers) : answers_(std::move(answers)) {}
+
+  int64_t size() const override { return answers_->size() / 2; }
+
+  Values load(int64_t index, RandomKey /*key*/) const override {
+    const TextSample chosen = next_token_sample(answers_->read(2 * index));
+    const TextSample rejected = next_token_sample(answers_->read(2 * index + 1));
+    return {{"tokens", at::cat({at::tensor(chosen.tokens), at::tensor(rejected.tokens)})},
+            {"targets", at::cat({at::tensor(chosen.targets), at::tensor(rejected.targets)})}};
+  }
+
+  Lengths lengths(int64_t index, RandomKey /*key*/) const override {
+    return {.sequences = {inputs_of(2 * index), inputs_of(2 * index + 1)},
+            .targets = answers_->target_count(2 * index) + answers_->target_count(2 * index + 1)};
+  }
+
+  std::optional<LengthLimits> length_limits() const override {
+    LengthLimits limits{.sequence_group = 2};
+    for (int64_t chosen = 0; chosen < answers_->size(); chosen += 2) {
+      limits.sample.input = std::max(limits.sample.input, inputs_of(chosen) + inputs_of(chosen + 1));
+      limits.sequence = std::max({limits.sequence, inputs_of(chosen), inputs_of(chosen + 1)});
+    }
+    return limits;
+  }
+
+ private:
+  int64_t inputs_of(int64_t answer) const { return answers_->length(answer) - 1; }
+
+  std::shared_ptr<const Examples> answers_;
 };
 
 }  // namespace
@@ -173,7 +277,10 @@ std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> sourc
 }
 
 std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> examples, const TextRules& rules) {
-  return std::make_unique<PaddedExamples>(std::move(examples), rules);
+  if (rules.objective == Objective::preference) {
+    return std::make_unique<PreferencePairs>(std::move(examples));
+  }
+  return std::make_unique<ExampleSamples>(std::move(examples), rules);
 }
 
 std::unique_ptr<Dataset> synthetic_text(int64_t samples, const TextRules& rules, RandomKey key) {

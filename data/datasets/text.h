@@ -16,6 +16,7 @@ struct TextRules {
   int64_t ordinary_tokens = 0;  ///< Ids below this may occur in the text, so they cannot be sentinels.
   double mask_rate = 0;
   double span_length = 0;
+  bool isolates_documents = false;
 };
 
 /// The fingerprint of windows covers all of up to this many tokens.
@@ -27,7 +28,7 @@ std::unique_ptr<Dataset> window_samples(std::shared_ptr<const TokenSource> sourc
                                         const TextRules& rules, std::optional<int64_t> max_samples,
                                         const std::string& subject, const std::string& remedy);
 
-/// Pads each example.
+/// One sample for each example, or for each preference pair. A pair's fields have both answers, end to end.
 std::unique_ptr<Dataset> example_samples(std::shared_ptr<const Examples> examples, const TextRules& rules);
 
 /// Windows of uniform random tokens, which are computed instead of stored.

@@ -1,4 +1,4 @@
-// Tiled attention. A thread takes one key/value head of one sample, and walks its queries a tile
+// Tiled attention. A thread takes one key/value head of one sequence, and walks its queries a tile
 // at a time against only the keys that they may see. Scores never leave the cache, and backward draws
 // them and the dropout mask again, so forward saves nothing but its input.
 //
@@ -90,14 +90,14 @@ void for_each_score(int64_t rows, const Body& body) {
   }
 }
 
-// One head of one sample, inside a [samples, sequence, features] tensor.
+// One head of one sequence, which is some rows of a [samples, positions, features] tensor.
 template <class T>
 class Head {
  public:
-  Head(const Tensor& tensor, int64_t sample, int64_t head, int64_t size)
-      : data_(static_cast<T*>(tensor.data_ptr()) + sample * tensor.stride(0) + head * size),
-        step_(tensor.stride(1)),
-        sequence_(tensor.size(1)),
+  Head(const Tensor& tensor, Range rows, int64_t head, int64_t size)
+      : data_(static_cast<T*>(tensor.data_ptr()) + rows.begin * tensor.size(2) + head * size),
+        step_(tensor.size(2)),
+        sequence_(rows.size()),
         size_(size) {}
 
   // What lies past the sequence's end or the head's loads as zeros.
@@ -135,7 +135,27 @@ class Head {
   int64_t size_;
 };
 
-// The work on one key/value head of one sample.
+// A sample's rows of `qkv` and of the keys' tensor, or those of a sequence in a packed row.
+struct SequenceRows {
+  SequenceRows(const Tensor& qkv, const AttentionOptions& options, int64_t index) {
+    if (options.sequences != nullptr) {
+      queries = (*options.sequences)[index];
+      keys = options.key_sequences()[index];
+    } else {
+      queries = {index * qkv.size(1), (index + 1) * qkv.size(1)};
+      keys = {index * options.keys(qkv), (index + 1) * options.keys(qkv)};
+    }
+  }
+
+  Range queries;
+  Range keys;
+};
+
+int64_t sequence_count(const Tensor& qkv, const AttentionOptions& options) {
+  return options.sequences != nullptr ? options.sequences->count() : qkv.size(0);
+}
+
+// The work on one key/value head of one sequence.
 template <class Target>
 class HeadGroup {
  public:
@@ -145,15 +165,17 @@ class HeadGroup {
         options_(options),
         space_(space),
         sample_(task / options.kv_heads),
+        rows_(qkv, options, sample_),
+        length_(round_up(rows_.keys.size(), tile)),
         query_heads_(split(options.heads,
                            {static_cast<int>(task % options.kv_heads), static_cast<int>(options.kv_heads)})),
         key_head_((options.memory.defined() ? 0 : options.heads) + task % options.kv_heads),
         value_head_(key_head_ + options.kv_heads),
         key_count_(options.key_counts.defined() ? options.key_counts.const_data_ptr<int64_t>()[sample_]
-                                                : memory_.size(1)),
+                                                : rows_.keys.size()),
         scale_(static_cast<float>(options.scale())) {
-    head(memory_, key_head_).load(space.keys, {0, space.length});
-    head(memory_, value_head_).load(space.values, {0, space.length});
+    key_head(memory_, key_head_).load(space.keys, {0, length_});
+    key_head(memory_, value_head_).load(space.values, {0, length_});
     keys_ = by_features(space.keys, space.key_words);
   }
 
@@ -172,7 +194,7 @@ class HeadGroup {
   // The bias's gradient is still by sample.
   void backward(const Tensor& dy, const AttentionGradients& gradients) const {
     for (const Matrix& sums : {space_.key_gradients, space_.value_gradients}) {
-      std::fill_n(sums.data, space_.length * space_.width, 0.0F);
+      std::fill_n(sums.data, length_ * space_.width, 0.0F);
     }
     const Matrix values = by_features(space_.values, space_.value_words);
     const Matrix keys = by_keys(space_.keys);
@@ -193,10 +215,10 @@ class HeadGroup {
       head(gradients.qkv, at.head).store(space_.result, at.rows, [&](int64_t /*query*/) { return scale_; });
     });
     const Tensor& dmemory = gradients.memory.defined() ? gradients.memory : gradients.qkv;
-    head(dmemory, key_head_).store(space_.key_gradients, {0, space_.length}, [&](int64_t /*key*/) {
+    key_head(dmemory, key_head_).store(space_.key_gradients, {0, length_}, [&](int64_t /*key*/) {
       return scale_;
     });
-    head(dmemory, value_head_).store(space_.value_gradients, {0, space_.length}, [](int64_t /*key*/) {
+    key_head(dmemory, value_head_).store(space_.value_gradients, {0, length_}, [](int64_t /*key*/) {
       return 1.0F;
     });
   }
@@ -213,15 +235,18 @@ class HeadGroup {
   };
 
   Head<typename Target::Element> head(const Tensor& tensor, int64_t index) const {
-    return {tensor, sample_, index, options_.head_size};
+    return {tensor, rows_.queries, index, options_.head_size};
+  }
+  Head<typename Target::Element> key_head(const Tensor& tensor, int64_t index) const {
+    return {tensor, rows_.keys, index, options_.head_size};
   }
 
   // All the keys or values, in words for a sum over their features, or over themselves.
   Matrix by_features(Matrix rows, float* spare) const {
-    return cpu::words_along_rows<Multiplier>(rows, space_.length, space_.width, spare);
+    return cpu::words_along_rows<Multiplier>(rows, length_, space_.width, spare);
   }
   Matrix by_keys(Matrix rows) const {
-    return cpu::words_along_columns<Multiplier>(rows, space_.length, space_.width, space_.words_by_key);
+    return cpu::words_along_columns<Multiplier>(rows, length_, space_.width, space_.words_by_key);
   }
 
   // The scaled dot product of each of the tile's rows of `key_words` with each row of `by_query`.
@@ -270,7 +295,7 @@ class HeadGroup {
   template <class Body>
   void for_each_tile(const Body& body) const {
     for (int64_t query_head = query_heads_.begin; query_head < query_heads_.end; ++query_head) {
-      for (Range rows{0, tile}; rows.begin < qkv_.size(1); rows = {rows.end, rows.end + tile}) {
+      for (Range rows{0, tile}; rows.begin < rows_.queries.size(); rows = {rows.end, rows.end + tile}) {
         const Tile at{query_head,
                       rows,
                       {seen_by(rows.begin).begin / tile * tile, round_up(seen_by(rows.end - 1).end, tile)}};
@@ -316,11 +341,11 @@ class HeadGroup {
   // Calls `body` with the index of each real score, and that of its bias among its head's.
   template <class Body>
   void for_each_offset(const Tile& at, const Body& body) const {
-    const int64_t sequence = qkv_.size(1);
+    const int64_t sequence = rows_.queries.size();
     const int64_t queries = std::min(tile, sequence - at.rows.begin);
     for (int64_t key = at.keys.begin; key < std::min(at.keys.end, sequence); ++key) {
       const int64_t index = (key - at.keys.begin) * tile;
-      const int64_t offset = sequence - 1 + key - at.rows.begin;
+      const int64_t offset = options_.bias.size(1) / 2 + key - at.rows.begin;
 #pragma omp simd
       for (int64_t query = 0; query < queries; ++query) {
         body(index + query, offset - query);
@@ -397,8 +422,9 @@ class HeadGroup {
   void for_each_factor(const Tile& at, const Body& body) const {
     const DropoutMask& dropout = options_.dropout;
     std::array<RandomKey, tile> keys;
+    const auto [sample, start] = std::div(rows_.queries.begin, qkv_.size(1));
     for (int query = 0; query < tile; ++query) {
-      keys[query] = dropout.row<float>(sample_, at.head, at.rows.begin + query).key;
+      keys[query] = dropout.row<float>(sample, at.head, start + at.rows.begin + query).key;
     }
     const DropoutMask::Row<float> any = dropout.row<float>(0, 0, 0);
     const auto first = static_cast<uint32_t>(any.first_column + at.keys.begin);
@@ -413,6 +439,8 @@ class HeadGroup {
   const AttentionOptions& options_;
   const Workspace& space_;
   int64_t sample_;
+  SequenceRows rows_;
+  int64_t length_;  // Of the keys, in whole tiles.
   Range query_heads_;
   int64_t key_head_;
   int64_t value_head_;
@@ -426,16 +454,24 @@ Workspace workspace(const Tensor& qkv, const AttentionOptions& options, float* m
           qkv.scalar_type() == at::kBFloat16 && cpu::multiplies_pairs(), memory};
 }
 
+// Each thread takes consecutive tasks, with an equal part of the scores.
 template <class Body>
 void for_each_group(const Tensor& qkv, const AttentionOptions& options, const Body& body) {
-  const int64_t tasks = qkv.size(0) * options.kv_heads;
-  const int threads = cpu::threads_for(tasks, qkv.size(1) * options.keys(qkv));
+  const int64_t tasks = sequence_count(qkv, options) * options.kv_heads;
+  std::vector<int64_t> scores_before{0};
+  for (int64_t task = 0; task < tasks; ++task) {
+    const SequenceRows rows(qkv, options, task / options.kv_heads);
+    scores_before.push_back(scores_before.back() + rows.queries.size() * rows.keys.size());
+  }
+  const int threads = cpu::threads_for(tasks, scores_before.back() / tasks);
   const Tensor memory = at::empty({threads, workspace(qkv, options).floats}, at::kFloat);
   cpu::run_products(qkv, threads, [&]<class Target>(Target /*target*/, Share share) {
     const Workspace space = workspace(qkv, options, memory.data_ptr<float>() + share.index * memory.size(1));
-    const Range mine = split(tasks, share);
-    for (int64_t task = mine.begin; task < mine.end; ++task) {
-      body(HeadGroup<Target>(qkv, options, space, task));
+    const Range mine = split(scores_before.back(), share);
+    for (int64_t task = 0; task < tasks; ++task) {
+      if (mine.contains((scores_before[task] + scores_before[task + 1]) / 2)) {
+        body(HeadGroup<Target>(qkv, options, space, task));
+      }
     }
   });
 }
@@ -451,7 +487,7 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
               gradients.memory = at::empty_like(options.memory);
             }
             if (options.bias.defined()) {
-              gradients.bias = at::zeros({qkv.size(0), options.bias.numel()}, at::kFloat);
+              gradients.bias = at::zeros({sequence_count(qkv, options), options.bias.numel()}, at::kFloat);
             }
             for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, gradients); });
             if (options.bias.defined()) {

@@ -13,6 +13,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
 
+#include "kernels/attention_by_length.h"
 #include "kernels/cuda/cuda_kernels.h"
 #include "kernels/heads.h"
 
@@ -30,7 +31,8 @@ std::unique_lock<std::mutex> seed_for(const DropoutMask& mask, at::Device device
   }
   std::unique_lock lock(generator_in_use);
   at::Generator generator = at::globalContext().defaultGenerator(device);
-  generator.set_current_seed(mask.key.with(mask.first_sample).with(mask.first_head).bits());
+  generator.set_current_seed(
+      mask.key.with(mask.first_sample).with(mask.first_head).with(mask.first_position).bits());
   return lock;
 }
 
@@ -39,7 +41,8 @@ std::optional<Tensor> if_defined(const Tensor& x) { return x.defined() ? std::op
 // LibTorch prefers cuDNN where it is the fastest: on Hopper and Blackwell, with a cuDNN above 9.15.0. With a
 // mask it can give NaN gradients on an H100, and some of its kernels round a dropout rate to a sixteenth.
 bool prefers_cudnn(const Tensor& qkv, const AttentionOptions& options) {
-  if (has_offsets(qkv, options) || options.dropout.rate > 0 || options.head_size > 128) {
+  if (options.sequences != nullptr || has_offsets(qkv, options) || options.dropout.rate > 0 ||
+      options.head_size > 128) {
     return false;
   }
   const std::vector<Tensor> parts = attention_parts(qkv, options);
@@ -63,10 +66,14 @@ Attention cudnn_attention(const Tensor& qkv, const AttentionOptions& options) {
           }};
 }
 
-// Flash attention takes padding as sequences of unequal lengths, end to end. Each sample is two: all its
+// Flash attention takes sequences of unequal lengths, end to end. A padded sample is two of them: all its
 // queries with its real keys, and no queries with its padding, whose gradient the kernel then sets to zero.
 struct SequenceStarts {
   SequenceStarts(const Tensor& qkv, const AttentionOptions& options) {
+    if (options.sequences != nullptr) {
+      queries = options.sequences->device_starts;
+      keys = options.key_sequences().device_starts;
+    }
     if (!options.key_counts.defined()) {
       return;
     }
@@ -79,7 +86,7 @@ struct SequenceStarts {
     keys = interleaved(samples.mul(options.keys(qkv)), counts);
   }
 
-  Tensor queries;  // Both are undefined without padding.
+  Tensor queries;  // Both are undefined if the samples are of one length.
   Tensor keys;
 };
 
@@ -92,7 +99,7 @@ Attention flash_attention(const Tensor& qkv, const AttentionOptions& options) {
   for (Tensor& part : parts) {
     part = by_position(part);
   }
-  const int64_t queries = qkv.size(1);
+  const int64_t queries = options.queries(qkv);
   const int64_t keys = options.keys(qkv);
   const auto before = has_window(qkv, options) ? std::optional(options.window - 1) : std::nullopt;
   const auto after = before ? std::optional<int64_t>(0) : std::nullopt;
@@ -101,16 +108,16 @@ Attention flash_attention(const Tensor& qkv, const AttentionOptions& options) {
   const auto made = at::_flash_attention_forward(
       parts[0], parts[1], parts[2], if_defined(starts.queries), if_defined(starts.keys), queries, keys,
       options.dropout.rate, options.causal, /*return_debug_mask=*/false, options.scale(), before, after);
-  return {std::get<0>(made).reshape({qkv.size(0), queries, -1}), [=](const Tensor& dy) {
+  return {std::get<0>(made).reshape({qkv.size(0), qkv.size(1), -1}), [=](const Tensor& dy) {
             const auto& [y, log_sums, random_state, unused, no_mask] = made;
             const auto [dq, dk, dv] = at::_flash_attention_backward(
                 dy.view(y.sizes()), parts[0], parts[1], parts[2], y, log_sums, starts.queries, starts.keys,
                 queries, keys, options.dropout.rate, options.causal, random_state, unused, options.scale(),
                 before, after);
-            const auto by_head = [&](const Tensor& x, int64_t length) {
-              return split_heads(x.reshape({dy.size(0), length, -1}), options.head_size);
+            const auto by_head = [&](const Tensor& x) {
+              return x.reshape({dy.size(0), -1, x.size(-2), options.head_size}).transpose(1, 2);
             };
-            return join_gradients({by_head(dq, queries), by_head(dk, keys), by_head(dv, keys)}, options);
+            return join_gradients({by_head(dq), by_head(dk), by_head(dv)}, options);
           }};
 }
 
@@ -177,6 +184,9 @@ Attention efficient_attention(const Tensor& qkv, const AttentionOptions& options
 }  // namespace
 
 Attention CudaKernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+  if (divides_by_length(qkv, options)) {
+    return attention_by_length(*this, qkv, options);
+  }
   if (!is_fused(qkv, options)) {
     note_back_end("plain operations, which store every score");
     return Kernels::attention(qkv, options);

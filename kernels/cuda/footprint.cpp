@@ -1,5 +1,7 @@
 #include "kernels/cuda/footprint.h"
 
+#include "kernels/attention_by_length.h"
+
 namespace braid::kernels {
 namespace {
 
@@ -19,10 +21,14 @@ bool GpuFootprint::is_fused(const Tensor& qkv, const AttentionOptions& options) 
 // take a path for inference.
 bool GpuFootprint::suits_flash(const Tensor& qkv, const AttentionOptions& options) const {
   const bool has_kernel = options.head_size <= 192 || (options.head_size == 256 && options.dropout.rate == 0);
-  return has_flash_attention_ && is_narrow(qkv) && has_kernel && !options.bias.defined() && qkv.size(1) > 1;
+  return has_flash_attention_ && is_narrow(qkv) && has_kernel && !options.bias.defined() &&
+         options.queries(qkv) > 1;
 }
 
 AttentionBytes GpuFootprint::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
+  if (divides_by_length(qkv, options)) {
+    return attention_bytes_by_length(*this, qkv, options);
+  }
   if (!is_fused(qkv, options)) {
     return Kernels::attention_bytes(qkv, options);
   }
@@ -33,9 +39,14 @@ AttentionBytes GpuFootprint::attention_bytes(const Tensor& qkv, const AttentionO
   // for each query head before they are joined.
   AttentionBytes bytes{.saved = rows * wide, .scratch = queries * (wide + 4 * qkv.element_size())};
   if (suits_flash(qkv, options)) {
-    // With padding a sample is two sequences, and each has 128 more rows of those sums.
-    const int64_t spare_rows = options.key_counts.defined() ? qkv.size(0) * options.heads * 2 * 128 : 0;
-    bytes.scratch += spare_rows * options.head_size * wide;
+    // Each sequence has 128 more rows of those sums. A padded sample is two sequences, and a packed row may
+    // hold many short ones.
+    constexpr int64_t short_sequence = 64;
+    int64_t sequences = options.key_counts.defined() ? 2 * qkv.size(0) : 0;
+    if (options.sequences != nullptr) {
+      sequences = std::max(options.sequences->count(), qkv.size(1) / short_sequence);
+    }
+    bytes.scratch += sequences * 128 * options.heads * options.head_size * wide;
     return bytes;
   }
   // The other kernel needs keys and values for each query head.

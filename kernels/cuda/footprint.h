@@ -27,6 +27,11 @@ class GpuFootprint : public Kernels {
   static bool is_fused(const at::Tensor& qkv, const AttentionOptions& options);
   /// Whether flash attention can take a fused call. Otherwise the memory-efficient kernel does.
   bool suits_flash(const at::Tensor& qkv, const AttentionOptions& options) const;
+  /// Whether a call's packed sequences go to the kernels by length, as only flash attention takes them at
+  /// once.
+  bool divides_by_length(const at::Tensor& qkv, const AttentionOptions& options) const {
+    return options.sequences != nullptr && !(is_fused(qkv, options) && suits_flash(qkv, options));
+  }
 
  private:
   bool has_flash_attention_;

@@ -11,6 +11,7 @@
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/stack.h>
 
+#include "kernels/attention_by_length.h"
 #include "kernels/heads.h"
 
 namespace braid::kernels {
@@ -199,6 +200,9 @@ void Kernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sin
 }
 
 Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options) const {
+  if (options.sequences != nullptr) {
+    return attention_by_length(*this, qkv, options);
+  }
   const auto backward = [=, this](const Tensor& dy) {
     const Attended a(qkv, options);
     const Tensor kept = dropout_factors(options.dropout, a.weights);
@@ -286,6 +290,9 @@ void Kernels::update(const UpdateTarget& target, const UpdateRule<double>& rule)
 int64_t Kernels::temporaries() const { return 3; }
 
 AttentionBytes Kernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
+  if (options.sequences != nullptr) {
+    return attention_bytes_by_length(*this, qkv, options);
+  }
   const int64_t scores = qkv.size(0) * options.heads * qkv.size(1) * options.keys(qkv);
   const int64_t queries =
       qkv.size(0) * options.heads * std::max(qkv.size(1), options.keys(qkv)) * options.head_size;

@@ -1,5 +1,9 @@
 #include "models/common/bert_like.h"
 
+#include <ATen/ops/arange.h>
+
+#include "parallel/nn/micro_batch.h"
+
 namespace braid::models {
 namespace {
 
@@ -8,6 +12,17 @@ using at::Tensor;
 struct BertKeys {
   int64_t token_types = 0;
 };
+
+// How many of `flags` are set so far, within each sequence.
+Tensor running_count(const Tensor& flags, const Context& context) {
+  Tensor counts = flags.cumsum(1);
+  const PackedRow* row = context.packed_row();
+  if (row == nullptr || context.trace != nullptr) {
+    return counts;
+  }
+  const Tensor starts = at::arange(flags.size(1), row->positions.options()).sub_(row->positions);
+  return counts.sub(counts.sub(flags.to(at::kLong)).index_select(1, starts));
+}
 
 class BertEmbedding final : public Block {
  public:
@@ -27,7 +42,7 @@ class BertEmbedding final : public Block {
   Values forward(const Values& /*inputs*/, const Context& context) const override {
     const Tensor& tokens = context.field("tokens");
     const Tensor is_counted = tokens.ne(pad_);
-    const Tensor position_ids = is_counted.cumsum(1).mul(is_counted).add(pad_);
+    const Tensor position_ids = running_count(is_counted, context).mul(is_counted).add(pad_);
     const Tensor typed = add(tokens_(tokens, context), types_(tokens.mul(0), context), context);
     return {{"hidden",
              dropout_(norm_(add(typed, positions_(position_ids, context), context), context), context)}};
@@ -53,9 +68,11 @@ class BertHead final : public Block {
 
   std::vector<std::string> inputs() const override { return {"hidden"}; }
 
-  Values forward(const Values& inputs, const Context& context) const override {
-    const Tensor x = norm_(activate(activation_, dense_(inputs.at("hidden"), context), context), context);
-    return predict_tokens(output_, x, context.field("targets"), vocab_, context);
+  Values forward(const Values& inputs, const Context& all_positions) const override {
+    const auto [hidden, targets, context] =
+        at_target_positions(inputs.at("hidden"), all_positions.field("targets"), all_positions);
+    const Tensor x = norm_(activate(activation_, dense_(hidden, context), context), context);
+    return predict_tokens(output_, x, targets, vocab_, context);
   }
 
  private:
@@ -88,8 +105,8 @@ void validate_bert_like(const GivenModelKeys& given, const ModelConfig& config) 
 }
 
 void build_bert_like(Model& model, const ModelConfig& config, const BertLikeOptions& options) {
-  model.add_field("tokens", {{config.sequence}});
-  model.add_field("targets", {{config.sequence}});
+  model.add_field("tokens", sequence_field(config.sequence));
+  model.add_field("targets", sequence_field(config.sequence));
   model.add_field("length", {});
   TransformerConfig layer = standard_layer(config);
   layer.post_norm = true;

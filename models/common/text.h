@@ -19,6 +19,11 @@ Activation activation_named(std::string_view name);
 /// family changes what it does differently.
 TransformerConfig standard_layer(const ModelConfig& config);
 
+/// A field with a token for each of up to `length` positions. Samples are packed, so none of it is padding.
+inline FieldSpec sequence_field(int64_t length, Stream stream = Stream::input) {
+  return {.shape = {length}, .stream = stream};
+}
+
 struct TokenTableOptions {
   int64_t width = 0;       ///< Zero for `hidden`.
   bool is_shared = false;  ///< Several blocks look tokens up in it.

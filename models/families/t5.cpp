@@ -86,7 +86,7 @@ class T5Embedding final : public Block {
     const Tensor& tokens = context.field(encoder_end_ ? "target_tokens" : "tokens");
     Values outputs{{"hidden", dropout_(tokens_(tokens, context), context)}};
     if (encoder_end_) {
-      outputs["memory"] = (*encoder_end_)(inputs.at("hidden"), context);
+      outputs[memory_value] = (*encoder_end_)(inputs.at("hidden"), context.in_stream(Stream::input));
     }
     return outputs;
   }
@@ -154,14 +154,15 @@ void build_t5(Model& model, const ModelConfig& config) {
     throw bad_input("model.max_distance is {}, but it must exceed half of model.position_buckets",
                     t5.max_distance);
   }
-  model.add_field("tokens", {{config.sequence}});
+  model.add_field("tokens", sequence_field(config.sequence));
   model.add_field("length", {});
-  model.add_field("target_tokens", {{config.target_sequence}});
-  model.add_field("targets", {{config.target_sequence}});
+  model.add_field("target_tokens", sequence_field(config.target_sequence, Stream::decoder));
+  model.add_field("targets", sequence_field(config.target_sequence, Stream::decoder));
   const float deviation = t5.scale_output == false && config.tie_embeddings == true ? 0.02F : 1;
   const TokenTable table(model, config, {.is_shared = true, .deviation = deviation});
   model.add<T5Embedding>("embedding", "embedding", config, table, /*is_decoder=*/false);
   add_t5_stack(model, config, /*is_decoder=*/false);
+  model.start_decoder();
   model.add<T5Embedding>("bridge", "bridge", config, table, /*is_decoder=*/true);
   add_t5_stack(model, config, /*is_decoder=*/true);
   model.add<T5Head>("head", "head", config, table);

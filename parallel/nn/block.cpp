@@ -24,4 +24,13 @@ at::Tensor Context::weight(ParameterRef parameter) const {
                        });
 }
 
+const PackedRow* Context::packed_row() const { return packing != nullptr ? &(*packing)[stream] : nullptr; }
+
+Context Context::in_stream(Stream other) const {
+  Context copy = *this;
+  copy.stream = other;
+  copy.divided_positions = 0;
+  return copy;
+}
+
 }  // namespace braid

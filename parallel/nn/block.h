@@ -8,7 +8,7 @@
 
 namespace braid {
 
-/// Tensors by name. The first dimension of each counts samples.
+/// Tensors by name. The first dimension of each counts samples, or is 1 if they are packed.
 using Values = std::map<std::string, at::Tensor>;
 
 namespace kernels {
@@ -23,6 +23,8 @@ class Parameters;
 class DeferredWeightGradients;
 class CostTracer;
 class KeyValueCache;
+struct PackedRow;
+struct Packing;
 
 /// All that a block may know while it runs on one micro-batch. It is cheap to copy, and a copy stays valid
 /// until that micro-batch's backward pass has ended. A block needs only `training` and the two functions; the
@@ -31,6 +33,8 @@ struct Context {
   const kernels::Kernels* kernels = nullptr;
   const Parameters* parameters = nullptr;
   const Values* fields = nullptr;
+  const Packing* packing = nullptr;  ///< Set if the micro-batch's samples are packed.
+  Stream stream = Stream::input;     ///< What the positions of a layer's input are.
 
   Share tensor;
   /// Without one, collectives are skipped, as when timing a block.
@@ -62,6 +66,11 @@ struct Context {
   const at::Tensor& field(const std::string& name) const;
   /// A parameter for a `PlainBlock` to use in LibTorch's operations. Autograd adds to its gradient.
   at::Tensor weight(ParameterRef parameter) const;
+
+  /// The stream's row, or null if the samples are not packed.
+  const PackedRow* packed_row() const;
+  /// A copy for layers that work on all the positions of another stream.
+  Context in_stream(Stream other) const;
 };
 
 /// A step of a model, and the unit of pipeline cuts, activation checkpointing (recompute), ZeRO gathers and

@@ -5,6 +5,7 @@
 #include "parallel/comm/communicator.h"
 #include "parallel/nn/autograd.h"
 #include "parallel/nn/cost_tracer.h"
+#include "parallel/nn/micro_batch.h"
 #include "parallel/nn/parameters.h"
 
 namespace braid {
@@ -13,18 +14,23 @@ namespace braid {
 inline at::Tensor operand(const at::Tensor& x) { return x.defined() ? untracked(x).contiguous() : x; }
 
 inline kernels::DropoutMask dropout_mask(double rate, const std::string& site, const Context& context) {
-  return {.rate = context.training ? rate : 0,
-          .key = context.step_key.with(site),
-          .first_sample = context.first_sample};
+  kernels::DropoutMask mask{.rate = context.training ? rate : 0,
+                            .key = context.step_key.with(site),
+                            .first_sample = context.first_sample};
+  if (const PackedRow* row = context.packed_row(); row != nullptr && context.trace == nullptr) {
+    mask.origins = row->origins.const_data_ptr<int32_t>();
+    mask.origin_count = row->origins.size(0);
+  }
+  return mask;
 }
 
-/// The result of `compute`, which is cached under `name` if the context caches constants.
+/// The result of `compute`, which is cached under `name` if there is a cache.
 inline at::Tensor constant(const std::string& name, const std::function<at::Tensor()>& compute,
-                           const Context& context) {
-  if (context.constants == nullptr) {
+                           Values* cache) {
+  if (cache == nullptr) {
     return compute();
   }
-  at::Tensor& cached = (*context.constants)[name];
+  at::Tensor& cached = (*cache)[name];
   if (!cached.defined()) {
     cached = compute();
   }

@@ -1,14 +1,15 @@
 #include "parallel/nn/model.h"
 
-#include <ATen/ops/full.h>
-
 #include <algorithm>
+#include <span>
 
 #include "kernels/device.h"
 #include "parallel/nn/cost_tracer.h"
+#include "parallel/nn/micro_batch.h"
 #include "parallel/nn/parameter_groups.h"
 #include "parallel/nn/parameters.h"
 #include "parallel/nn/sequence_parallel.h"
+#include "parallel/plan/length_profile.h"
 #include "support/error.h"
 
 namespace braid {
@@ -23,8 +24,8 @@ void check_output(const std::string& name, const at::Tensor& output, int64_t sam
     if (output.dim() != 0) {
       throw bad_input("\"{}\" must be one number, the sum over the samples", name);
     }
-  } else if (output.dim() == 0 || output.size(0) != samples ||
-             output.scalar_type() != kernels::scalar_type(precision)) {
+  } else if (output.dim() != 0 &&
+             (output.size(0) != samples || output.scalar_type() != kernels::scalar_type(precision))) {
     throw bad_input("its output \"{}\" must have a row for each sample, and the type of its weights", name);
   }
 }
@@ -103,6 +104,16 @@ void Model::check() const {
                       block.name, &block == &spec_.blocks.back() ? "does not" : "does");
     }
   }
+  for (const BlockSpec& block :
+       std::span(spec_.blocks).first(spec_.blocks.size() - (spec_.blocks.empty() ? 0 : 1))) {
+    if (const auto scalar = std::ranges::find_if(block.outputs, &ValueSpec::is_scalar);
+        scalar != block.outputs.end()) {
+      throw bad_input(
+          "the output \"{}\" of the model's block {} must have a row for each sample, as only the last block "
+          "may give single numbers",
+          scalar->name, block.name);
+    }
+  }
   if (spec_.parameters.empty()) {
     throw bad_input("the model has no parameters");
   }
@@ -139,14 +150,27 @@ void Model::describe_with(const kernels::Kernels& kernels) {
   descriptions_.clear();
 }
 
-Values Model::blank_fields(int64_t samples, at::Device device) const {
-  Values blank;
-  for (const auto& [name, field] : spec_.fields) {
-    const auto type =
-        at::device(device).dtype(field.is_real ? kernels::scalar_type(spec_.precision) : at::kLong);
-    blank[name] = at::full(batched(samples, field.shape), field.shape.empty() ? 1 : 0, type);
+void Model::pack_samples(const LengthProfile& lengths, std::optional<double> dpo_beta) {
+  spec_.dpo_beta = dpo_beta;
+  spec_.blocks.back().outputs = trace(spec_.block_count() - 1, {}, lengths.typical(1)).outputs;
+
+  constexpr int64_t samples = 8;  // Enough that rounding their lengths does not matter.
+  double flops = 0;
+  double attention_flops = 0;
+  std::map<std::string, BlockDescription> kinds;
+  for (int block = 0; block < spec_.block_count(); ++block) {
+    const auto [kind, is_new] = kinds.try_emplace(spec_.blocks[block].kind);
+    if (is_new) {
+      kind->second = trace(block, {samples}, lengths.typical(samples)).description;
+    }
+    flops += kind->second.flops;
+    attention_flops += kind->second.attention_flops;
   }
-  return blank;
+  const auto priced = std::make_shared<LengthProfile>(lengths);
+  priced->set_cost_shares(
+      {.attention = attention_flops / flops, .head = kinds[spec_.blocks.back().kind].flops / flops});
+  spec_.lengths = priced;
+  descriptions_.clear();
 }
 
 Scope Model::open_bucket(const std::string& name) {
@@ -161,7 +185,8 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
   spec_.blocks.push_back({.name = name,
                           .kind = kind,
                           .inputs = block->inputs(),
-                          .divides_positions = block->divides_positions()});
+                          .divides_positions = block->divides_positions(),
+                          .stream = stream_});
   blocks_.push_back(std::move(block));
   TracedBlock traced = trace(spec_.block_count() - 1, {.samples = 2});
   spec_.blocks.back().outputs = std::move(traced.outputs);
@@ -184,13 +209,13 @@ bool Model::is_plain(int block) const {
   return dynamic_cast<const PlainBlock*>(blocks_[block].get()) != nullptr;
 }
 
-Model::TracedBlock Model::trace(int block, BlockShape shape) const {
+Model::TracedBlock Model::trace(int block, BlockShape shape, const std::optional<Lengths>& lengths) const {
   const auto refusal = [&](const char* cause) {
     return bad_input("the model's block {} does not run{}: {}", spec_.blocks[block].name,
                      shape.tensor.parts > 1 ? " on a tensor rank's part" : "", cause);
   };
   try {
-    return run_traced(block, shape);
+    return run_traced(block, shape, lengths);
   } catch (const c10::Error& error) {
     throw refusal(error.what_without_backtrace());
   } catch (const OutOfMemory&) {
@@ -200,9 +225,11 @@ Model::TracedBlock Model::trace(int block, BlockShape shape) const {
   }
 }
 
-Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
+Model::TracedBlock Model::run_traced(int block, BlockShape shape,
+                                     const std::optional<Lengths>& lengths) const {
   const Parameters parameters(spec_, shape.tensor);
-  const Values fields = blank_fields(shape.samples, is_plain(block) ? at::kCPU : at::kMeta);
+  const MicroBatch data =
+      blank_micro_batch(spec_, shape.samples, lengths, is_plain(block) ? at::kCPU : at::kMeta);
   CostTracer trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
   const std::vector<ValueSpec> live = spec_.live_values(block);
   const bool divides = shape.activation_memory.sequence_parallel && spec_.blocks[block].divides_positions;
@@ -213,7 +240,7 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
     if (value == live.end()) {
       throw bad_input("it reads \"{}\", which no earlier block produces", name);
     }
-    const Shape full = batched(shape.samples, value->sample_shape);
+    const Shape full = data.shape_of(*value);
     const bool is_part = divides && name == hidden_value;
     if (is_part) {
       stream = full;
@@ -224,7 +251,9 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
   const Context context{
       .kernels = &kernels(),
       .parameters = &parameters,
-      .fields = &fields,
+      .fields = &data.fields,
+      .packing = data.packed(),
+      .stream = spec_.blocks[block].stream,
       .tensor = shape.tensor,
       .training = true,
       .trace = &trace,
@@ -233,16 +262,17 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
   const Values outputs = blocks_[block]->forward(inputs, context);
   TracedBlock traced;
   for (const auto& [name, output] : outputs) {
-    check_output(name, output, shape.samples, spec_.precision);
-    traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec()});
+    check_output(name, output, lengths ? 1 : shape.samples, spec_.precision);
+    traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec(),
+                              name == memory_value ? Stream::input : context.stream, output.dim() == 0});
   }
   for (const ValueSpec& expected : spec_.blocks[block].outputs) {
-    if (!divides && std::ranges::count(traced.outputs, expected) == 0) {
+    if (!divides && !lengths && std::ranges::count(traced.outputs, expected) == 0) {
       throw bad_input("its output \"{}\" changes shape; what a block divides, it must join again",
                       expected.name);
     }
   }
-  for (const auto& [name, field] : fields) {
+  for (const auto& [name, field] : data.fields) {
     trace.exclude(field);
     for (const auto& [ids, allowed] : trace.limits()) {
       if (!ids.is_alias_of(field) || ids.numel() != field.numel()) {
@@ -259,6 +289,17 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape) const {
   return traced;
 }
 
+BlockDescription Model::describe_packed(int block, BlockShape shape) const {
+  BlockDescription typical = trace(block, shape, spec_.lengths->typical(shape.samples)).description;
+  const BlockDescription largest = trace(block, shape, spec_.lengths->largest(shape.samples)).description;
+  using Costs = BlockDescription;
+  for (const auto memory :
+       {&Costs::input_bytes, &Costs::saved_bytes, &Costs::scratch_bytes, &Costs::deferred_bytes}) {
+    typical.*memory = largest.*memory;
+  }
+  return typical;
+}
+
 BlockDescription Model::describe(int block, BlockShape shape) const {
   if (is_plain(block) && shape.samples > 2) {
     return extrapolate(describe(block, {1, shape.tensor, shape.activation_memory}),
@@ -269,7 +310,7 @@ BlockDescription Model::describe(int block, BlockShape shape) const {
       descriptions_.try_emplace({spec_.blocks[block].kind, shape.samples, shape.tensor.index,
                                  shape.tensor.parts, shape.activation_memory});
   if (is_new) {
-    entry->second = trace(block, shape).description;
+    entry->second = spec_.lengths ? describe_packed(block, shape) : trace(block, shape).description;
   }
   return entry->second;
 }

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "parallel/nn/block.h"
+#include "parallel/plan/lengths.h"
 
 namespace braid {
 
@@ -49,6 +50,8 @@ class Model {
 
   /// Declares a field that the data must supply, before any block that reads it.
   void add_field(const std::string& name, const FieldSpec& field);
+  /// The blocks that are added from now on work on the positions of `Stream::decoder`.
+  void start_decoder() { stream_ = Stream::decoder; }
   /// For a model with `BatchNorm`: the size of its groups.
   void keep_samples_in_groups_of(int64_t samples);
 
@@ -76,14 +79,14 @@ class Model {
   void place_on(const kernels::Device& device);
   /// Only derives their costs from `kernels`, to plan for a device that is not present.
   void describe_with(const kernels::Kernels& kernels);
+  /// From now on the samples are packed, and have these lengths. The spec must allow that. Given `dpo_beta`,
+  /// they are preference pairs.
+  void pack_samples(const LengthProfile& lengths, std::optional<double> dpo_beta = {});
   const kernels::Device& device() const { return *device_; }
   const kernels::Kernels& kernels() const { return *kernels_; }
 
   const ModelSpec& spec() const { return spec_; }
   const Block& block(int index) const { return *blocks_[index]; }
-
-  /// Dummy data for timing a block: zeros, but ones for a single number such as a length.
-  Values blank_fields(int64_t samples, at::Device device) const;
 
  private:
   struct TracedBlock {
@@ -98,8 +101,9 @@ class Model {
   Scope open_bucket(const std::string& name);
   void append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
   bool is_plain(int block) const;
-  TracedBlock trace(int block, BlockShape shape) const;
-  TracedBlock run_traced(int block, BlockShape shape) const;
+  TracedBlock trace(int block, BlockShape shape, const std::optional<Lengths>& lengths = {}) const;
+  TracedBlock run_traced(int block, BlockShape shape, const std::optional<Lengths>& lengths) const;
+  BlockDescription describe_packed(int block, BlockShape shape) const;
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;
@@ -107,6 +111,7 @@ class Model {
   const kernels::Kernels* kernels_;
 
   std::vector<std::unique_ptr<Block>> blocks_;
+  Stream stream_ = Stream::input;
   bool has_groups_ = false;
   std::set<std::string> used_once_;
   std::vector<ParameterRef> linear_weights_;

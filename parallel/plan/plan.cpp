@@ -176,11 +176,6 @@ int64_t Plan::largest_share(int64_t batch) const {
   return replica_batches.empty() ? samples_of(0, batch).size() : std::ranges::max(replica_batches);
 }
 
-int Plan::micro_batches_to_peak(int64_t batch) const {
-  const int count = micro_batch_count(batch);
-  return std::min(count, rounds() > 1 ? 3 * pipeline + count % pipeline : pipeline + 2);
-}
-
 std::vector<Range> Plan::micro_batches(int replica, int64_t samples, int count) const {
   const Range share = samples_of(replica, samples);
   std::vector<Range> parts;

@@ -35,7 +35,7 @@ struct Plan {
   int tensor = 1;
   int pipeline = 1;
   int zero = 0;
-  int64_t micro_batch = 1;        ///< An upper bound on the samples in a micro-batch.
+  int64_t micro_batch = 1;        ///< Its most samples. Packed ones count by `LengthProfile::capacity`.
   double recompute = 0;           ///< The fraction of layers with activation checkpointing.
   std::vector<int> stage_blocks;  ///< How many blocks each pipeline stage has.
 
@@ -102,13 +102,11 @@ struct Plan {
   /// Moves the borders between `replica_batches` up to multiples of `sample_group`.
   void align_to_sample_groups();
   /// The steps of gradient accumulation. Every data-parallel replica runs this many micro-batches, or a
-  /// collective would wait for one that has finished.
+  /// collective would wait for one that has finished. A batch of long packed samples may need more.
   int micro_batch_count(int64_t batch) const {
     return static_cast<int>(
         ceil_div(largest_share(batch), std::max(sample_group, micro_batch / sample_group * sample_group)));
   }
-  /// How many of them show a step's peak of memory: once the pipeline is full, the rest only repeat it.
-  int micro_batches_to_peak(int64_t batch) const;
   /// The size of the largest micro-batch of a replica that has `share` samples of each batch.
   int64_t largest_micro_batch(int64_t batch, int64_t share) const {
     return split(share, {0, micro_batch_count(batch)}, sample_group).size();

@@ -1,8 +1,11 @@
 #include "parallel/plan/spec.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
+
+#include "parallel/plan/length_profile.h"
 
 namespace braid {
 
@@ -46,6 +49,21 @@ bool ModelSpec::counts_hits() const {
   return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0;
 }
 
+std::vector<std::string> ModelSpec::metric_names() const {
+  std::vector<std::string> names;
+  for (const ValueSpec& output : blocks.back().outputs) {
+    if (output.is_scalar && output.name != loss_value && output.name != hits_value &&
+        output.name != log_probabilities_value) {
+      names.push_back(output.name);
+    }
+  }
+  return names;
+}
+
+bool ModelSpec::can_pack() const {
+  return std::ranges::any_of(fields, [](const auto& field) { return field.second.stream.has_value(); });
+}
+
 std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
   std::set<std::string> wanted;
   for (int block = block_count() - 1; block >= cut; --block) {
@@ -65,12 +83,20 @@ std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
   return live;
 }
 
-int64_t ModelSpec::live_bytes(int cut) const {
-  int64_t elements = 0;
-  for (const ValueSpec& value : live_values(cut)) {
-    elements += element_count(value.sample_shape);
+int64_t ModelSpec::value_bytes(const ValueSpec& value) const {
+  Shape shape = value.sample_shape;
+  if (lengths) {
+    shape.front() = std::llround(lengths->mean_tokens(value.stream));
   }
-  return elements * element_bytes(precision);
+  return element_count(shape) * element_bytes(precision);
+}
+
+int64_t ModelSpec::live_bytes(int cut) const {
+  int64_t bytes = 0;
+  for (const ValueSpec& value : live_values(cut)) {
+    bytes += value_bytes(value);
+  }
+  return bytes;
 }
 
 }  // namespace braid

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -79,10 +80,19 @@ struct BucketSpec {
   bool is_frozen = false;       ///< As each of its parameters is.
 };
 
+/// The rows of tokens that a text model works on. An encoder-decoder's `input` is its encoder's. `targets`
+/// are those positions of the last row that have a target.
+enum class Stream { input, decoder, targets };
+inline constexpr size_t stream_count = 3;
+
+class LengthProfile;
+
 /// An activation that passes from block to block.
 struct ValueSpec {
   std::string name;
   Shape sample_shape;
+  Stream stream = Stream::input;  ///< In a packed micro-batch, what its positions are.
+  bool is_scalar = false;         ///< It is one number for the whole micro-batch, as the loss is.
 
   bool operator==(const ValueSpec&) const = default;
 };
@@ -93,6 +103,8 @@ struct FieldSpec {
   bool is_real = false;  ///< Blocks then get it in the model's precision. Otherwise it is 64-bit integers.
   /// The data may have no integer outside it. An embedding or a loss that is given the field narrows it.
   Range allowed{-(int64_t{1} << 61), int64_t{1} << 61};
+  /// If set, it has an entry for each position of that stream, and packing removes its padding.
+  std::optional<Stream> stream;
 };
 
 struct BlockSpec {
@@ -104,6 +116,7 @@ struct BlockSpec {
   std::vector<int> buckets;
   /// Under sequence parallelism, it takes and returns a part of `hidden_value`.
   bool divides_positions = false;
+  Stream stream = Stream::input;  ///< That of its `hidden_value`.
 };
 
 enum class CollectiveKind { all_reduce, reduce_scatter, all_gather, exchange };
@@ -155,9 +168,13 @@ struct BlockDescription {
 inline constexpr const char* loss_value = "loss";
 /// A classifier's also leaves this: how many of the targets it has predicted correctly.
 inline constexpr const char* hits_value = "hits";
+/// Under DPO it also leaves the log-probability of each answer.
+inline constexpr const char* log_probabilities_value = "log_probabilities";
 
 /// The value that passes from one transformer layer to the next: [samples, positions, features].
 inline constexpr const char* hidden_value = "hidden";
+/// An encoder's output, which its decoder's layers attend to.
+inline constexpr const char* memory_value = "memory";
 
 struct ModelSpec {
   Precision precision = Precision::fp32;
@@ -168,7 +185,12 @@ struct ModelSpec {
   std::vector<BucketSpec> buckets;
   std::vector<BlockSpec> blocks;
   std::vector<AdapterSpec> adapters;  ///< In the order of their weights.
+  /// Of packed samples, it gives the time of average ones, and the memory of the most that fit.
   std::function<BlockDescription(int block, BlockShape shape)> describe;
+  /// If set, a micro-batch's samples are packed into one row, with no padding.
+  std::shared_ptr<const LengthProfile> lengths;
+  /// If set, each sample is a preference pair, and the loss is DPO's.
+  std::optional<double> dpo_beta;
 
   int block_count() const { return static_cast<int>(blocks.size()); }
   int bucket_count() const { return static_cast<int>(buckets.size()); }
@@ -177,6 +199,11 @@ struct ModelSpec {
   /// Without the frozen parameters either.
   int64_t trained_parameter_count() const;
   bool counts_hits() const;
+  /// The other single numbers that the last block leaves. Like the loss, each is a sum, and its mean is
+  /// reported.
+  std::vector<std::string> metric_names() const;
+  /// Whether its blocks can run on packed samples.
+  bool can_pack() const;
 
   /// The type of a bucket's weights in the training state: that of master weights, unless it is frozen.
   Precision state_precision(int bucket) const {
@@ -188,7 +215,8 @@ struct ModelSpec {
 
   /// The values that blocks before `cut` produce, and blocks from `cut` on read.
   std::vector<ValueSpec> live_values(int cut) const;
-  /// Their size for one sample.
+  /// A value's size for one sample, of average length. The second sums those that are live.
+  int64_t value_bytes(const ValueSpec& value) const;
   int64_t live_bytes(int cut) const;
   /// Whether the blocks on both sides divide positions, so that the stream may cross in parts.
   bool divides_across(int cut) const {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <set>
 
+#include "parallel/plan/balance.h"
 #include "support/units.h"
 
 namespace braid::planner {
@@ -108,7 +109,8 @@ class MemorySimulation {
       int64_t bytes = 0;
       for (const parallel::PipelineTransfer& p2p : action.p2p_transfers) {
         const int64_t joined = workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory());
-        bytes += (joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor) * samples_;
+        bytes += workload_.at_capacity(
+            joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor, samples_);
       }
       in_flight_.emplace_back(action.transfer, bytes);
       now_.buffers += bytes;
@@ -170,7 +172,8 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
                                    const PlanTopology& topology, const parallel::Layout& layout) {
   const parallel::Plan& plan = layout.plan();
   const parallel::Program program =
-      parallel::compile(layout, plan.micro_batches_to_peak(workload.batch()), parallel::Purpose::train);
+      parallel::compile(layout, parallel::micro_batches_to_peak(workload.spec(), plan, workload.batch()),
+                        parallel::Purpose::train);
   std::map<std::pair<int, int64_t>, MemoryUse> simulated;
   std::vector<MemoryUse> slots;
   for (int replica_class = 0; replica_class < topology.replica_class_count(); ++replica_class) {

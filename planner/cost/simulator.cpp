@@ -45,6 +45,7 @@ class Simulation {
         }
         worker.large_micro_batches = groups % count;
         for (const int size : {0, 1}) {
+          worker.samples[size] *= workload.imbalance(share);
           worker.blocks[size] = block_seconds(workload, profile, topology.tensor_group(replica_class, stage),
                                               worker.samples[size]);
         }

@@ -19,6 +19,8 @@ struct TimeUse {
   std::array<double, names.size()> parts{};
 
   double total() const;
+  /// All but the update and the transfers of weights and gradients.
+  double share_that_grows_with_tokens() const { return 1 - (parts[data] + parts[update]) / total(); }
 };
 
 TimeUse step_time(const Workload& workload, const Profile& profile, const PlanTopology& topology,

@@ -1,6 +1,7 @@
 #include "planner/cost/workload.h"
 
 #include "parallel/plan/layout.h"
+#include "parallel/plan/length_profile.h"
 
 namespace braid::planner {
 namespace {
@@ -35,8 +36,7 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
     if (!spec.divides_across(block)) {
       continue;
     }
-    const ValueSpec& stream = spec.blocks[block].outputs.front();
-    divided_bytes_[block] = element_count(stream.sample_shape) * element_bytes(spec.precision);
+    divided_bytes_[block] = spec.value_bytes(spec.blocks[block].outputs.front());
   }
   live_bytes_.push_back(0);
   for (int kind = 0; kind < kind_count(); ++kind) {
@@ -45,6 +45,18 @@ Workload::Workload(const ModelSpec& spec, int64_t batch, int moments)
       counts.push_back(counts.back() + (other == kind ? 1 : 0));
     }
   }
+}
+
+int64_t Workload::at_capacity(int64_t sample_bytes, int64_t samples) const {
+  if (!spec_->lengths) {
+    return sample_bytes * samples;
+  }
+  return static_cast<int64_t>(static_cast<double>(sample_bytes) *
+                              spec_->lengths->capacity_in_samples(samples));
+}
+
+double Workload::imbalance(int64_t share) const {
+  return spec_->lengths ? spec_->lengths->imbalance(share, batch_) : 1;
 }
 
 const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor,

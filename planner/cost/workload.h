@@ -62,6 +62,10 @@ class Workload {
                                                 ActivationMemoryOptions activation_memory = {}) const;
   /// The weights that such a rank has for some blocks. A tied weight counts once.
   WeightCount elements(Range blocks, int tensor) const;
+  /// The most bytes that a micro-batch of `samples` may have, given those of an average sample.
+  int64_t at_capacity(int64_t sample_bytes, int64_t samples) const;
+  /// As `LengthProfile::imbalance`.
+  double imbalance(int64_t share) const;
   /// What crosses a pipeline cut for each sample.
   int64_t live_bytes(int64_t cut) const { return live_bytes_[cut]; }
   /// How much of that the receiving tensor group joins again. The rest stays divided by position.

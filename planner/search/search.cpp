@@ -7,6 +7,7 @@
 #include <memory>
 #include <tuple>
 
+#include "parallel/plan/balance.h"
 #include "planner/search/analytic_cost_model.h"
 #include "planner/search/cuts.h"
 
@@ -374,7 +375,8 @@ class Search {
         actions_per_chunk * plan.pipeline * plan.rounds();
     const parallel::Layout layout(workload_.spec(), plan);
     const std::vector<MemoryUse> slots = step_memory(workload_, problem_.profile, *node.topology, layout);
-    spend(Phase::simulate, memory_effort.of(actions * plan.micro_batches_to_peak(workload_.batch())));
+    spend(Phase::simulate, memory_effort.of(actions * parallel::micro_batches_to_peak(workload_.spec(), plan,
+                                                                                      workload_.batch())));
     if (!std::ranges::all_of(slots, &MemoryUse::fits)) {
       reduce_memory(std::move(node), slots);
       return;

@@ -11,7 +11,9 @@
 #include "kernels/device.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/nn/autograd.h"
+#include "parallel/nn/micro_batch.h"
 #include "parallel/nn/parameters.h"
+#include "parallel/plan/length_profile.h"
 #include "planner/profiling.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
@@ -43,17 +45,21 @@ planner::PassSeconds time_block(const Model& model, int block, BlockShape shape,
       buffers.gradients = at::zeros({elements}, type.dtype(kernels::scalar_type(master_of(spec.precision))));
     }
   }
-  const Values fields = model.blank_fields(shape.samples, device.id());
+  const MicroBatch data = blank_micro_batch(
+      spec, shape.samples, spec.lengths ? std::optional(spec.lengths->typical(shape.samples)) : std::nullopt,
+      device.id());
   const Context context{.kernels = &model.kernels(),
                         .parameters = &parameters,
-                        .fields = &fields,
+                        .fields = &data.fields,
+                        .packing = data.packed(),
+                        .stream = spec.blocks[block].stream,
                         .tensor = shape.tensor,
                         .training = true,
                         .constants = &constants};
 
   Values values;
-  for (const auto& [name, sample_shape] : spec.live_values(block)) {
-    values[name] = at::full(batched(shape.samples, sample_shape), 1, type);
+  for (const ValueSpec& value : spec.live_values(block)) {
+    values[value.name] = at::full(data.shape_of(value), 1, type);
   }
 
   const auto forward = device.start_timer();

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <deque>
-#include <numeric>
 
+#include "parallel/plan/balance.h"
 #include "planner/cost/memory.h"
 #include "runtime/engine/executor.h"
 #include "support/error.h"
@@ -58,25 +58,25 @@ class NullCommunicator final : public parallel::Communicator {
   Held& held_;
 };
 
-// The plan for a batch of only its first few micro-batches, which are as large as any.
-parallel::Plan shortened(parallel::Plan plan, int64_t batch) {
-  std::vector<int64_t> shares(plan.data);
-  for (int replica = 0; replica < plan.data; ++replica) {
-    const int64_t share = plan.samples_of(replica, batch).size();
-    shares[replica] =
-        std::min(share, plan.largest_micro_batch(batch, share) * plan.micro_batches_to_peak(batch));
+// A step's first few micro-batches, each as large as any may be.
+data::Batch largest_batch(const ModelSpec& spec, const parallel::Plan& plan, int rank, int64_t batch) {
+  const int replica = plan.place_of(rank).replica;
+  const int64_t largest = plan.largest_micro_batch(batch, plan.samples_of(replica, batch).size());
+  const bool is_packed = spec.lengths && largest > 0;
+  const std::vector<Range> planned = plan.micro_batches(replica, batch, plan.micro_batch_count(batch));
+  data::Batch blank{.targets = 1};
+  for (int index = 0; index < parallel::micro_batches_to_peak(spec, plan, batch); ++index) {
+    blank.micro_batches.push_back(
+        is_packed ? blank_micro_batch(spec, largest, spec.lengths->largest(largest), at::kCPU)
+                  : blank_micro_batch(spec, largest > 0 ? planned[index].size() : 0, {}, at::kCPU));
   }
-  plan.replica_batches = shares;
-  return plan;
+  return blank;
 }
 
 void run_to_peak(const Model& model, const parallel::Plan& plan, int rank, int64_t batch,
                  parallel::Shards& master) {
-  const parallel::Layout layout(model.spec(), shortened(plan, batch));
-  const int micro_batches = plan.micro_batches_to_peak(batch);
-  const std::vector<int64_t>& shares = layout.plan().replica_batches;
-  const int64_t samples = std::accumulate(shares.begin(), shares.end(), int64_t{0});
-  const Range mine = layout.plan().samples_of(plan.place_of(rank).replica, samples);
+  const parallel::Layout layout(model.spec(), plan);
+  const data::Batch blank = largest_batch(model.spec(), plan, rank, batch);
 
   // A real step also holds its whole input and a few small tensors, so a plan needs this margin.
   constexpr int64_t small_tensor_bytes = 2 * mebibyte;
@@ -89,8 +89,7 @@ void run_to_peak(const Model& model, const parallel::Plan& plan, int rank, int64
   Buffers buffers(layout, rank, master);
   const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
   Executor(model, layout, buffers, PlanGroups(layout, world))
-      .run(parallel::compile(layout, micro_batches, parallel::Purpose::train),
-           {samples, 1, mine, model.blank_fields(mine.size(), at::kCPU)}, loss, {});
+      .run(parallel::compile(layout, blank.micro_batch_count(), parallel::Purpose::train), blank, loss, {});
 }
 
 }  // namespace

@@ -56,6 +56,7 @@ planner::Decision PlanController::agree(
       .tensor_bytes = device.memory_bytes - device.process_bytes};
   // Different processors may round differently, and every rank's monitor must see the same prediction.
   decision.choice.time.parts = agreed["seconds"];
+  variable_share_ = decision.choice.time.share_that_grows_with_tokens();
   if (current) {
     decision.switch_bytes =
         planner::switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
@@ -96,7 +97,9 @@ void PlanController::plan_ahead() {
   }
 }
 
-std::optional<double> PlanController::observe(double step_seconds, std::optional<double> update_seconds) {
+std::optional<double> PlanController::observe(double seconds, double work,
+                                              std::optional<double> update_seconds) {
+  const double step_seconds = seconds / (1 + (work - 1) * variable_share_);
   if (profile_after_) {
     first_steps_.push_back(step_seconds);
     if (update_seconds) {

@@ -24,9 +24,10 @@ class PlanController {
   const planner::Decision& first_decision() const { return first_; }
   const ClusterProfiler& profiler() const { return profiler_; }
 
-  /// Records a step's time, and that of this rank's update for each element. Returns the median step since
-  /// the last decision, once there have been enough steps to check its prediction.
-  std::optional<double> observe(double step_seconds, std::optional<double> update_seconds);
+  /// Records a step's time, and that of this rank's update for each element. A step with more or less `work`
+  /// than an average one counts as the time that an average one would have taken. Returns the median step
+  /// since the last decision, once there have been enough steps to check its prediction.
+  std::optional<double> observe(double seconds, double work, std::optional<double> update_seconds);
   /// Hides the next step's time from the monitor, as a save will run beside it.
   void ignore_next_step() { skips_next_step_ = true; }
   /// Whether `observe` needs the update's time, for which the caller must wait for a GPU.
@@ -64,6 +65,7 @@ class PlanController {
   std::vector<double> first_updates_;  // This rank's, for each element.
 
   planner::StepTimeMonitor monitor_;
+  double variable_share_ = 1;  // The part of a step's time that follows its work.
   bool is_monitoring_ = false;
   bool skips_next_step_ = false;
   planner::StepTimeMonitor::Advice advice_ = planner::StepTimeMonitor::Advice::keep_plan;

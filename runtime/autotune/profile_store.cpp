@@ -6,6 +6,7 @@
 
 #include "config/schema/model_table.h"
 #include "models/families.h"
+#include "parallel/plan/length_profile.h"
 #include "planner/cost/device_catalog.h"
 #include "support/files.h"
 #include "support/random.h"
@@ -21,7 +22,8 @@ bool are_same_device_model(const std::string& a, const std::string& b) {
 
 }  // namespace
 
-std::string profile_subject(const models::ModelConfig& model, Precision precision) {
+std::string profile_subject(const models::ModelConfig& model, Precision precision,
+                            const LengthProfile* lengths) {
   const models::Family& family = models::family_named(model.family);
   std::vector<std::string> parts;
   for (const auto& [setting, value] : config::model_settings(model)) {
@@ -38,6 +40,11 @@ std::string profile_subject(const models::ModelConfig& model, Precision precisio
     } else {
       parts.push_back(fmt::format("{} {}", key->name, value));
     }
+  }
+  if (lengths != nullptr) {
+    const Lengths sample = lengths->typical(1);
+    parts.push_back(
+        fmt::format("samples of {} tokens and {} targets", sample.tokens().total(), sample.targets));
   }
   return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
 }

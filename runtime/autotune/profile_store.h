@@ -7,7 +7,8 @@
 namespace braid::runtime {
 
 /// Describes all of a model that its blocks' speed depends on, for `StoredProfile::subject`.
-std::string profile_subject(const models::ModelConfig& model, Precision precision);
+std::string profile_subject(const models::ModelConfig& model, Precision precision,
+                            const LengthProfile* lengths = nullptr);
 
 /// Gives each device the times of a measured one of the same model, and returns how many got them.
 int adopt_device_times(planner::Profile& profile, const planner::Profile& measured);

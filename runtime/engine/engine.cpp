@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
+#include <span>
 
 #include "parallel/comm/agreement.h"
 #include "support/error.h"
@@ -36,6 +37,33 @@ parallel::TrainState& with_moments_in_place(parallel::TrainState& state, const p
   return state;
 }
 
+// Single numbers that the model's last block leaves, summed over micro-batches on the device.
+class NamedSums {
+ public:
+  // `sums` has an element for each name.
+  NamedSums(std::vector<std::string> names, at::Tensor sums)
+      : names_(std::move(names)), sums_(std::move(sums)) {}
+
+  void operator()(const MicroBatch& /*data*/, const Values& results) const {
+    for (int64_t index = 0; index < std::ssize(names_); ++index) {
+      sums_[index].add_(results.at(names_[index]));
+    }
+  }
+
+ private:
+  std::vector<std::string> names_;
+  at::Tensor sums_;
+};
+
+// The first of `sums` are those of `names`.
+NamedMetrics means_of(const std::vector<std::string>& names, std::span<const double> sums, int64_t targets) {
+  NamedMetrics means;
+  for (size_t index = 0; index < names.size(); ++index) {
+    means.emplace_back(names[index], sums[index] / static_cast<double>(std::max<int64_t>(1, targets)));
+  }
+  return means;
+}
+
 }  // namespace
 
 Engine::Engine(const Model& model, const EngineConfig& config, parallel::Layout layout,
@@ -48,10 +76,8 @@ Engine::Engine(const Model& model, const EngineConfig& config, parallel::Layout 
       state_(with_moments_in_place(state, layout_.plan(), device_)),
       buffers_(layout_, world.rank(), state.weights()),
       executor_(model, layout_, buffers_, std::move(groups)),
-      training_(parallel::compile(layout_, layout_.plan().micro_batch_count(config.train.batch),
-                                  parallel::Purpose::train)),
-      evaluation_(parallel::compile(layout_, training_.micro_batches, parallel::Purpose::evaluate)),
-      loader_(layout_, world.rank()),
+      training_(&program_for(parallel::Purpose::train, layout_.plan().micro_batch_count(config.train.batch))),
+      loader_(layout_, world.rank(), config.train.batch),
       updater_(config_.optimizer, config.train.batch, layout_, state_, buffers_, device_) {}
 
 PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters hyperparameters,
@@ -70,16 +96,23 @@ PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters 
   StepResult result{.step = progress.step + 1,
                     .lr = hyperparameters.lr,
                     .samples = batch.samples,
-                    .targets = batch.targets};
+                    .targets = batch.targets,
+                    .work = batch.work,
+                    .input_tokens = batch.input_tokens};
   if (layout_.spec().precision == Precision::fp16) {
     // A fixed scale is the job's, so that a resume can lower it.
     const bool is_carried_over = progress.loss_scale && config_.train.loss_scale_window > 0;
     result.loss_scale = is_carried_over ? progress.loss_scale->value : config_.train.loss_scale;
   }
   const double scale = result.loss_scale.value_or(1);
-  const at::Tensor totals = zeros_on_device(2);
-  executor_.run(training_, batch, totals[0],
-                {RandomKey(progress.seed).with("dropout").with(result.step), scale, timer});
+  const std::vector<std::string> metrics = layout_.spec().metric_names();
+  const at::Tensor totals = zeros_on_device(2 + std::ssize(metrics));
+  training_ = &program_for(parallel::Purpose::train, batch.micro_batch_count());
+  executor_.run(*training_, batch, totals[0],
+                {.key = RandomKey(progress.seed).with("dropout").with(result.step),
+                 .loss_scale = scale,
+                 .timer = timer,
+                 .on_results = NamedSums(metrics, totals.slice(0, 2))});
   if (timer != nullptr) {
     timer->start_next();
   }
@@ -88,6 +121,7 @@ PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters 
   const std::vector<double> sums = sum_over_ranks(totals);
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
+  result.metrics = means_of(metrics, std::span(sums).subspan(2), batch.targets);
 
   return {.result = result,
           .update = update_for(result, hyperparameters),
@@ -123,8 +157,53 @@ StepResult Engine::update(parallel::TrainState& state, const PendingStep& step, 
   return result;
 }
 
-// All ranks learn of bad data together, and before the step, so that the state can still be saved.
+const parallel::Program& Engine::program_for(parallel::Purpose purpose, int micro_batches) {
+  const auto [entry, is_new] = programs_.try_emplace({purpose, micro_batches});
+  if (is_new) {
+    entry->second = parallel::compile(layout_, micro_batches, purpose);
+  }
+  return entry->second;
+}
+
 data::Batch Engine::take_batch(const std::vector<data::Draw>& draws) {
+  data::Batch batch = load_batch(draws);
+  if (layout_.spec().dpo_beta) {
+    if (!std::ranges::all_of(draws, [&](const data::Draw& draw) { return config_.references->has(draw); })) {
+      add_references(batch, draws);
+    }
+    config_.references->attach_to(batch, draws);
+  }
+  return batch;
+}
+
+void Engine::compute_references(const std::vector<data::Draw>& pairs) {
+  for (auto first = pairs.begin(); first != pairs.end();) {
+    const auto last = first + std::min(config_.train.batch, pairs.end() - first);
+    take_batch({std::exchange(first, last), last});
+  }
+}
+
+void Engine::add_references(const data::Batch& batch, const std::vector<data::Draw>& draws) {
+  if (!config_.is_reference) {
+    throw failure("the reference model's log-probabilities of a pair are missing");
+  }
+  const at::Tensor values = zeros_on_device(2 * batch.samples).view({-1, 2});
+  const auto keep = [&](const MicroBatch& micro, const Values& results) {
+    const at::Tensor pairs = results.at(log_probabilities_value).view({-1, 2});
+    for (int64_t pair = 0; pair < std::ssize(micro.places); ++pair) {
+      values[micro.places[pair]].copy_(pairs[pair]);
+    }
+  };
+  run_forward(batch, zeros_on_device(1)[0], {.uses_adapters = false, .on_results = keep});
+  config_.references->add(draws, sum_over_ranks(values));
+}
+
+void Engine::run_forward(const data::Batch& batch, const at::Tensor& loss, const Executor::Options& options) {
+  executor_.run(program_for(parallel::Purpose::evaluate, batch.micro_batch_count()), batch, loss, options);
+}
+
+// All ranks learn of bad data together, and before the step, so that the state can still be saved.
+data::Batch Engine::load_batch(const std::vector<data::Draw>& draws) {
   data::Batch batch;
   std::exception_ptr refusal;
   try {
@@ -188,7 +267,12 @@ Score Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range 
   };
   mark_phase(fmt::format("the evaluation after step {}", state_.progress.step));
   const bool counts_hits = layout_.spec().counts_hits();
-  const at::Tensor totals = zeros_on_device(2);
+  const std::vector<std::string> metrics = layout_.spec().metric_names();
+  std::vector<std::string> summed = metrics;
+  if (counts_hits) {
+    summed.emplace_back(hits_value);
+  }
+  const at::Tensor totals = zeros_on_device(1 + std::ssize(summed));
   int64_t targets = 0;
   std::vector<data::Draw> draws = batch_from(0);
   for (int64_t next = config_.train.batch; !draws.empty(); next += config_.train.batch) {
@@ -196,14 +280,15 @@ Score Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range 
     if (!draws.empty()) {
       loader_.prefetch(draws);
     }
-    executor_.run(evaluation_, batch, totals[0], {.hits = counts_hits ? totals[1] : at::Tensor()});
+    run_forward(batch, totals[0], {.on_results = NamedSums(summed, totals.slice(0, 1))});
     targets += batch.targets;
   }
   const std::vector<double> sums = sum_over_ranks(totals);
   const auto count = static_cast<double>(std::max<int64_t>(1, targets));
   require_finite(sums[0], "validation loss", state_.progress.step);
   return {.loss = sums[0] / count,
-          .accuracy = counts_hits ? std::optional(sums[1] / count) : std::nullopt,
+          .accuracy = counts_hits ? std::optional(sums.back() / count) : std::nullopt,
+          .metrics = means_of(metrics, std::span(sums).subspan(1), targets),
           .samples = samples.size(),
           .targets = targets};
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/engine/executor.h"
+#include "runtime/engine/references.h"
 #include "runtime/engine/updater.h"
 #include "support/error.h"
 #include "support/stopwatch.h"
@@ -21,7 +22,8 @@ struct StepResult {
   bool skipped = false;  ///< The scaled gradient overflowed, so the batch is used up without an update.
   int64_t samples = 0;
   int64_t targets = 0;
-  int64_t peak_bytes = 0;         ///< The largest rank's memory on its device, at its largest so far.
+  double work = 1;         ///< Its arithmetic relative to an average step's, as samples differ in length.
+  int64_t peak_bytes = 0;  ///< The largest rank's memory on its device, at its largest so far.
   int64_t allocator_retries = 0;  ///< In this step, on the rank that had the most.
   int64_t input_tokens = 0;       ///< Without padding. Zero unless the data is text.
   NamedMetrics metrics;
@@ -46,6 +48,10 @@ struct EngineConfig {
   config::TrainConfig train;
   config::OptimizerConfig optimizer;
   bool shuffle = true;
+  References* references = nullptr;  ///< For DPO.
+  /// Without its adapters, the model is DPO's reference, so the engine can compute references that are
+  /// missing.
+  bool is_reference = false;
 };
 
 /// A step whose gradient is computed, and whose update is yet to be applied.
@@ -75,8 +81,12 @@ class Engine {
   /// Scores those `samples` of the concatenated sets, each once.
   Score evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range samples);
 
+  /// Adds those of the pairs to the config's references.
+  void compute_references(const std::vector<data::Draw>& pairs);
+
   const parallel::Layout& layout() const { return layout_; }
-  const parallel::Program& program() const { return training_; }
+  /// That of the last step, or before the first, that of a usual one.
+  const parallel::Program& program() const { return *training_; }
   const parallel::TrainState& state() const { return state_; }
   /// Of the last step, before clipping, and times its loss scale.
   const parallel::Shards& gradients() const { return buffers_.gradients(); }
@@ -88,7 +98,11 @@ class Engine {
   static void retire(std::unique_ptr<Engine> engine, parallel::TrainState& state);
 
  private:
+  const parallel::Program& program_for(parallel::Purpose purpose, int micro_batches);
+  data::Batch load_batch(const std::vector<data::Draw>& draws);
   data::Batch take_batch(const std::vector<data::Draw>& draws);
+  void add_references(const data::Batch& batch, const std::vector<data::Draw>& draws);
+  void run_forward(const data::Batch& batch, const at::Tensor& loss, const Executor::Options& options);
   at::Tensor zeros_on_device(int64_t count) const;
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;
@@ -103,8 +117,8 @@ class Engine {
   const parallel::TrainState& state_;
   Buffers buffers_;
   Executor executor_;
-  parallel::Program training_;
-  parallel::Program evaluation_;
+  std::map<std::pair<parallel::Purpose, int>, parallel::Program> programs_;  // By their micro-batches.
+  const parallel::Program* training_;
   data::DataLoader loader_;
   Updater updater_;
 };

@@ -30,8 +30,8 @@ void Executor::run(const parallel::Program& program, const data::Batch& batch, c
   options_ = options;
   loss_ = loss;
   transfers_.assign(mine.transfers, {});
-  for (const Range samples : plan_.micro_batches(place_.replica, batch.samples, program.micro_batches)) {
-    micro_batches_.push_back({.samples = samples});
+  for (const MicroBatch& data : batch.micro_batches) {
+    micro_batches_.push_back({.data = &data});
   }
   if (training_) {
     buffers_.begin_step();
@@ -49,7 +49,7 @@ void Executor::run(const parallel::Program& program, const data::Batch& batch, c
   }
 
   // A head may have left its loss to its backward pass.
-  for (const MicroBatch& micro : std::exchange(micro_batches_, {})) {
+  for (const InFlight& micro : std::exchange(micro_batches_, {})) {
     if (micro.loss.defined()) {
       loss_.add_(micro.loss);
     }
@@ -69,10 +69,7 @@ void Executor::perform(const parallel::Action& action) {
     case parallel::Op::backward:
       return run_block(action, micro_batches_[action.micro_batch]);
     case parallel::Op::weight_gradient:
-      for (auto& task : micro_batches_[action.micro_batch].deferred[action.block]) {
-        std::exchange(task, nullptr)();
-      }
-      return;
+      return run_deferred(action.block, micro_batches_[action.micro_batch]);
     case parallel::Op::allocate_gradient:
       return buffers_.allocate_gradient(action.bucket);
     case parallel::Op::accumulate_gradient:
@@ -95,8 +92,8 @@ void Executor::perform(const parallel::Action& action) {
   }
 }
 
-void Executor::run_block(const parallel::Action& action, MicroBatch& micro) {
-  if (micro.samples.empty()) {
+void Executor::run_block(const parallel::Action& action, InFlight& micro) {
+  if (micro.data->places.empty()) {
     return;
   }
   for (const at::Tensor& value : std::exchange(micro.incomplete, {})) {
@@ -126,12 +123,26 @@ void Executor::run_block(const parallel::Action& action, MicroBatch& micro) {
     micro.gradients.clear();
   }
   const bool ends_chunk = std::ranges::count(chunks_, action.block + 1, &Range::end) > 0;
-  if (micro.graphs.empty() && micro.kept_inputs.empty() && (backward || ends_chunk)) {
-    micro.fields.clear();
+  if (backward || ends_chunk) {
+    micro.release_data_if_unused();
   }
 }
 
-void Executor::run_pass(const parallel::Action& action, MicroBatch& micro, const Context& context) {
+void Executor::InFlight::release_data_if_unused() {
+  if (graphs.empty() && kept_inputs.empty() && deferred.empty()) {
+    on_device.reset();
+  }
+}
+
+void Executor::run_deferred(int block, InFlight& micro) {
+  for (auto& task : micro.deferred[block]) {
+    std::exchange(task, nullptr)();
+  }
+  micro.deferred.erase(block);
+  micro.release_data_if_unused();
+}
+
+void Executor::run_pass(const parallel::Action& action, InFlight& micro, const Context& context) {
   const Block& block = model_.block(action.block);
   if (action.op == parallel::Op::backward) {
     const auto pass = [&] {
@@ -154,15 +165,15 @@ void Executor::run_pass(const parallel::Action& action, MicroBatch& micro, const
   }
 }
 
-void Executor::take_loss(MicroBatch& micro) {
+void Executor::take_loss(InFlight& micro) {
   const Values results = std::exchange(micro.values, {});
   const at::Tensor& loss = results.at(loss_value);
   // Every rank of a tensor group has worked out the same loss.
   if (place_.tensor == 0) {
     micro.loss = loss;
   }
-  if (place_.tensor == 0 && options_.hits.defined()) {
-    options_.hits.add_(results.at(hits_value));
+  if (place_.tensor == 0 && options_.on_results) {
+    options_.on_results(*micro.data, results);
   }
   const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
   if (training_) {
@@ -174,16 +185,17 @@ parallel::Work Executor::exchange(const std::vector<parallel::PipelineTransfer>&
   std::vector<parallel::Message> sends;
   std::vector<parallel::Message> receives;
   for (const parallel::PipelineTransfer& hop : p2p_transfers) {
-    MicroBatch& micro = micro_batches_[hop.micro_batch];
-    if (micro.samples.empty()) {
+    InFlight& micro = micro_batches_[hop.micro_batch];
+    if (micro.data->places.empty()) {
       continue;
     }
     Values& values = hop.gradient ? micro.gradients : micro.values;
     const int peer = hop.peer_stage;
     std::vector<parallel::Message>& messages = hop.outgoing ? sends : receives;
     const auto type = loss_.options().dtype(kernels::scalar_type(model_.spec().precision));
-    for (const auto& [name, sample_shape] : model_.spec().live_values(hop.cut)) {
-      const Shape shape = batched(micro.samples.size(), sample_shape);
+    for (const ValueSpec& value : model_.spec().live_values(hop.cut)) {
+      const std::string& name = value.name;
+      const Shape shape = micro.data->shape_of(value);
       if (name == hidden_value && plan_.activation_memory().sequence_parallel &&
           model_.spec().divides_across(hop.cut)) {
         if (!hop.outgoing) {
@@ -216,13 +228,11 @@ parallel::Work Executor::exchange(const std::vector<parallel::PipelineTransfer>&
   return groups_.pipeline->exchange(sends, receives);
 }
 
-Context Executor::context_for(int block, MicroBatch& micro) {
-  if (micro.fields.empty()) {
-    for (const auto& [name, field] : batch_->fields) {
-      micro.fields[name] = model_.device().upload(
-          field.narrow(0, micro.samples.begin - batch_->loaded.begin, micro.samples.size()));
-    }
+Context Executor::context_for(int block, InFlight& micro) {
+  if (!micro.on_device) {
+    micro.on_device = micro.data->moved([&](const at::Tensor& data) { return model_.device().upload(data); });
   }
+  const MicroBatch& data = *micro.on_device;
   const BlockSpec& spec = model_.spec().blocks[block];
   const bool divides = plan_.activation_memory().sequence_parallel && spec.divides_positions;
   const bool is_plain = dynamic_cast<const PlainBlock*>(&model_.block(block)) != nullptr;
@@ -230,13 +240,16 @@ Context Executor::context_for(int block, MicroBatch& micro) {
   const bool may_postpone = !is_plain || plan_.effective_zero() < 3;
   return {.kernels = &model_.kernels(),
           .parameters = &buffers_.parameters(),
-          .fields = &micro.fields,
+          .fields = &data.fields,
+          .packing = data.packed(),
+          .stream = spec.stream,
           .tensor = {place_.tensor, plan_.tensor},
           .tensor_group = plan_.tensor > 1 ? groups_.tensor.get() : nullptr,
           .training = training_,
           .step_key = options_.key,
-          .first_sample = micro.samples.begin,
-          .divided_positions = divides ? spec.outputs.front().sample_shape.front() : 0,
+          .first_sample = data.places.front(),
+          .uses_adapters = options_.uses_adapters,
+          .divided_positions = divides ? data.shape_of(spec.outputs.front())[1] : 0,
           .selective_recompute = plan_.selective_recompute && !is_plain,
           .deferred = may_postpone ? &deferred_ : nullptr,
           .constants = &constants_};

@@ -21,7 +21,9 @@ class Executor {
     RandomKey key;  ///< For dropout.
     double loss_scale = 1;
     StepTimer* timer = nullptr;  ///< If set, each action starts an interval.
-    at::Tensor hits;  ///< If defined, a classifier's right guesses are added to it, as to the loss.
+    bool uses_adapters = true;
+    /// If set, one rank calls it for each micro-batch, with what the last block has left beside the loss.
+    std::function<void(const MicroBatch&, const Values&)> on_results;
   };
 
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
@@ -31,9 +33,10 @@ class Executor {
            const Options& options);
 
  private:
-  struct MicroBatch {
-    Range samples;  // Within the global batch.
-    Values fields;
+  // A micro-batch on its way through this stage.
+  struct InFlight {
+    const MicroBatch* data = nullptr;
+    std::optional<MicroBatch> on_device;
     Values values;
     Values gradients;
     std::vector<at::Tensor> incomplete;  // Of these, only this rank's part has come from another stage.
@@ -41,6 +44,8 @@ class Executor {
     std::map<int, BlockGraph> graphs;
     std::map<int, DeferredWeightGradients::Tasks> deferred;
     at::Tensor loss;
+
+    void release_data_if_unused();
   };
 
   struct Underway {
@@ -49,11 +54,12 @@ class Executor {
   };
 
   void perform(const parallel::Action& action);
-  void run_block(const parallel::Action& action, MicroBatch& micro);
-  void run_pass(const parallel::Action& action, MicroBatch& micro, const Context& context);
-  void take_loss(MicroBatch& micro);
+  void run_block(const parallel::Action& action, InFlight& micro);
+  void run_pass(const parallel::Action& action, InFlight& micro, const Context& context);
+  static void run_deferred(int block, InFlight& micro);
+  void take_loss(InFlight& micro);
   parallel::Work exchange(const std::vector<parallel::PipelineTransfer>& p2p_transfers);
-  Context context_for(int block, MicroBatch& micro);
+  Context context_for(int block, InFlight& micro);
 
   const Model& model_;
   const parallel::Plan& plan_;
@@ -69,7 +75,7 @@ class Executor {
   bool training_ = false;
   Options options_;
   at::Tensor loss_;
-  std::vector<MicroBatch> micro_batches_;
+  std::vector<InFlight> micro_batches_;
   std::vector<Underway> transfers_;
   DeferredWeightGradients deferred_;
 };

@@ -3,6 +3,7 @@
 #include "config/schema/job.h"
 #include "data/datasets/job_data.h"
 #include "parallel/nn/model.h"
+#include "runtime/engine/references.h"
 #include "runtime/engine/resources.h"
 #include "support/affinity.h"
 
@@ -19,6 +20,8 @@ struct Session {
   std::optional<Pin> affinity;
   std::unique_ptr<Model> model;
   data::JobData data;
+  std::shared_ptr<References> references =
+      std::make_shared<References>();  ///< For DPO. They grow as it runs.
 };
 
 }  // namespace braid::runtime

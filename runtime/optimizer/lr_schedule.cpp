@@ -23,7 +23,10 @@ double fraction_done(int64_t done, int64_t length, int64_t stairs) {
 
 Point point_at(const config::ScheduleConfig& schedule, int64_t step, int64_t steps) {
   const int64_t at = std::max<int64_t>(0, step - schedule.delay_steps);
-  const int64_t warmup = schedule.warmup_steps;
+  const int64_t warmup =
+      schedule.warmup_ratio
+          ? static_cast<int64_t>(std::ceil(*schedule.warmup_ratio * static_cast<double>(steps)))
+          : schedule.warmup_steps;
   if (at < warmup) {
     return {schedule.start_lr, schedule.warmup_shape == config::WarmupShape::linear
                                    ? fraction_done(at, warmup, schedule.stairs[0])

@@ -241,6 +241,11 @@ std::vector<checkpoints::FrozenSource> StateLoader::first_frozen_sources(
   return sources;
 }
 
+FileSet StateLoader::resumed_files() const {
+  const checkpoints::Search& search = earlier_.resume.search;
+  return search.found ? checkpoints::load_files(*search.found, *search.storage) : FileSet();
+}
+
 parallel::TrainState StateLoader::load(const parallel::Layout& layout) {
   const Stopwatch loading;
   parallel::TrainState state = read_state(layout);

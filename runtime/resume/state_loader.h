@@ -47,6 +47,11 @@ class StateLoader {
   /// weights, or if its frozen ones cannot be found. Collective.
   void describe_base(checkpoints::Manifest& manifest) const;
 
+  /// The files that the checkpoint which is resumed embeds, if there is one. Collective.
+  FileSet resumed_files() const;
+
+  /// Only reads the state's tensors. Collective.
+  parallel::TrainState read_state(const parallel::Layout& layout) const;
   /// Reads the state, and makes its checkpoint the newest. Collective.
   parallel::TrainState load(const parallel::Layout& layout);
 
@@ -59,7 +64,6 @@ class StateLoader {
                                             const std::string& identity) const;
   std::vector<checkpoints::FrozenSource> first_frozen_sources(
       const std::vector<checkpoints::FrozenSource>& inherited, const std::string& identity) const;
-  parallel::TrainState read_state(const parallel::Layout& layout) const;
   void read_first_weights(parallel::TrainState& state, const parallel::Layout& layout) const;
   bool is_in_base(const ParameterSpec& parameter) const;
   void report_start(double seconds) const;

@@ -32,6 +32,7 @@ PARTS = [
     Part(speed.profile, gpus=1, share=35),
     Part(correctness.equality, gpus=1, share=70),
     Part(speed.llama, gpus=1, share=100),
+    Part(speed.lora, gpus=1, share=80),
     Part(speed.prediction, gpus=1, share=35),
     Part(correctness.nccl, gpus=2, share=120),
     Part(correctness.train, gpus=1, share=25),

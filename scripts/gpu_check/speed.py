@@ -1,10 +1,11 @@
 """The parts that measure. A figure that misses its target is reported, and fails nothing."""
 
+import importlib.util
 import json
 import statistics
 import sys
 
-from gpu_check.runner import ROOT, Runner, Settings, assignments, of_kind, set_flags
+from gpu_check.runner import ROOT, NotRun, Runner, Settings, assignments, of_kind, set_flags
 
 JOBS = ROOT / "benchmarks/jobs"
 
@@ -27,6 +28,12 @@ def benchmark(runner: Runner) -> str:
 
 def llama(runner: Runner) -> str:
     return against_pytorch(runner, "llama-gpu", rounds=1, steps=4)
+
+
+def lora(runner: Runner) -> str:
+    if importlib.util.find_spec("peft") is None:
+        raise NotRun("it needs PEFT and transformers beside PyTorch")
+    return against_pytorch(runner, "lora-gpu", rounds=1, steps=4)
 
 
 def profile(runner: Runner) -> str:

@@ -1,5 +1,6 @@
 // Each tuned kernel of the device under test, against LibTorch's plain operation run in fp64 on the CPU. Each
 // has an odd size, and one that suits wide loads.
+#include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
@@ -304,6 +305,85 @@ TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
         expect_close(found.bias.to(qkv.scalar_type()), wanted.bias, fused ? 3 : 1);
       }
     }
+  }
+}
+
+Sequences packed_sequences(const std::vector<int64_t>& lengths) {
+  Sequences sequences;
+  for (const int64_t length : lengths) {
+    sequences.append(length);
+  }
+  sequences.device_starts = placed(at::tensor(sequences.starts).to(at::kInt));
+  return sequences;
+}
+
+TEST_P(TunedKernels, AttendWithinEachOfPackedSequences) {
+  // The reference takes each sequence as a sample of its own, so it shares no code for packing with the
+  // kernel.
+  const auto expect_packed_attention = [](AttentionOptions options, bool has_memory, bool has_bias) {
+    const Sequences queries = packed_sequences({33, 1, 75, 7, 7, 32});
+    const Sequences keys = has_memory ? packed_sequences({5, 40, 1, 90, 90, 64}) : queries;
+    std::vector<int32_t> origins;
+    for (int index = 0; index < queries.count(); ++index) {
+      for (int position = 0; position < queries[index].size(); ++position) {
+        origins.insert(origins.end(), {20 - 3 * index, position});
+      }
+    }
+    const Tensor placed_origins = placed(at::tensor(origins));
+    const Tensor qkv = random({1, queries.tokens(), (has_memory ? 4 : 8) * options.head_size});
+    const Tensor dy = random({1, queries.tokens(), 4 * options.head_size});
+    AttentionOptions alone = options;
+    options.sequences = &queries;
+    options.memory_sequences = &keys;
+    options.memory = has_memory ? random({1, keys.tokens(), 4 * options.head_size}) : Tensor();
+    options.bias = has_bias ? placed(at::randn({4, 2 * queries.longest - 1})) : Tensor();
+    options.dropout.origins = placed_origins.const_data_ptr<int32_t>();
+    options.dropout.origin_count = queries.tokens();
+    const Attention actual = tuned().attention(qkv, options);
+    const AttentionGradients found = actual.backward(dy);
+
+    std::vector<Tensor> outputs, dqkv, dmemory;
+    const Tensor dbias = has_bias ? exact(options.bias).mul(0) : Tensor();
+    for (int index = 0; index < queries.count(); ++index) {
+      const auto part = [](const Tensor& row, Range range) {
+        return exact(row).slice(1, range.begin, range.end);
+      };
+      const Range distances{queries.longest - queries[index].size(),
+                            queries.longest + queries[index].size() - 1};
+      alone.dropout.first_sample = 20 - 3 * index;
+      alone.memory = has_memory ? part(options.memory, keys[index]) : Tensor();
+      alone.bias = has_bias ? part(options.bias, distances) : Tensor();
+      const Attention one = plain.attention(part(qkv, queries[index]), alone);
+      const AttentionGradients gradients = one.backward(part(dy, queries[index]));
+      outputs.push_back(one.output);
+      dqkv.push_back(gradients.qkv);
+      dmemory.push_back(gradients.memory);
+      if (has_bias) {
+        dbias.slice(1, distances.begin, distances.end).add_(gradients.bias);
+      }
+    }
+    const double slack = tested_device().is_gpu() ? 3 : 1;
+    expect_close(actual.output, at::cat(outputs, 1), slack);
+    expect_close(found.qkv, at::cat(dqkv, 1), slack);
+    if (has_memory) {
+      expect_close(found.memory, at::cat(dmemory, 1), slack);
+    }
+    if (has_bias) {
+      expect_close(found.bias.to(qkv.scalar_type()), dbias, slack);
+    }
+  };
+  for (const int64_t size : {7, 16}) {
+    SCOPED_TRACE(fmt::format("size {}", size));
+    const bool fused = tested_device().is_gpu() && size % 8 == 0;
+    AttentionOptions options{4, 2, size, {.rate = fused ? 0 : 0.2, .key = RandomKey(2), .first_head = 5}};
+    expect_packed_attention(options, /*has_memory=*/false, /*has_bias=*/false);
+    expect_packed_attention(options, /*has_memory=*/false, /*has_bias=*/true);
+    options.window = 20;
+    expect_packed_attention(options, /*has_memory=*/false, /*has_bias=*/false);
+    options.window = 0;
+    options.causal = false;
+    expect_packed_attention(options, /*has_memory=*/false, /*has_bias=*/false);
+    expect_packed_attention(options, /*has_memory=*/true, /*has_bias=*/false);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "parallel/nn/autograd.h"
 #include "parallel/nn/layer_support.h"
 #include "parallel/nn/layers/linear.h"
+#include "parallel/nn/micro_batch.h"
 #include "parallel/nn/model.h"
 #include "parallel/nn/sequence_parallel.h"
 #include "planner/cost/memory.h"
@@ -79,7 +80,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
                                   at::zeros({size}, kernels::scalar_type(master_of(spec.precision)))};
   }
   RecordingGroup group;
-  const Values fields = model.blank_fields(shape.samples, at::kCPU);
+  const Values fields = blank_micro_batch(model.spec(), shape.samples, {}, at::kCPU).fields;
   DeferredWeightGradients deferred;
   Context context{.kernels = &kernels,
                   .parameters = &parameters,

@@ -44,13 +44,14 @@ void expect_equal(const config::Job& job, const cli::Trial& trial) {
 }
 
 // Reads JSONL as bytes. The answers, and the sources, are of unequal lengths, and some are cut.
-config::Job with_records(config::Job job, const std::string& name, const std::vector<std::string>& fields) {
+config::Job with_records(config::Job job, const std::string& name, const std::vector<std::string>& fields,
+                         const std::function<int64_t(RandomKey)>& length = {}) {
   static const Scratch scratch;
   std::string lines;
   for (int record = 0; record < 43; ++record) {
     for (const std::string& field : fields) {
       const RandomKey key = RandomKey(record).with(field);
-      std::string text(1 + key.below(fields.size() == 1 ? 14 : 8), ' ');
+      std::string text(length ? length(key) : 1 + key.below(fields.size() == 1 ? 14 : 8), ' ');
       for (size_t at = 0; at < text.size(); ++at) {
         text[at] = static_cast<char>('a' + key.word(at) % 26);
       }
@@ -96,6 +97,45 @@ const std::vector<config::Job>& varied_jobs() {
 
 config::Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
 
+// Most texts have a few bytes, and one in six has dozens, so that a batch may need more micro-batches than
+// planned.
+config::Job with_unequal_records(config::Job job, const std::vector<std::string>& fields) {
+  job = with_records(std::move(job), "unequal " + fields.back(), fields, [](RandomKey key) {
+    return key.with("long").below(6) == 0 ? 30 + key.below(30) : 1 + key.below(4);
+  });
+  job.model.sequence = 64;
+  job.model.target_sequence *= 6;
+  job.train.clip = std::min(job.train.clip, 0.02);
+  return job;
+}
+
+config::Job with_isolated_documents(config::Job job) {
+  job = with_unequal_records(std::move(job), {"text"});
+  job.model.sequence = 13;
+  job.data.sources[0].corpus.pack = job.data.isolates_documents = true;
+  return job;
+}
+
+config::Job with_dpo(config::Job job) {
+  job = with_unequal_records(std::move(job), {"prompt", "chosen", "rejected"});
+  job.train.objective = config::TrainingObjective::dpo;
+  job.train.dpo_beta = 0.7;
+  return job;
+}
+
+const std::vector<config::Job>& packed_jobs() {
+  const std::vector<std::string> pair{"prompt", "completion"};
+  static const std::vector<config::Job> jobs{
+      with_dpo(awkward_job("llama")),
+      with_unequal_records(awkward_job("t5"), pair),
+      with_lora(with_unequal_records(awkward_job("mistral"), pair)),
+      with_isolated_documents(awkward_job("gpt2")),
+      with_lora(with_dpo(awkward_job("opt", /*tied=*/false))),
+      with_lora(with_unequal_records(awkward_job("roberta"), {"text"})),
+      with_frozen(with_dpo(awkward_job("gpt2")), {"embedding.*", "layer.0.*"})};
+  return jobs;
+}
+
 cli::Trial trial_for(const config::Job& job, int ranks, int seed) {
   return cli::random_trial(models::build_model(job.model, Precision::fp64)->spec(), ranks,
                            setting().most_ranks, job.train.batch, 5, RandomKey(seed).with(ranks));
@@ -114,6 +154,15 @@ TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
   for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
     const config::Job job = varied_job(seed + 4 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
+  }
+}
+
+TEST_P(OnRanks, UnequalLengthsAndDpoEqualOneRankInFp64) {
+  const auto count = static_cast<int>(packed_jobs().size());
+  const int usual = GetParam() <= 6 ? 3 : 0;
+  for (const int seed : seeds(is_long_run() ? count : usual)) {
+    const config::Job& job = packed_jobs()[(seed + 3 * GetParam()) % count];
+    expect_equal(job, trial_for(job, GetParam(), 500 + seed));
   }
 }
 

@@ -8,6 +8,7 @@
 #include "kernels/device.h"
 #include "models/families.h"
 #include "parallel/nn/autograd.h"
+#include "parallel/nn/micro_batch.h"
 #include "parallel/nn/model.h"
 #include "parallel/nn/parameters.h"
 #include "simulated_gpu/machine.h"
@@ -34,7 +35,7 @@ Traffic traffic_of(const models::ModelConfig& config, int block, BlockShape shap
     const int64_t size = parallel::bucket_elements(spec, bucket, shape.tensor);
     parameters.buffers(bucket) = {at::full({size}, 0.01, type), at::full({size}, 0, type.dtype(at::kFloat))};
   }
-  const Values fields = model->blank_fields(shape.samples, gpu->id());
+  const Values fields = blank_micro_batch(model->spec(), shape.samples, {}, gpu->id()).fields;
   Values constants;
   const Context context{.kernels = &model->kernels(),
                         .parameters = &parameters,

@@ -47,18 +47,27 @@ Features key_features(const AttentionConfig& config) {
 
 Operation cost_of(const Tensor& qkv, const kernels::AttentionOptions& options,
                   const kernels::Kernels& kernels) {
-  const Shape shape{qkv.size(0), qkv.size(1), options.heads * options.head_size};
-  const auto keys = static_cast<double>(options.keys(qkv));
-  const double window = options.window > 0 ? std::min(static_cast<double>(options.window), keys) : keys;
-  const double seen = options.causal ? window - window * window / (2 * keys) : keys;
   const kernels::AttentionBytes bytes = kernels.attention_bytes(qkv, options);
-  return {.inputs = {qkv, options.memory},
-          .output = shape,
-          .saves_inputs = true,
-          .flops = 4 * static_cast<double>(element_count(shape)) * seen,
-          .scores = static_cast<double>(qkv.size(0) * options.heads * qkv.size(1)) * keys,
-          .saved_bytes = bytes.saved,
-          .scratch_bytes = bytes.scratch};
+  Operation operation{.inputs = {qkv, options.memory},
+                      .output = {qkv.size(0), qkv.size(1), options.heads * options.head_size},
+                      .saves_inputs = true,
+                      .saved_bytes = bytes.saved,
+                      .scratch_bytes = bytes.scratch};
+  const auto add = [&](int64_t queries, int64_t key_count) {
+    const auto keys = static_cast<double>(key_count);
+    const double window = options.window > 0 ? std::min(static_cast<double>(options.window), keys) : keys;
+    const double seen = options.causal ? window - window * window / (2 * keys) : keys;
+    operation.flops += 4 * static_cast<double>(queries * options.heads * options.head_size) * seen;
+    operation.scores += static_cast<double>(queries * options.heads) * keys;
+  };
+  if (options.sequences == nullptr) {
+    add(qkv.size(0) * qkv.size(1), options.keys(qkv));
+    return operation;
+  }
+  for (int64_t index = 0; index < options.sequences->count(); ++index) {
+    add((*options.sequences)[index].size(), options.key_sequences()[index].size());
+  }
+  return operation;
 }
 
 // `memory` may be undefined.
@@ -79,7 +88,10 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
                                     .multiplier = config.score_multiplier,
                                     .soft_cap = config.soft_cap};
   options.dropout.first_head = kv_heads.begin * group;
-  if (!config.causal && !config.length_field.empty()) {
+  if (const Packing* packing = context.packing) {
+    options.sequences = &(*packing)[context.stream].sequences;
+    options.memory_sequences = &(*packing)[Stream::input].sequences;
+  } else if (!config.causal && !config.length_field.empty()) {
     options.key_counts = context.field(config.length_field);
   }
   const kernels::Kernels* kernels = context.kernels;
@@ -97,9 +109,8 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
     options.key_counts = options.key_counts.clamp(1, options.keys(qkv));
   }
   const Tensor input = operand(qkv);
-  const Tensor table = config.rotary
-                           ? rotary_table(*config.rotary, config.head_size, input.size(1), input, context)
-                           : Tensor();
+  const Tensor table =
+      config.rotary ? rotary_table(*config.rotary, config.head_size, input, context) : Tensor();
   if (table.defined()) {
     kernels->rotate(input, table[0], table[1], options);
   }
@@ -124,7 +135,8 @@ RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, i
           scope.parameter("weight", {buckets, heads}, {.deviation = deviation}, TensorSplit{1, 1, "head"})) {}
 
 Tensor RelativeBias::operator()(const Tensor& x, bool causal, const Context& context) const {
-  const int64_t length = x.size(1);
+  const PackedRow* row = context.packed_row();
+  const int64_t length = row != nullptr ? row->sequences.longest : x.size(1);
   if (CostTracer* trace = context.trace) {
     return trace->record(
         {.output = {context.parameters->shape(weight_).back(), 2 * length - 1}, .weight = weight_});
@@ -179,9 +191,8 @@ CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config
 
 Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const Context& context) const {
   const Tensor queries = q_(x, context);
-  Context unsharded = context;
-  unsharded.divided_positions = 0;
-  return out_(attend(queries, kv_(memory, unsharded), config_, site_, context), context);
+  return out_(attend(queries, kv_(memory, context.in_stream(Stream::input)), config_, site_, context),
+              context);
 }
 
 }  // namespace braid

@@ -1,11 +1,13 @@
 #include "parallel/nn/layers/loss.h"
 
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 
 #include "parallel/nn/layer_support.h"
+#include "parallel/nn/layers/preference.h"
 #include "parallel/nn/layers/projection.h"
 #include "support/error.h"
 
@@ -37,7 +39,52 @@ Tensor record_loss(const Tensor& logits, const Tensor& targets, const Classes& c
   return trace.record(operation);
 }
 
-// Backward overwrites `logits` with their gradient.
+// The cross-entropy of each row of some logits, which its backward pass overwrites with their gradient.
+class RowLosses {
+ public:
+  RowLosses(const Tensor& logits, const Tensor& targets, const Classes& classes, const Context& context)
+      : kernels_(context.kernels),
+        soft_cap_(classes.soft_cap),
+        logits_(untracked(logits)),
+        rows_(logits_.flatten(0, -2)),
+        columns_(targets.flatten().sub(classes.first)) {
+    const Share share = classes.share;
+    const Tensor terms =
+        at::zeros({share.parts, 2, targets.numel()}, rows_.options().dtype(kernels::wide_type(rows_)));
+    terms[share.index].copy_(kernels_->loss_terms(rows_, columns_));
+    if (share.parts > 1 && context.tensor_group != nullptr) {
+      context.tensor_group->all_gather(terms).wait();
+    }
+    log_sums_ = terms.select(1, 0).logsumexp(0);
+    const Tensor is_ignored = targets.flatten().lt(0);
+    losses_ = log_sums_.sub(terms.select(1, 1).sum(0)).masked_fill_(is_ignored, 0);
+    log_sums_.masked_fill_(is_ignored, kernels::ignored_log_sum);
+  }
+
+  Range all() const { return {0, rows_.size(0)}; }
+  Tensor sum(Range rows) const { return part(losses_, rows).sum(at::kDouble); }
+
+  // `scale` is the gradient of those rows' sum. Once all rows have had theirs, the result is complete.
+  Tensor backward(Range rows, const Tensor& scale) const {
+    if (!rows.empty()) {
+      kernels_->loss_backward(part(rows_, rows), part(columns_, rows), part(log_sums_, rows), scale,
+                              soft_cap_);
+    }
+    return logits_;
+  }
+
+ private:
+  static Tensor part(const Tensor& x, Range rows) { return x.slice(0, rows.begin, rows.end); }
+
+  const kernels::Kernels* kernels_;
+  double soft_cap_;
+  Tensor logits_;
+  Tensor rows_;
+  Tensor columns_;
+  Tensor log_sums_;
+  Tensor losses_;
+};
+
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes& classes,
                      const Context& context) {
   if (CostTracer* trace = context.trace) {
@@ -46,25 +93,18 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const Classes&
   if (context.logits != nullptr) {
     *context.logits = logits;
   }
-
-  const Share share = classes.share;
-  const Tensor rows = untracked(logits).flatten(0, -2);
-  const Tensor columns = targets.flatten().sub(classes.first);
-  const Tensor terms =
-      at::zeros({share.parts, 2, targets.numel()}, rows.options().dtype(kernels::wide_type(rows)));
-  terms[share.index].copy_(context.kernels->loss_terms(rows, columns));
-  if (share.parts > 1 && context.tensor_group != nullptr) {
-    context.tensor_group->all_gather(terms).wait();
-  }
-  const Tensor log_sums = terms.select(1, 0).logsumexp(0);
-  const Tensor is_ignored = targets.flatten().lt(0);
-  const Tensor loss = log_sums.sub(terms.select(1, 1).sum(0)).masked_fill_(is_ignored, 0).sum(at::kDouble);
-
-  log_sums.masked_fill_(is_ignored, kernels::ignored_log_sum);
-  return with_backward({logits}, loss, [=, shape = logits.sizes().vec()](const Tensor& scale) {
-    context.kernels->loss_backward(rows, columns, log_sums, scale, classes.soft_cap);
-    return std::vector{rows.view(shape)};
+  const RowLosses losses(logits, targets, classes, context);
+  return with_backward({logits}, losses.sum(losses.all()), [=](const Tensor& scale) {
+    return std::vector{losses.backward(losses.all(), scale)};
   });
+}
+
+Classes own_classes(const ColumnLinear& output, OutputVocabulary vocab, const Context& context) {
+  const std::optional<TensorSplit>& rule = context.parameters->spec().parameters[output.weight().first].split;
+  return {.count = vocab.size,
+          .share = context.tensor,
+          .first = split(vocab.size, context.tensor, rule ? rule->granule : 1).begin,
+          .soft_cap = vocab.soft_cap};
 }
 
 // The same over an unsharded vocabulary, with one kernel in backward. Until then the loss reads zero.
@@ -124,26 +164,25 @@ class HeadChunk final : public Block {
 };
 
 // Each chunk reads all of the weight and its gradient again, which pays off only with a few hundred tokens.
-int chunk_count(int64_t tokens) { return static_cast<int>(std::clamp<int64_t>(tokens / 192, 1, 8)); }
+// Fewer tokens never make a larger chunk, so the largest micro-batch bounds the memory of all.
+int64_t chunk_size(int64_t tokens) { return std::max<int64_t>(256, ceil_div(tokens, 8)); }
+int chunk_count(int64_t tokens) { return static_cast<int>(ceil_div(tokens, chunk_size(tokens))); }
 
-Tensor rows_in(const Tensor& rows, Share part) {
-  const Range range = split(rows.size(0), part);
-  return rows.slice(0, range.begin, range.end);
+Tensor rows_in(const Tensor& rows, int chunk) {
+  const int64_t size = chunk_size(rows.size(0));
+  return rows.slice(0, chunk * size, (chunk + 1) * size);
 }
 
 Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets,
                     OutputVocabulary vocab, const Context& context) {
   const int parts = chunk_count(targets.numel());
   const Tensor rows = operand(x).flatten(0, -2);
-  const auto head = [=](int part) {
-    return HeadChunk(output, rows_in(targets.flatten(), {part, parts}), vocab);
-  };
+  const auto head = [=](int part) { return HeadChunk(output, rows_in(targets.flatten(), part), vocab); };
   if (CostTracer* trace = context.trace) {
     Tensor loss = trace->record({.inputs = {x}, .saves_inputs = true});
     for (int part = parts - 1; part >= 0; --part) {
-      trace->within_backward(
-          [&] { head(part).forward({{hidden_value, rows_in(rows, {part, parts})}}, context); },
-          trace->bytes(x.sizes().vec()));
+      trace->within_backward([&] { head(part).forward({{hidden_value, rows_in(rows, part)}}, context); },
+                             trace->bytes(x.sizes().vec()));
     }
     return loss;
   }
@@ -151,7 +190,7 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
   Tensor loss = rows.new_zeros({}, at::kDouble);
   if (!c10::GradMode::is_enabled()) {
     for (int part = 0; part < parts; ++part) {
-      loss.add_(head(part).forward({{hidden_value, rows_in(rows, {part, parts})}}, context).at(loss_value));
+      loss.add_(head(part).forward({{hidden_value, rows_in(rows, part)}}, context).at(loss_value));
     }
     return loss;
   }
@@ -160,11 +199,11 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
   return with_backward({x}, loss, [=, shape = x.sizes().vec()](const Tensor& scale) {
     const Tensor dx = rows.new_empty(rows.sizes());
     for (int part = 0; part < parts; ++part) {
-      Values values{{hidden_value, rows_in(rows, {part, parts})}};
+      Values values{{hidden_value, rows_in(rows, part)}};
       Values gradients{{loss_value, scale}};
       BlockGraph::record(head(part), values, without_deferral).backward(gradients);
       loss.add_(values.at(loss_value));
-      rows_in(dx, {part, parts}).copy_(gradients.at(hidden_value));
+      rows_in(dx, part).copy_(gradients.at(hidden_value));
     }
     return std::vector{dx.view(shape)};
   });
@@ -174,18 +213,63 @@ Tensor chunked_loss(const ColumnLinear& output, const Tensor& x, const Tensor& t
 
 Tensor vocabulary_loss(const ColumnLinear& output, const Tensor& x, const Tensor& targets,
                        OutputVocabulary vocab, const Context& context) {
-  const std::optional<TensorSplit>& rule = context.parameters->spec().parameters[output.weight().first].split;
-  const int64_t first = split(vocab.size, context.tensor, rule ? rule->granule : 1).begin;
-  return cross_entropy(
-      logits_of(output, x, vocab.soft_cap, context), targets,
-      {.count = vocab.size, .share = context.tensor, .first = first, .soft_cap = vocab.soft_cap}, context);
+  return cross_entropy(logits_of(output, x, vocab.soft_cap, context), targets,
+                       own_classes(output, vocab, context), context);
+}
+
+TargetPositions at_target_positions(const Tensor& x, const Tensor& targets, const Context& context) {
+  if (context.packing == nullptr) {
+    return {x, targets, context};
+  }
+  const Tensor& places = context.packing->target_places;
+  const Context selected = context.in_stream(Stream::targets);
+  if (places.numel() == x.size(1)) {
+    return {x, targets, selected};
+  }
+  if (CostTracer* trace = context.trace) {
+    return {trace->record({.inputs = {x}, .output = {1, places.numel(), x.size(2)}}),
+            targets.narrow(1, 0, places.numel()), selected};
+  }
+  const auto backward = [=, shape = x.sizes().vec()](const Tensor& dy) {
+    return std::vector{dy.new_zeros(shape).index_copy_(1, places, dy)};
+  };
+  return {with_backward({x}, operand(x).index_select(1, places), backward), targets.index_select(1, places),
+          selected};
+}
+
+Tensor sequence_log_probabilities(const ColumnLinear& output, const TargetPositions& input,
+                                  OutputVocabulary vocab) {
+  const Context& context = input.context;
+  const Tensor logits = logits_of(output, input.x, vocab.soft_cap, context);
+  if (CostTracer* trace = context.trace) {
+    return record_loss(logits, input.targets, own_classes(output, vocab, context), *trace);
+  }
+  const RowLosses losses(logits, input.targets, own_classes(output, vocab, context), context);
+  const kernels::Sequences& sequences = context.packed_row()->sequences;
+  std::vector<Tensor> sums;
+  for (int64_t index = 0; index < sequences.count(); ++index) {
+    sums.push_back(losses.sum(sequences[index]));
+  }
+  return with_backward({logits}, at::stack(sums).neg_(), [=, &sequences](const Tensor& dy) {
+    const Tensor scales = dy.neg();
+    Tensor gradient;
+    for (int64_t index = 0; index < sequences.count(); ++index) {
+      gradient = losses.backward(sequences[index], scales[index]);
+    }
+    return std::vector{gradient};
+  });
 }
 
 Values predict_tokens(const ColumnLinear& output, const Tensor& x, const Tensor& targets,
                       OutputVocabulary vocab, const Context& context) {
+  const TargetPositions input = at_target_positions(x, targets, context);
+  if (const std::optional<double> beta = context.parameters->spec().dpo_beta) {
+    return preference_loss(sequence_log_probabilities(output, input, vocab), *beta, context);
+  }
   const bool is_chunked =
-      context.selective_recompute && context.logits == nullptr && chunk_count(targets.numel()) > 1;
-  const Tensor loss = (is_chunked ? chunked_loss : final_loss)(output, x, targets, vocab, context);
+      context.selective_recompute && context.logits == nullptr && chunk_count(input.targets.numel()) > 1;
+  const Tensor loss =
+      (is_chunked ? chunked_loss : final_loss)(output, input.x, input.targets, vocab, input.context);
   if (context.trace != nullptr) {
     context.trace->require_as_loss(loss);
   }

@@ -21,9 +21,24 @@ struct OutputVocabulary {
 at::Tensor vocabulary_loss(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
                            OutputVocabulary vocab, const Context& context);
 
-/// The same, as the entire result of a model's last block. It may compute the loss within backward, in the
-/// pass that computes the gradient, and until then the loss reads zero. Under selective recompute it works
-/// through the tokens in chunks, so that only one chunk's logits exist at a time.
+/// A layer's input, its targets and its context, cut down to the positions that have a target.
+struct TargetPositions {
+  at::Tensor x;
+  at::Tensor targets;
+  Context context;
+};
+
+/// It cuts nothing unless the samples are packed, and nothing a second time.
+TargetPositions at_target_positions(const at::Tensor& x, const at::Tensor& targets, const Context& context);
+
+/// The log-probability of each packed sequence's targets, in fp64.
+at::Tensor sequence_log_probabilities(const ColumnLinear& output, const TargetPositions& input,
+                                      OutputVocabulary vocab);
+
+/// `vocabulary_loss`, as the entire result of a model's last block, or DPO's loss if the job trains on pairs.
+/// It may compute the loss within backward, in the pass that computes the gradient, and until then the loss
+/// reads zero. Under selective recompute it works through the tokens in chunks, so that only one chunk's
+/// logits exist at a time.
 Values predict_tokens(const ColumnLinear& output, const at::Tensor& x, const at::Tensor& targets,
                       OutputVocabulary vocab, const Context& context);
 

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -85,17 +86,26 @@ void check_rotary(const Rotary& rotary, int64_t head_size) {
   }
 }
 
-Tensor rotary_table(const Rotary& rotary, int64_t head_size, int64_t positions, const Tensor& like,
-                    const Context& context) {
+Tensor rotary_table(const Rotary& rotary, int64_t head_size, const Tensor& x, const Context& context) {
+  const PackedRow* row = context.packed_row();
+  // Packed rows of many lengths share a few tables.
+  const auto positions =
+      row != nullptr ? static_cast<int64_t>(std::bit_ceil<uint64_t>(row->sequences.longest)) : x.size(1);
   // The binding stops compiling when a member is added, which the name must then include.
   const auto& [base, factor, original_positions, low_turns, high_turns, ramp, pair_factors, attention_factor,
                fraction] = rotary;
   const std::string name = fmt::format("rotary {} {} {} {} {} {} {} {} {} {} {}", positions, head_size, base,
                                        factor, original_positions, low_turns, high_turns,
                                        static_cast<int>(ramp), pair_factors, attention_factor, fraction);
+  const auto compute = [&] {
+    return make_rotary_table(rotary, rotary.features(head_size) / 2, positions, x);
+  };
+  if (row == nullptr) {
+    return constant(name, compute, context.constants);
+  }
   return constant(
-      name, [&] { return make_rotary_table(rotary, rotary.features(head_size) / 2, positions, like); },
-      context);
+      name, [&] { return constant(name, compute, context.constants).index_select(1, row->positions); },
+      &row->constants);
 }
 
 }  // namespace braid

@@ -35,9 +35,8 @@ struct Rotary {
 /// Throws bad input unless it suits heads of that size.
 void check_rotary(const Rotary& rotary, int64_t head_size);
 
-/// [3, positions, pairs]: the cosines, the sines, and the sines for the backward pass. A row depends only on
-/// its position. The table has `like`'s device and accumulation type, and is cached in the context.
-at::Tensor rotary_table(const Rotary& rotary, int64_t head_size, int64_t positions, const at::Tensor& like,
-                        const Context& context);
+/// [3, positions, pairs] for the positions of `x`, packed or not: the cosines, the sines, and the sines for
+/// the backward pass. The table has the device and accumulation type of `x`, and is cached in the context.
+at::Tensor rotary_table(const Rotary& rotary, int64_t head_size, const at::Tensor& x, const Context& context);
 
 }  // namespace braid

@@ -53,7 +53,7 @@ TransformerLayer::TransformerLayer(const Scope& scope, const TransformerConfig& 
     Residual cross(scope, "cross", config);
     cross.sublayer = [attention = CrossAttention(scope / "cross", config.attention)](
                          const Tensor& x, const Values& inputs, const Context& context) {
-      return attention(x, inputs.at("memory"), context);
+      return attention(x, inputs.at(memory_value), context);
     };
     residuals_.insert(residuals_.end() - 1, std::move(cross));
   }
@@ -70,7 +70,7 @@ void TransformerLayer::add_residual(const Scope& scope, const std::string& name,
 
 std::vector<std::string> TransformerLayer::inputs() const {
   if (reads_memory_) {
-    return {hidden_value, "memory"};
+    return {hidden_value, memory_value};
   }
   return {hidden_value};
 }

@@ -5,8 +5,21 @@
 #include "parallel/nn/layer_support.h"
 
 namespace braid {
+namespace {
 
 using at::Tensor;
+
+// A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a replicated table would drift
+// apart.
+void add_to_rows(const Tensor& table, const Tensor& rows, const Tensor& terms, bool is_replicated) {
+  if (!is_replicated || terms.is_cpu()) {
+    table.index_add_(0, rows, terms);
+  } else {
+    table.index_put_(c10::List<std::optional<Tensor>>({rows}), terms, /*accumulate=*/true);
+  }
+}
+
+}  // namespace
 
 TokenEmbedding::TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options)
     : vocab_(vocab),
@@ -54,14 +67,7 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
     if (is_split || has_frozen) {
       terms = terms.masked_fill(elsewhere, 0);
     }
-    const Tensor gradient = context.parameters->gradient(weight_);
-    // A GPU's `index_add_` sums in any order, and so the tensor ranks' copies of a replicated table would
-    // drift apart.
-    if (is_split || context.tensor.parts == 1 || terms.is_cpu()) {
-      gradient.index_add_(0, rows, terms);
-    } else {
-      gradient.index_put_(c10::List<std::optional<Tensor>>({rows}), terms, /*accumulate=*/true);
-    }
+    add_to_rows(context.parameters->gradient(weight_), rows, terms, !is_split && context.tensor.parts > 1);
     return std::vector<Tensor>();
   });
 }
@@ -74,6 +80,15 @@ PositionEmbedding::PositionEmbedding(const Scope& scope, int64_t positions, int6
 Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) const {
   if (CostTracer* trace = context.trace) {
     return trace->record({.inputs = {x}, .output = x.sizes().vec(), .weight = weight_});
+  }
+  if (const PackedRow* row = context.packed_row()) {
+    const Tensor rows = row->positions.add(unused_);
+    const Tensor y = operand(x).add(context.parameters->weight(weight_).index_select(0, rows));
+    return with_backward({x}, y, [=, *this](const Tensor& dy) {
+      add_to_rows(context.parameters->gradient(weight_), rows, kernels::wide(dy[0]),
+                  context.tensor.parts > 1);
+      return std::vector{dy};
+    });
   }
   const Tensor y = operand(x).add(context.parameters->weight(weight_).narrow(0, unused_, x.size(1)));
   return with_backward({x}, y, [=, *this](const Tensor& dy) {

@@ -1,0 +1,57 @@
+// A micro-batch's data. Its samples are either rows of equal length, or packed into one row with no padding.
+#pragma once
+
+#include "kernels/sequences.h"
+#include "parallel/nn/block.h"
+#include "parallel/plan/lengths.h"
+
+namespace braid {
+
+/// Where each token of a packed row comes from.
+struct PackedRow {
+  kernels::Sequences sequences;
+  at::Tensor positions;  ///< [tokens]: its position within its sequence.
+  /// [tokens, 2] of 32-bit integers: its sample in the global batch, and its position within that sample.
+  /// Dropout is keyed by these.
+  at::Tensor origins;
+  /// Layers cache here what depends only on the row, such as its rotary table.
+  mutable Values constants;
+};
+
+/// The rows of a packed micro-batch, by `Stream`.
+struct Packing {
+  std::array<PackedRow, stream_count> rows;
+  /// Where in the input, or in the decoder's row, each token of `Stream::targets` is. There is at least one,
+  /// even if no position has a target.
+  at::Tensor target_places;
+
+  const PackedRow& operator[](Stream stream) const { return rows.at(static_cast<size_t>(stream)); }
+  PackedRow& operator[](Stream stream) { return rows.at(static_cast<size_t>(stream)); }
+};
+
+struct MicroBatch {
+  std::vector<int64_t> places;  ///< Its samples' in the global batch. They are consecutive unless packed.
+  Values fields;                ///< If it is packed, those that have a `Stream` are [1, tokens].
+  std::optional<Packing> packing;
+
+  Shape shape_of(const ValueSpec& value) const;
+  /// A copy whose tensors are each `move` of this one's.
+  MicroBatch moved(const std::function<at::Tensor(const at::Tensor&)>& move) const;
+  const Packing* packed() const { return packing ? &*packing : nullptr; }
+};
+
+struct LoadedSample {
+  int64_t place = 0;  ///< In the global batch.
+  Values fields;
+  Lengths lengths;  ///< Only for packing.
+};
+
+/// On the host. Packed samples may be in any order, and others must be consecutive.
+MicroBatch collate(const ModelSpec& spec, const std::vector<LoadedSample>& samples);
+
+/// Dummy data for measuring a block: zeros, but ones for a single number such as a length. Given `lengths`,
+/// it is packed.
+MicroBatch blank_micro_batch(const ModelSpec& spec, int64_t samples, const std::optional<Lengths>& lengths,
+                             at::Device device);
+
+}  // namespace braid
