@@ -22,10 +22,24 @@ Manifest small_manifest() {
                      {shard_name(1), 100, "y", {{"w", {{0, 2}, {2, 4}}}}}}};
 }
 
+// It stores the frozen "w", and refers to "base".
+Manifest frozen_manifest() {
+  Manifest manifest = small_manifest();
+  manifest.fields = {"weights", "momentum"};
+  manifest.shapes["base"] = {3};
+  manifest.frozen = {{.kind = FrozenSource::Kind::shards, .parameters = {"w"}},
+                     {.kind = FrozenSource::Kind::model_folder,
+                      .parameters = {"base"},
+                      .path = "/model",
+                      .hub_name = "our/model@1",
+                      .fingerprint = "f"}};
+  return manifest;
+}
+
 // With a checksum that is right for the result.
 testing::AssertionResult refuses_edit(const std::string& from, const std::string& to,
-                                      const std::string& words) {
-  std::string text = to_json(small_manifest());
+                                      const std::string& words, const Manifest& manifest = small_manifest()) {
+  std::string text = to_json(manifest);
   text = "{" + text.substr(text.find(',') + 1);
   text.replace(text.find(from), from.size(), to);
   return fails_with(ExitStatus::bad_input, {"here.json", words},
@@ -40,6 +54,26 @@ TEST(Manifest, ReadsBackWithACursorForEachSource) {
   EXPECT_EQ(read.progress, small_manifest().progress);
   EXPECT_EQ(read.sources, small_manifest().sources);
   EXPECT_EQ(to_json(read), text);
+}
+
+TEST(Manifest, OnlyOneWithFrozenWeightsNeedsFormat2) {
+  EXPECT_EQ(JsonValue::parse(to_json(small_manifest()))["format"].integer(), 1);
+  const std::string text = to_json(frozen_manifest());
+  EXPECT_EQ(JsonValue::parse(text)["format"].integer(), 2);
+  const Manifest read = parse_manifest(text, "");
+  EXPECT_EQ(to_json(read), text);
+  EXPECT_EQ(read.frozen.at(1).hub_name, "our/model@1");
+  EXPECT_EQ(read.stored_fields("w"), 1U);
+  EXPECT_EQ(read.stored_fields("base"), 0U);
+}
+
+TEST(Manifest, EachFrozenParameterHasOneSource) {
+  const Manifest frozen = frozen_manifest();
+  EXPECT_TRUE(refuses_edit(R"(["base"])", R"(["base","w"])", "several sources", frozen));
+  EXPECT_TRUE(refuses_edit(R"(["base"])", R"(["base","other"])", "no shape", frozen));
+  EXPECT_TRUE(refuses_edit(R"(["base"])", "[]", "exactly once", frozen));
+  EXPECT_TRUE(refuses_edit(R"("source":"shards")", R"("source":"seed")", "do not match", frozen));
+  EXPECT_TRUE(refuses_edit("model_folder", "elsewhere", "not a source", frozen));
 }
 
 TEST(Manifest, EveryFlippedBitAndEveryCutIsNoticed) {

@@ -2,6 +2,7 @@
 #include "long_run.h"
 
 #include <algorithm>
+#include <set>
 
 #include "cli/verify/trial.h"
 #include "helpers.h"
@@ -72,6 +73,49 @@ TEST(Verifier, PassesEachScheduleWithAnyNumberOfMicroBatches) {
             << count << " micro-batches on " << to_string(layout.plan());
       }
     }
+  }
+}
+
+TEST(Verifier, PassesWhereverTheFirstTrainedBlockLies) {
+  for (int frozen_layers = 0; frozen_layers <= 5; ++frozen_layers) {
+    models::ModelConfig config = awkward_model("gpt2");
+    config.freeze = {"embedding.*", "layer.3.*", "*.bias"};
+    for (int layer = 0; layer < frozen_layers; ++layer) {
+      config.freeze.push_back(fmt::format("layer.{}.*", layer));
+    }
+    const auto model = models::build_model(config, Precision::bf16);
+    for (int seed = 0; seed < (is_long_run() ? 2000 : 150); ++seed) {
+      const Plan plan =
+          cli::random_plan(model->spec(), 1 + seed % 12, 17, RandomKey(seed).with(frozen_layers));
+      const Layout layout(model->spec(), plan);
+      ASSERT_NO_THROW(verify_program(layout, compile(layout, plan.micro_batch_count(17), Purpose::train), 17))
+          << frozen_layers << " frozen layers on " << to_string(plan);
+    }
+  }
+}
+
+TEST(Program, AFrozenFirstStageOnlyRunsForwardAndOnlyZero3GathersItsWeights) {
+  models::ModelConfig config = awkward_model("gpt2");
+  config.freeze = {"embedding.*", "layer.[01].*"};
+  const auto model = models::build_model(config, Precision::bf16);
+  for (int zero = 0; zero <= 3; ++zero) {
+    const Layout layout(model->spec(),
+                        {.data = 2, .pipeline = 2, .zero = zero, .recompute = 1, .stage_blocks = {3, 4}});
+    const Program program = compile(layout, 4, Purpose::train);
+    std::set<Op> expected{Op::forward_no_save, Op::exchange, Op::await};
+    if (zero == 3) {
+      expected.insert({Op::gather, Op::release});
+    }
+    std::set<Op> ops;
+    int unsent = 0;
+    for (const Action& action : program.stages[0].actions) {
+      ops.insert(action.op);
+      EXPECT_FALSE(action.keeps_inputs);
+      EXPECT_TRUE(std::ranges::none_of(action.p2p_transfers, &PipelineTransfer::gradient));
+      unsent = action.op == Op::await ? 0 : unsent + (action.op == Op::exchange ? 1 : 0);
+      EXPECT_LE(unsent, 1) << "its outputs must not pile up";
+    }
+    EXPECT_EQ(ops, expected) << "ZeRO-" << zero;
   }
 }
 

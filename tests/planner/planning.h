@@ -13,6 +13,12 @@ class Planning : public testing::Test {
   const ModelSpec& spec() const { return *spec_; }
   void set_batch(int64_t batch) { workload_ = {spec(), batch, 2}; }
 
+  void freeze(std::vector<std::string> patterns) {
+    model_.freeze = std::move(patterns);
+    spec_ = cli::spec_for(model_, Precision::fp32, cli::Hardware::cpu);
+    set_batch(workload_.batch());
+  }
+
   parallel::Plan even(parallel::Plan plan) const {
     plan.stage_blocks = parallel::even_stage_blocks(spec(), plan.pipeline);
     return plan;
@@ -45,14 +51,14 @@ class Planning : public testing::Test {
     return profile;
   }
 
-  std::shared_ptr<const ModelSpec> spec_ = cli::spec_for({.family = "llama",
-                                                          .layers = 8,
-                                                          .hidden = 1024,
-                                                          .heads = 8,
-                                                          .kv_heads = 4,
-                                                          .vocab = 1000,
-                                                          .sequence = 512},
-                                                         Precision::fp32, cli::Hardware::cpu);
+  models::ModelConfig model_{.family = "llama",
+                             .layers = 8,
+                             .hidden = 1024,
+                             .heads = 8,
+                             .kv_heads = 4,
+                             .vocab = 1000,
+                             .sequence = 512};
+  std::shared_ptr<const ModelSpec> spec_ = cli::spec_for(model_, Precision::fp32, cli::Hardware::cpu);
   Workload workload_{*spec_, 32, 2};
 };
 

@@ -16,8 +16,8 @@ namespace {
 
 struct Case {
   // No size is over its bound.
-  Case(int seed, int64_t layers, int64_t batch, int nodes, int devices, int groups)
-      : key(seed), spec(random_spec(layers)), workload(*spec, pick("batch", batch), 2) {
+  Case(int seed, int64_t layers, int64_t batch, int nodes, int devices, int groups, bool freezes = false)
+      : key(seed), spec(random_spec(layers, freezes)), workload(*spec, pick("batch", batch), 2) {
     Cluster cluster;
     for (int64_t group = pick("groups", groups); group > 0; --group) {
       const RandomKey own = key.with(group);
@@ -31,16 +31,24 @@ struct Case {
 
   int64_t pick(const char* name, int64_t most) const { return 1 + key.with(name).below(most); }
 
-  std::shared_ptr<const ModelSpec> random_spec(int64_t layers) const {
+  std::shared_ptr<const ModelSpec> random_spec(int64_t layers, bool freezes) const {
     const int64_t heads = pick("heads", 16);
-    return cli::spec_for({.family = pick("family", 2) == 1 ? "gpt2" : "llama",
-                          .layers = pick("layers", layers),
-                          .hidden = heads * (int64_t{32} << pick("width", 4)),
-                          .heads = heads,
-                          .kv_heads = heads,
-                          .vocab = pick("vocab", 60000),
-                          .sequence = int64_t{128} << pick("sequence", 6)},
-                         pick("precision", 3) == 1 ? Precision::fp32 : Precision::bf16, cli::Hardware::gpu);
+    models::ModelConfig model{.family = pick("family", 2) == 1 ? "gpt2" : "llama",
+                              .layers = pick("layers", layers),
+                              .hidden = heads * (int64_t{32} << pick("width", 4)),
+                              .heads = heads,
+                              .kv_heads = heads,
+                              .vocab = pick("vocab", 60000),
+                              .sequence = int64_t{128} << pick("sequence", 6)};
+    if (freezes) {
+      model.freeze = {"embedding.*", fmt::format("layer.[0-{}].*", pick("frozen", model.layers) - 1)};
+    }
+    if (freezes && pick("lora", 2) == 1) {
+      model.freeze.clear();
+      model.lora.emplace();
+    }
+    return cli::spec_for(model, pick("precision", 3) == 1 ? Precision::fp32 : Precision::bf16,
+                         cli::Hardware::gpu);
   }
 
   RandomKey key;
@@ -90,8 +98,8 @@ double brute_force(const Planner& planner) {
 
 TEST(Search, EqualsBruteForceInSmallCases) {
   int recomputing = 0;
-  for (int seed = 0; seed < 120; ++seed) {
-    const Case small(seed, 5, 12, 3, 2, 1);
+  for (int seed = 0; seed < 160; ++seed) {
+    const Case small(seed, 5, 12, 3, 2, 1, /*freezes=*/seed >= 120);
     // Half the cases have a limit that their fastest plan passes.
     parallel::PlanConstraints constraints{.memory_limit = 1000 * gibibyte,
                                           .schedule = parallel::Schedule::one_f_one_b,

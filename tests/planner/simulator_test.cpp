@@ -120,6 +120,47 @@ TEST_F(Planning, EachZeroStageShardsOneMoreKindOfMemory) {
   EXPECT_LE(memory({.data = 4, .zero = 3}).weights, whole / 4 + two_layers);
 }
 
+TEST_F(Planning, FrozenWeightsTakeOnlyTheirOwnBytesAndOnlyZero3DividesThem) {
+  freeze({"layer.[1-7].*"});
+  const int64_t whole = 4 * spec().parameter_count();
+  const int64_t trained = 4 * spec().trained_parameter_count();
+  const MemoryUse plain = memory({.data = 4});
+  EXPECT_NEAR(plain.weights, whole, mebibyte);
+  EXPECT_NEAR(plain.gradients + plain.optimizer, 3 * trained, mebibyte);
+  EXPECT_NEAR(memory({.data = 4, .zero = 2}).weights, whole, mebibyte);
+  EXPECT_LE(memory({.data = 4, .zero = 3}).weights, whole / 2);
+
+  const parallel::Plan from = even({.data = 4, .zero = 2});
+  const parallel::Plan to = even({.data = 4, .zero = 3});
+  EXPECT_NEAR(state_bytes(workload_, {spec(), from}, 0), whole - trained + 3 * trained / 4, mebibyte);
+  EXPECT_GT(switch_memory(workload_, ideal(4), from, to).tensors(), whole - trained);
+}
+
+TEST_F(Planning, OnlyTrainedWeightsCrossTheNetworkBelowZero3) {
+  freeze({"layer.[1-7].*"});
+  set_batch(2);
+  const Profile profile = ideal(2, {0, 1e2});
+  const double trained = 4.0 * static_cast<double>(spec().trained_parameter_count()) / 1e2;
+  EXPECT_NEAR(seconds({.data = 2}, profile) / trained, 1, 0.01);
+  EXPECT_NEAR(seconds({.data = 2, .zero = 1}, profile) / trained, 1, 0.01);
+  EXPECT_GT(seconds({.data = 2, .zero = 3}, profile) / trained, 7);
+}
+
+TEST_F(Planning, FrozenLayersSkipWeightGradientsAndLeadingOnesAllOfBackward) {
+  Profile profile = ideal(1);
+  profile.devices.front().blocks.clear();
+  const BlockSeconds layer = block_seconds(workload_, profile, {.devices = {0}}, 1)[1];
+  const double full = seconds({}, profile);
+  const int64_t activations = memory({}).activations;
+  freeze({"layer.[0-5].*"});
+  EXPECT_NEAR(full - seconds({}, profile), 32 * 6 * layer.compute.weights, full / 100);
+  freeze({"embedding.*", "layer.[0-5].*"});
+  EXPECT_NEAR(full - seconds({}, profile), 32 * 6 * layer.backward(), full / 100);
+  EXPECT_NEAR(seconds({.recompute = 1}, profile) - seconds({}, profile), 32 * 2 * layer.forward(),
+              full / 100);
+  EXPECT_LT(memory({}).activations, activations / 2);
+}
+
 TEST_F(Planning, RecomputeTradesTimeForActivations) {
   EXPECT_LT(memory({.recompute = 1}).activations, memory({}).activations / 3);
   EXPECT_NEAR(seconds({.recompute = 1}, ideal(1)) / seconds({}, ideal(1)), 4.0 / 3, 1e-9);

@@ -43,6 +43,20 @@ void expect_equal(const config::Job& job, const cli::Trial& trial) {
   });
 }
 
+// The parameters of whole buckets, but for those that are undefined.
+std::map<std::string, at::Tensor> by_name(const ModelSpec& spec, const parallel::Shards& buckets) {
+  std::map<std::string, at::Tensor> tensors;
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, {})) {
+      if (buckets.at(bucket).defined()) {
+        tensors[spec.parameters[piece.parameter].name] =
+            parallel::view_of(buckets[bucket], piece, piece.area);
+      }
+    }
+  }
+  return tensors;
+}
+
 // Reads JSONL as bytes. The answers, and the sources, are of unequal lengths, and some are cut.
 config::Job with_records(config::Job job, const std::string& name, const std::vector<std::string>& fields) {
   static const Scratch scratch;
@@ -93,6 +107,40 @@ const std::vector<config::Job>& varied_jobs() {
 
 config::Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
 
+config::Job with_frozen(config::Job job, std::vector<std::string> patterns) {
+  job.model.freeze = std::move(patterns);
+  job.train.clip = 1e-3;  // Few parameters give a small gradient.
+  return job;
+}
+
+config::Job with_lora(config::Job job, models::LoraTargets targets = models::all_linear) {
+  job.model.lora = {.rank = 3, .alpha = 5, .dropout = 0.2, .targets = std::move(targets)};
+  return with_frozen(std::move(job), {});
+}
+
+// The first layers, a tied embedding, the head and scattered parameters are frozen, or all but adapters.
+const std::vector<config::Job>& fine_tuning_jobs() {
+  const std::vector<std::string> pair{"prompt", "completion"};
+  static const std::vector<config::Job> jobs{
+      with_frozen(awkward_job("gpt2"), {"embedding.*", "layer.[012].*"}),
+      with_lora(awkward_job("mistral", /*tied=*/false)),
+      with_frozen(with_records(awkward_job("gpt_neo"), "pairs", pair),
+                  {"layer.[13].*", "*.bias", "*.mlp.down.*"}),
+      with_lora(with_records(awkward_job("bert"), "texts", {"text"})),
+      with_frozen(awkward_job("wideresnet"), {"stem.*", "stage.0.0.*", "head.*"}),
+      with_lora(with_records(awkward_job("t5", /*tied=*/false), "pairs", pair)),
+      with_frozen(awkward_job("opt", /*tied=*/false), {"head.*", "layer.4.*"}),
+      with_lora(with_records(awkward_job("llama"), "pairs", pair),
+                std::string(R"(.*layers\.[24]\..*(v|down)_proj)")),
+      with_frozen(awkward_job("t5"), {"embedding.*", "encoder.*", "decoder.0.*"}),
+      with_lora(awkward_job("gpt2")),
+      with_frozen(with_records(awkward_job("llama"), "pairs", pair), {"embedding.*", "layer.*"}),
+      with_frozen(with_lora(awkward_job("opt", /*tied=*/false)), {"*.lora_A"})};
+  return jobs;
+}
+
+config::Job fine_tuning_job(int index) { return fine_tuning_jobs()[index % fine_tuning_jobs().size()]; }
+
 cli::Trial trial_for(const config::Job& job, int ranks, int seed) {
   return cli::random_trial(models::build_model(job.model, Precision::fp64)->spec(), ranks,
                            setting().most_ranks, job.train.batch, 5, RandomKey(seed).with(ranks));
@@ -111,6 +159,15 @@ TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
   for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
     const config::Job job = varied_job(seed + 4 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
+  }
+}
+
+TEST_P(OnRanks, FrozenParametersAndLoraEqualOneRankInFp64) {
+  for (const int seed : seeds(is_long_run()     ? static_cast<int>(fine_tuning_jobs().size())
+                              : GetParam() <= 6 ? 4
+                                                : 0)) {
+    const config::Job job = fine_tuning_job(seed + 4 * GetParam());
+    expect_equal(job, trial_for(job, GetParam(), 400 + seed));
   }
 }
 
@@ -138,6 +195,64 @@ TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
     compare_with_one_rank(job, trial_for(job, GetParam(), 200 + seed),
                           [](const cli::Differences& found) { EXPECT_LE(found.loss, 1e-2); });
   }
+}
+
+TEST(Equality, FrozenWeightsKeepEveryBitInNarrowTypes) {
+  for (const int index : {0, 1}) {
+    config::Job job = fine_tuning_job(index);
+    job.train.precision = index == 0 ? narrow(Precision::bf16) : Precision::fp16;
+    job.train.loss_scale = 1024;
+    compare_with_one_rank(
+        job,
+        {{{2, 2, 1, 3, 3, 0, {7}}, 1}, {{2, 1, 2, 1, 3, 1, {2, 5}}, 2}, {{3, 1, 1, 3, 2, 0, {7}}, 3, true}},
+        [](const cli::Differences& found) { EXPECT_LE(found.loss, 1e-2); });
+  }
+}
+
+// Only ZeRO-3 divides frozen weights, so these switches move them and nothing else.
+TEST(Equality, FrozenStagesHoldUnderEachScheduleAndZeroStage) {
+  for (const int index : {0, 7}) {
+    config::Job job = fine_tuning_job(index);
+    job.optimizer.type = index == 0 ? config::OptimizerType::lamb : job.optimizer.type;
+    cli::Trial trial;
+    for (const int zero : {1, 3, 2, 0}) {
+      parallel::Plan plan{2, 1, 3, zero, 2, zero == 3 ? 1.0 : 0.0, {2, 3, 2}};
+      plan.offload = zero == 2;
+      plan.schedule = zero == 0   ? parallel::Schedule::interleaved
+                      : zero == 1 ? parallel::Schedule::one_f_one_b
+                                  : parallel::Schedule::zero_bubble;
+      plan.virtual_stages = zero == 0 ? 2 : 1;
+      trial.push_back({plan, std::ssize(trial) + 1});
+    }
+    expect_equal(job, trial);
+  }
+}
+
+// Plans could all agree on a wrong gradient, or on changing what is frozen.
+TEST(Equality, FreezingChangesNoOtherGradientAndFrozenWeightsStay) {
+  on_ranks(1, [](parallel::Communicator& world) {
+    for (const int index : {0, 2, 4, 8}) {
+      const config::Job frozen = fine_tuning_job(index);
+      const config::Job full = with_frozen(frozen, {});
+      const auto frozen_model = models::build_model(frozen.model, Precision::fp64);
+      const auto full_model = models::build_model(full.model, Precision::fp64);
+      const cli::Record record = cli::run_on_one_rank(frozen, 2, world);
+      const auto gradients = by_name(frozen_model->spec(), record.gradients.at(0));
+      const auto weights = by_name(frozen_model->spec(), record.weights);
+      const auto expected = by_name(full_model->spec(), cli::run_on_one_rank(full, 1, world).gradients.at(0));
+      const parallel::Layout whole(full_model->spec(), {.stage_blocks = {full_model->spec().block_count()}});
+      const auto initial =
+          by_name(full_model->spec(), parallel::initial_state(whole, 0, 0, full.train.seed).weights());
+      for (const ParameterSpec& parameter : frozen_model->spec().parameters) {
+        const std::string& name = parameter.name;
+        if (parameter.is_frozen) {
+          EXPECT_TRUE(!gradients.contains(name) && weights.at(name).equal(initial.at(name))) << name;
+        } else {
+          EXPECT_TRUE(gradients.at(name).allclose(expected.at(name), 1e-9, 1e-12)) << name;
+        }
+      }
+    }
+  });
 }
 
 TEST(Equality, HoldsInSizesThatSuitAGpu) {

@@ -84,6 +84,17 @@ TEST(MemoryDryRun, IfOneRankRunsOutAllTakeAPlanWithLessMemory) {
   });
 }
 
+TEST(MemoryDryRun, LayersBeforeTheFirstTrainedOneNeedNoRoomForActivations) {
+  on_ranks(ranks(), [](parallel::Communicator& world) {
+    config::Job job = activation_heavy_job(world.size(), setting().memory_scale);
+    const int64_t room = bring_near_limit(job, world);
+    job.model.freeze = {"embedding.*", "layer.[0-5].*"};
+    const Training capped = run_with(job, room, world);
+    EXPECT_EQ(capped.plans.front().recompute, 0);
+    expect_same_training(capped, run_with(job, {}, world));
+  });
+}
+
 TEST(MemoryDryRun, ThatFailsCostsAPlanItsSnapshotFirst) {
   config::Job job = awkward_job("gpt2");
   job.train.device = config::DeviceChoice::cpu;
