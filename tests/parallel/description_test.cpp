@@ -11,6 +11,7 @@
 #include "parallel/nn/micro_batch.h"
 #include "parallel/nn/model.h"
 #include "parallel/nn/sequence_parallel.h"
+#include "parallel/plan/length_profile.h"
 #include "planner/cost/memory.h"
 
 namespace braid::parallel {
@@ -80,11 +81,15 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
                                   at::zeros({size}, kernels::scalar_type(master_of(spec.precision)))};
   }
   RecordingGroup group;
-  const Values fields = blank_micro_batch(model.spec(), shape.samples, {}, at::kCPU).fields;
+  const MicroBatch data = blank_micro_batch(
+      spec, shape.samples, spec.lengths ? std::optional(spec.lengths->largest(shape.samples)) : std::nullopt,
+      at::kCPU);
   DeferredWeightGradients deferred;
   Context context{.kernels = &kernels,
                   .parameters = &parameters,
-                  .fields = &fields,
+                  .fields = &data.fields,
+                  .packing = data.packed(),
+                  .stream = spec.blocks[block].stream,
                   .tensor = shape.tensor,
                   .tensor_group = shape.tensor.parts > 1 ? &group : nullptr,
                   .training = true};
@@ -96,8 +101,8 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
   int64_t before = kernels::memory_pool::usage().used_bytes;
   kernels::memory_pool::reset_peak();
   Values values;
-  for (const auto& [name, sizes] : spec.live_values(block)) {
-    values[name] = at::full(batched(shape.samples, sizes), 1, kernels::scalar_type(spec.precision));
+  for (const ValueSpec& value : spec.live_values(block)) {
+    values[value.name] = at::full(data.shape_of(value), 1, kernels::scalar_type(spec.precision));
   }
   if (shape.activation_memory.sequence_parallel && spec.blocks[block].divides_positions) {
     context.divided_positions = values.at(hidden_value).size(1);
@@ -223,6 +228,26 @@ TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
 TEST(Description, ListsThoseOfAdaptersAndFrozenLayersToo) {
   for_each_block({"llama with LoRA", "roberta with LoRA", "partly frozen"}, {Precision::bf16},
                  expect_matches_the_run);
+}
+
+TEST(Description, BoundsTheMemoryOfTheLargestPackedMicroBatch) {
+  for (const std::string family : {"gpt2", "llama with LoRA", "roberta", "t5"}) {
+    const int64_t decoder = family == "t5" ? 30 : 0;
+    const Lengths usual{
+        .sequences = {40}, .decoder_sequences = std::vector<int64_t>(decoder / 30, 9), .targets = 9};
+    const auto model = models::build_model(config_to_describe(family), Precision::fp32);
+    model->pack_samples(LengthProfile({usual}, {.sample = {128, decoder}, .sequence = 128}));
+    for (int block = 0; block < model->spec().block_count(); ++block) {
+      SCOPED_TRACE(fmt::format("{} block {}", family, block));
+      const BlockShape shape{9, {0, 1}};
+      const BlockDescription predicted = model->spec().describe(block, shape);
+      const Observed actual = run_block(*model, block, shape, model->kernels(), Until::backward);
+      // The row's rotary table is counted in no block, as all share it.
+      EXPECT_NEAR(actual.saved_bytes, predicted.saved_bytes, 48 * 1024);
+      EXPECT_LE(actual.peak_bytes,
+                predicted.saved_bytes + predicted.scratch_bytes + planner::allocator_slack(0));
+    }
+  }
 }
 
 TEST(Description, CountsWhatDeferredWeightGradientsKeep) {

@@ -2,11 +2,11 @@
 #include <ranges>
 
 #include "cli/verify/comparison.h"
-#include "helpers.h"
 #include "models/families.h"
 #include "parallel/comm/agreement.h"
 #include "parallel/nn/model.h"
 #include "ranks/ranks.h"
+#include "runtime/equality_jobs.h"
 #include "support/sanitizers.h"
 
 namespace braid::runtime {
@@ -43,97 +43,18 @@ void expect_equal(const config::Job& job, const cli::Trial& trial) {
   });
 }
 
-// Reads JSONL as bytes. The answers, and the sources, are of unequal lengths, and some are cut.
-config::Job with_records(config::Job job, const std::string& name, const std::vector<std::string>& fields,
-                         const std::function<int64_t(RandomKey)>& length = {}) {
-  static const Scratch scratch;
-  std::string lines;
-  for (int record = 0; record < 43; ++record) {
-    for (const std::string& field : fields) {
-      const RandomKey key = RandomKey(record).with(field);
-      std::string text(length ? length(key) : 1 + key.below(fields.size() == 1 ? 14 : 8), ' ');
-      for (size_t at = 0; at < text.size(); ++at) {
-        text[at] = static_cast<char>('a' + key.word(at) % 26);
+// The parameters of whole buckets, but for those that are undefined.
+std::map<std::string, at::Tensor> by_name(const ModelSpec& spec, const parallel::Shards& buckets) {
+  std::map<std::string, at::Tensor> tensors;
+  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
+    for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, {})) {
+      if (buckets.at(bucket).defined()) {
+        tensors[spec.parameters[piece.parameter].name] =
+            parallel::view_of(buckets[bucket], piece, piece.area);
       }
-      lines += fmt::format(R"({}"{}": "{}")", field == fields.front() ? "{" : ", ", field, text);
     }
-    lines += "}\n";
   }
-  job.model.vocab = 257;
-  job.data.cache = scratch / "cache";
-  const auto path = std::filesystem::exists(scratch / name) ? scratch / name : scratch.write(name, lines);
-  job.data.sources[0] = {.corpus = {.format = data::DataFormat::jsonl, .pack = false},
-                         .train = {path},
-                         .validation_fraction = 0.32};
-  return job;
-}
-
-// Every family, tied and untied, and every kind of data.
-const std::vector<config::Job>& varied_jobs() {
-  static const std::vector<config::Job> jobs = [] {
-    const std::vector<std::string> pair{"prompt", "completion"};
-    config::Job mix = with_records(awkward_job("llama", /*tied=*/true), "pairs", pair);
-    mix.data.sources.push_back({.validation_fraction = 0.5, .samples = 5, .weight = 0.7});
-    mix.data.sources.push_back({.samples = 17, .weight = 0.4});
-    config::Job basic = awkward_job("wideresnet");
-    basic.model = wideresnet_model(10, 1, {.dropout = 0.15, .classes = 5, .image_size = 5, .norm_group = 2});
-    return std::vector{awkward_job("gpt2"),
-                       awkward_job("mistral", /*tied=*/false),
-                       with_records(awkward_job("gpt_neo"), "pairs", pair),
-                       awkward_job("opt", /*tied=*/false),
-                       with_records(awkward_job("bert"), "texts", {"text"}),
-                       awkward_job("wideresnet"),
-                       awkward_job("t5"),
-                       mix,
-                       awkward_job("roberta", /*tied=*/false),
-                       with_records(awkward_job("gemma2"), "pairs", pair),
-                       awkward_job("gemma3_text"),
-                       awkward_job("granite", /*tied=*/false),
-                       with_records(awkward_job("t5", /*tied=*/false), "pairs", pair),
-                       basic};
-  }();
-  return jobs;
-}
-
-config::Job varied_job(int index) { return varied_jobs()[index % varied_jobs().size()]; }
-
-// Most texts have a few bytes, and one in six has dozens, so that a batch may need more micro-batches than
-// planned.
-config::Job with_unequal_records(config::Job job, const std::vector<std::string>& fields) {
-  job = with_records(std::move(job), "unequal " + fields.back(), fields, [](RandomKey key) {
-    return key.with("long").below(6) == 0 ? 30 + key.below(30) : 1 + key.below(4);
-  });
-  job.model.sequence = 64;
-  job.model.target_sequence *= 6;
-  job.train.clip = std::min(job.train.clip, 0.02);
-  return job;
-}
-
-config::Job with_isolated_documents(config::Job job) {
-  job = with_unequal_records(std::move(job), {"text"});
-  job.model.sequence = 13;
-  job.data.sources[0].corpus.pack = job.data.isolates_documents = true;
-  return job;
-}
-
-config::Job with_dpo(config::Job job) {
-  job = with_unequal_records(std::move(job), {"prompt", "chosen", "rejected"});
-  job.train.objective = config::TrainingObjective::dpo;
-  job.train.dpo_beta = 0.7;
-  return job;
-}
-
-const std::vector<config::Job>& packed_jobs() {
-  const std::vector<std::string> pair{"prompt", "completion"};
-  static const std::vector<config::Job> jobs{
-      with_dpo(awkward_job("llama")),
-      with_unequal_records(awkward_job("t5"), pair),
-      with_lora(with_unequal_records(awkward_job("mistral"), pair)),
-      with_isolated_documents(awkward_job("gpt2")),
-      with_lora(with_dpo(awkward_job("opt", /*tied=*/false))),
-      with_lora(with_unequal_records(awkward_job("roberta"), {"text"})),
-      with_frozen(with_dpo(awkward_job("gpt2")), {"embedding.*", "layer.0.*"})};
-  return jobs;
+  return tensors;
 }
 
 cli::Trial trial_for(const config::Job& job, int ranks, int seed) {
@@ -154,6 +75,15 @@ TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
   for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
     const config::Job job = varied_job(seed + 4 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
+  }
+}
+
+TEST_P(OnRanks, FrozenParametersAndLoraEqualOneRankInFp64) {
+  for (const int seed : seeds(is_long_run()     ? static_cast<int>(fine_tuning_jobs().size())
+                              : GetParam() <= 6 ? 4
+                                                : 0)) {
+    const config::Job job = fine_tuning_job(seed + 4 * GetParam());
+    expect_equal(job, trial_for(job, GetParam(), 400 + seed));
   }
 }
 
@@ -190,6 +120,64 @@ TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
     compare_with_one_rank(job, trial_for(job, GetParam(), 200 + seed),
                           [](const cli::Differences& found) { EXPECT_LE(found.loss, 1e-2); });
   }
+}
+
+TEST(Equality, FrozenWeightsKeepEveryBitInNarrowTypes) {
+  for (const int index : {0, 1}) {
+    config::Job job = fine_tuning_job(index);
+    job.train.precision = index == 0 ? narrow(Precision::bf16) : Precision::fp16;
+    job.train.loss_scale = 1024;
+    compare_with_one_rank(
+        job,
+        {{{2, 2, 1, 3, 3, 0, {7}}, 1}, {{2, 1, 2, 1, 3, 1, {2, 5}}, 2}, {{3, 1, 1, 3, 2, 0, {7}}, 3, true}},
+        [](const cli::Differences& found) { EXPECT_LE(found.loss, 1e-2); });
+  }
+}
+
+// Only ZeRO-3 divides frozen weights, so these switches move them and nothing else.
+TEST(Equality, FrozenStagesHoldUnderEachScheduleAndZeroStage) {
+  for (const int index : {0, 7}) {
+    config::Job job = fine_tuning_job(index);
+    job.optimizer.type = index == 0 ? config::OptimizerType::lamb : job.optimizer.type;
+    cli::Trial trial;
+    for (const int zero : {1, 3, 2, 0}) {
+      parallel::Plan plan{2, 1, 3, zero, 2, zero == 3 ? 1.0 : 0.0, {2, 3, 2}};
+      plan.offload = zero == 2;
+      plan.schedule = zero == 0   ? parallel::Schedule::interleaved
+                      : zero == 1 ? parallel::Schedule::one_f_one_b
+                                  : parallel::Schedule::zero_bubble;
+      plan.virtual_stages = zero == 0 ? 2 : 1;
+      trial.push_back({plan, std::ssize(trial) + 1});
+    }
+    expect_equal(job, trial);
+  }
+}
+
+// Plans could all agree on a wrong gradient, or on changing what is frozen.
+TEST(Equality, FreezingChangesNoOtherGradientAndFrozenWeightsStay) {
+  on_ranks(1, [](parallel::Communicator& world) {
+    for (const int index : {0, 2, 4, 8}) {
+      const config::Job frozen = fine_tuning_job(index);
+      const config::Job full = with_frozen(frozen, {});
+      const auto frozen_model = models::build_model(frozen.model, Precision::fp64);
+      const auto full_model = models::build_model(full.model, Precision::fp64);
+      const cli::Record record = cli::run_on_one_rank(frozen, 2, world);
+      const auto gradients = by_name(frozen_model->spec(), record.gradients.at(0));
+      const auto weights = by_name(frozen_model->spec(), record.weights);
+      const auto expected = by_name(full_model->spec(), cli::run_on_one_rank(full, 1, world).gradients.at(0));
+      const parallel::Layout whole(full_model->spec(), {.stage_blocks = {full_model->spec().block_count()}});
+      const auto initial =
+          by_name(full_model->spec(), parallel::initial_state(whole, 0, 0, full.train.seed).weights());
+      for (const ParameterSpec& parameter : frozen_model->spec().parameters) {
+        const std::string& name = parameter.name;
+        if (parameter.is_frozen) {
+          EXPECT_TRUE(!gradients.contains(name) && weights.at(name).equal(initial.at(name))) << name;
+        } else {
+          EXPECT_TRUE(gradients.at(name).allclose(expected.at(name), 1e-9, 1e-12)) << name;
+        }
+      }
+    }
+  });
 }
 
 TEST(Equality, HoldsInSizesThatSuitAGpu) {

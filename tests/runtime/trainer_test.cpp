@@ -60,7 +60,7 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   int64_t step = 0;
   const auto next_decision = [&](const parallel::Plan& plan, double seconds) {
     do {
-      controller.observe(seconds, {});
+      controller.observe(seconds, 1, {});
       ++step;
     } while (!controller.has_decision_after(step) && step < 100);
     return controller.decide(step, plan);
@@ -73,9 +73,30 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   EXPECT_EQ(back.choice.plan, wasteful);
   EXPECT_EQ(back.cause, planner::DecisionCause::rolled_back);
   for (int steady = 0; steady < 20; ++steady) {
-    controller.observe(1, {});
+    controller.observe(1, 1, {});
   }
   EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
+}
+
+TEST(PlanController, TakesNoRunOfLongBatchesForASlowdown) {
+  const config::Job job = awkward_job("gpt2");
+  const auto host = parallel::single_rank_group();
+  const DeviceAssignment placement = place_ranks(config::DeviceChoice::cpu, *host);
+  const Resources resources = claim_resources(placement);
+  const auto model = models::build_model(job.model, Precision::fp64);
+  PlanController controller(*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world);
+  int64_t step = 0;
+  const auto replans_within = [&](int steps, double seconds, double work) {
+    for (int taken = 0; taken < steps && !controller.has_decision_after(step); ++taken, ++step) {
+      controller.observe(seconds, work, {});
+    }
+    return controller.has_decision_after(step);
+  };
+  ASSERT_TRUE(replans_within(3, 1, 1));
+  const double usual = controller.decide(step, controller.first_decision().choice.plan).choice.seconds();
+  EXPECT_FALSE(replans_within(20, usual, 1));
+  EXPECT_FALSE(replans_within(50, 2 * usual, 2));
+  EXPECT_TRUE(replans_within(50, 2 * usual, 1));
 }
 
 TEST(ClusterProfiler, ARecoveryMeasuresAgainOnlyIfItsStepIsSlowerThanTheCachePredicts) {
