@@ -83,7 +83,7 @@ def test_a_new_adapter_starts_at_the_base_model_and_exports_as_what_was_trained(
     sample = [BRAID, "sample", job.folder / "out", "--prompt", "The", "--tokens", "2", "--temperature", "0"]
     # Every step has the same batch, so the next one's loss is that of the exports.
     job.run(**settings | dict(train__steps=5))
-    first, *_, last = job.losses()
+    first, *_, last = (step["loss"] for step in job.events("step"))
     assert last < 0.95 * first
     assert loss_of(load(folder)[0], batch).item() == pytest.approx(first, rel=1e-5)
     # This class finds the base model by the name in the adapter's config.
@@ -106,7 +106,24 @@ def test_ranks_load_their_parts_of_an_adapter(job):
     settings = job_on(job, folder) | dict(lora="{from='adapter', rank=5, targets='all-linear'}")
     job.run("train", "launch", 4, **settings, parallel__data=2, parallel__tensor=2, parallel__zero=3)
     loss = loss_of(model, first_samples(job, 3, **settings))
-    assert job.losses() == [pytest.approx(loss.item(), rel=1e-5)]
+    assert job.events("step")[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"),
+    [("gpt2", ".transformer.h.", ".h."), long_case("gemma3", ".layers.", ".language_model.layers.")],
+)
+def test_an_adapter_may_have_been_trained_on_another_class_of_the_model(job, name, usual, other):
+    folder = make_small(job, name)
+    model = make_adapter(job, folder)
+    weights = job.folder / "adapter/adapter_model.safetensors"
+    tensors = load_file(weights)
+    assert all(usual in key for key in tensors)
+    save_file({key.replace(usual, other): tensor.clone() for key, tensor in tensors.items()}, weights)
+    settings = job_on(job, folder) | dict(lora="{from='adapter'}")
+    job.run(**settings)
+    loss = loss_of(model, first_samples(job, 3, **settings))
+    assert job.events("step")[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(job):
