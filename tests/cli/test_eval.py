@@ -32,7 +32,9 @@ def peak_bytes(command):
 
 def mixed_data(job):
     for name, count in [("pairs", 9), ("held-out", 10)]:
-        records = [dict(prompt=f"{number} is", completion=" odd" * (1 + number % 3)) for number in range(count)]
+        records = [
+            dict(prompt=f"{number} is", completion=" odd" * (1 + number % 3)) for number in range(count)
+        ]
         (job.folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
     return dict(data=f"{{mix={MIX}}}")
 
@@ -49,8 +51,12 @@ def test_it_repeats_trainings_evaluation_under_any_plan_and_writes_nothing(job):
     text, pairs = last["sources"]
     assert (text["source"], pairs["source"], pairs["name"]) == (1, 3, str(job.folder / "held-out.jsonl"))
     assert (pairs["samples"], pairs["tokens"]) == (10, 4 * 5 + 3 * 9 + 3 * 13)
-    assert last["loss"] == pytest.approx((text["loss"] * text["tokens"] + pairs["loss"] * pairs["tokens"]) / last["tokens"], rel=1e-12)
-    assert [each["perplexity"] for each in (last, pairs)] == pytest.approx([math.exp(each["loss"]) for each in (last, pairs)])
+    assert last["loss"] == pytest.approx(
+        (text["loss"] * text["tokens"] + pairs["loss"] * pairs["tokens"]) / last["tokens"], rel=1e-12
+    )
+    assert [each["perplexity"] for each in (last, pairs)] == pytest.approx(
+        [math.exp(each["loss"]) for each in (last, pairs)]
+    )
 
     before = files_in(job)
     launches = [(1, "{data=2}"), (2, "{data=2, zero=3}"), (4, "{tensor=2, pipeline=2}")]
@@ -60,13 +66,20 @@ def test_it_repeats_trainings_evaluation_under_any_plan_and_writes_nothing(job):
         found = json.loads(result.stdout)
         assert (found["step"], found["model"]) == (8, str(job.folder / "out/checkpoints/step-00000008"))
         for ours, theirs in zip([found, *found["sources"]], [last, text, pairs], strict=True):
-            assert (ours["loss"], ours["tokens"]) == (pytest.approx(theirs["loss"], rel=1e-9), theirs["tokens"])
-    older = evaluate(job, "--model", job.folder / "out/checkpoints/step-00000004", **settings, model__layers=1)
+            assert (ours["loss"], ours["tokens"]) == (
+                pytest.approx(theirs["loss"], rel=1e-9),
+                theirs["tokens"],
+            )
+    older = evaluate(
+        job, "--model", job.folder / "out/checkpoints/step-00000004", **settings, model__layers=1
+    )
     assert older["loss"] == pytest.approx(first["loss"], rel=1e-9)
     assert files_in(job) == before
 
     (job.folder / "pairs.jsonl").unlink()
-    assert f"held-out.jsonl (10 samples, 86 targets): {pairs['loss']:.4f}" in job.run("eval", **settings).stdout
+    assert (
+        f"held-out.jsonl (10 samples, 86 targets): {pairs['loss']:.4f}" in job.run("eval", **settings).stdout
+    )
 
 
 def test_without_validation_data_it_says_that_it_takes_the_training_data(job):
@@ -124,7 +137,9 @@ def test_what_cannot_be_evaluated_is_refused(job):
     assert "there is no folder" in refusal("--model", job.folder / "nowhere")
     assert "has no checkpoint, config.json or adapter_config.json" in refusal("--model", job.folder)
     assert "only 17 positions" in refusal("--model", job.folder / "out", model__sequence=18)
-    assert "does not learn from the same samples" in refusal("--model", job.folder / "out", model__family="bert")
+    assert "does not learn from the same samples" in refusal(
+        "--model", job.folder / "out", model__family="bert"
+    )
     for shard in (job.folder / "out/checkpoints").glob("step-*/shard-*"):
         shard.write_text("")
     assert "can be used" in refusal()
@@ -137,7 +152,10 @@ def test_a_fine_tune_reports_its_first_loss_once_and_keeps_its_own_best(job):
     (base,) = job.events("eval", "base")
     # At this rate, every step is worse than the start.
     settings = dict(
-        model__weights="base/checkpoints", optimizer__lr=1, train__eval_every=1, checkpoint="{every=1, keep=1}"
+        model__weights="base/checkpoints",
+        optimizer__lr=1,
+        train__eval_every=1,
+        checkpoint="{every=1, keep=1}",
     )
     assert "Validation loss before training" in job.run(**settings, train__steps=2).stdout
     job.run(**settings, train__steps=4)

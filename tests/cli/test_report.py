@@ -17,11 +17,40 @@ def test_tensorboard_reads_what_was_logged_and_replayed_steps_once(job):
     job.run("train --resume-from 4", optimizer__lr=0.01, train__steps=7, **settings)
     scalars = tensorboard_scalars(job.folder / "out")
     latest = {event["step"]: event for event in job.events("step") if event["step"] <= 7}
-    for tag, key in [("train/loss", "loss"), ("train/lr", "lr"), ("machines/peak_bytes", "peak_bytes")]:
+    for tag, key in [
+        ("train/loss", "loss"),
+        ("train/lr", "lr"),
+        ("train/epoch", "epoch"),
+        ("train/grad_norm", "grad_norm"),
+        ("machines/peak_bytes", "peak_bytes"),
+    ]:
         assert scalars[tag] == [[step, pytest.approx(event[key], rel=1e-6)] for step, event in latest.items()]
     assert [step for step, _ in scalars["validation/loss"]] == [2, 4, 6, 7]
     assert scalars["validation/loss"][-1][1] == pytest.approx(job.events("eval")[-1]["loss"], rel=1e-6)
-    assert "7 steps in" in shown_report(job.folder / "out")["text"]
+    assert scalars["validation/perplexity"][-1][1] == pytest.approx(
+        job.events("eval")[-1]["perplexity"], rel=1e-6
+    )
+    shown = shown_report(job.folder / "out")
+    assert "7 steps in" in shown["text"]
+    for title in ("Learning rate", "Gradient norm, before clipping", "Epoch"):
+        assert shown["figures"][title]["points"] == [7]
+
+
+def test_a_models_own_metrics_and_each_source_are_shown(job):
+    job.run(train__steps=1)
+    folder = job.folder / "out"
+    step = job.events("step")[0] | dict(seconds=2, tokens=10, input_tokens=8000, reward_margin=0.25)
+    sources = [
+        dict(source=1, name=MARKUP, loss=1.5),
+        dict(source=3, name="b", loss=2.5, reward_margin=0.75),
+        7,
+    ]
+    events = [step, job.events("eval")[0] | dict(reward_margin=0.5, sources=sources)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    shown = shown_report(folder)
+    assert shown["figures"]["reward_margin"]["points"] == [2, 2]
+    assert "4,000" in shown["figures"]["Tokens a second"]["labels"]
+    assert f"{MARKUP}\t1.5000" in shown["text"]
 
 
 def test_the_report_marks_switches_and_saves_and_shows_markup_as_text(job):
