@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import BRAID, ROOT, assert_intact, checkpoint_files, on_nodes, run
+from conftest import BRAID, ROOT, assert_intact, checkpoint_files, long_test, on_nodes, run
 
 FROZEN = dict(model__freeze='["embedding.*", "layer.0.*"]')
 LORA = dict(lora="{rank=2, dropout=0.1}")
@@ -93,6 +93,7 @@ def test_a_base_may_move_but_not_change_or_vanish(job, base):
     job.assert_equals_unbroken(model__from=copy, **LORA)
 
 
+@long_test
 def test_each_nodes_copy_of_the_base_is_checked(job, base):
     job.run(train__steps=1, **FROZEN)
     for node in "ab":
@@ -139,7 +140,7 @@ def test_frozen_weights_of_a_checkpoint_that_may_be_pruned_are_stored(job, first
 
 
 def test_the_committed_checkpoint_of_format_2_resumes(job):
-    """Every later release must pass this, and so draw the same weights from a seed. Never make that folder again."""
+    """Every later release must draw the same weights from its seed. Never make that folder again."""
     folder = ROOT / "tests/checkpoints/format-2"
     shutil.copytree(folder / "step-00000003", job.folder / "out/checkpoints/step-00000003")
     shutil.copy(folder / "job.toml", job.file)

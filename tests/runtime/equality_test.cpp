@@ -163,10 +163,9 @@ TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
 }
 
 TEST_P(OnRanks, FrozenParametersAndLoraEqualOneRankInFp64) {
-  for (const int seed : seeds(is_long_run()     ? static_cast<int>(fine_tuning_jobs().size())
-                              : GetParam() <= 6 ? 4
-                                                : 0)) {
-    const config::Job job = fine_tuning_job(seed + 4 * GetParam());
+  const int usual = GetParam() <= 6 ? 3 : 1;
+  for (const int seed : seeds(is_long_run() ? static_cast<int>(fine_tuning_jobs().size()) : usual)) {
+    const config::Job job = fine_tuning_job(seed + 3 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), 400 + seed));
   }
 }
