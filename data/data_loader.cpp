@@ -22,6 +22,17 @@ void require_within(Range allowed, const at::Tensor& field, const std::string& n
   }
 }
 
+// The copies are short, so that a large `sequence` takes no memory.
+void remove_padding(LoadedSample& sample, const ModelSpec& spec) {
+  const TokenCounts tokens = sample.lengths.tokens();
+  for (const auto& [name, field] : spec.fields) {
+    if (spec.lengths && field.stream) {
+      at::Tensor& values = sample.fields.at(name);
+      values = values.narrow(0, 0, field.stream == Stream::decoder ? tokens.decoder : tokens.input).clone();
+    }
+  }
+}
+
 }  // namespace
 
 Values load_sample(const Draw& draw, const ModelSpec& spec) {
@@ -68,7 +79,8 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
   for (const parallel::Samples& places : assignment.samples[plan.place_of(rank_).replica]) {
     std::vector<LoadedSample> samples;
     for (const int64_t place : places) {
-      samples.push_back({place, load_sample(draws[place], spec), lengths[place]});
+      remove_padding(
+          samples.emplace_back(LoadedSample{place, load_sample(draws[place], spec), lengths[place]}), spec);
     }
     batch.micro_batches.push_back(collate(spec, samples));
   }

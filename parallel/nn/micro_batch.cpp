@@ -129,11 +129,7 @@ MicroBatch collate(const ModelSpec& spec, const std::vector<LoadedSample>& sampl
     const bool is_packed = spec.lengths && field.stream;
     std::vector<Tensor> parts;
     for (const LoadedSample& sample : samples) {
-      const Tensor part = sample.fields.at(name).to(field_type(field, spec));
-      const TokenCounts tokens = sample.lengths.tokens();
-      parts.push_back(is_packed
-                          ? part.narrow(0, 0, field.stream == Stream::decoder ? tokens.decoder : tokens.input)
-                          : part);
+      parts.push_back(sample.fields.at(name).to(field_type(field, spec)));
     }
     micro.fields[name] = is_packed ? at::cat(parts).unsqueeze(0) : at::stack(parts);
   }

@@ -170,6 +170,9 @@ void Model::pack_samples(const LengthProfile& lengths, std::optional<double> dpo
   priced->set_cost_shares(
       {.attention = attention_flops / flops, .head = kinds[spec_.blocks.back().kind].flops / flops});
   spec_.lengths = priced;
+  // A token has two fields, a position, an origin, and as a target, a place and another origin.
+  constexpr int64_t bytes_per_token = 6 * sizeof(int64_t);
+  spec_.sample_bytes = bytes_per_token * lengths.longest().total();
   descriptions_.clear();
 }
 

@@ -39,6 +39,8 @@ def dpo_settings(job, name="llama-3.1"):
 class WithLogProbabilities(torch.nn.Module):
     """What TRL's trainer makes of a model. The statistics that it only logs are zero."""
 
+    is_gradient_checkpointing = gradient_checkpointing_disable = gradient_checkpointing_enable = None
+
     def __init__(self, model):
         super().__init__()
         self.model = model
@@ -76,7 +78,6 @@ def trl_loss(model, reference, pairs):
         _total_train_tokens=0,
         **dict.fromkeys(["ld_alpha", "aux_loss_enabled", "precompute_ref_logps", "use_weighting"]),
     )
-    trainer.model.is_gradient_checkpointing = False
     return trl.DPOTrainer._compute_loss(trainer, trainer.model, inputs, False), trainer._metrics["eval"]
 
 
@@ -146,7 +147,7 @@ def test_it_has_its_own_default_rate_and_shows_both_answers(job):
     [
         (dict(train__objective="dpo", model__family="bert"), "causal language models"),
         (dict(train__objective="dpo", data="{format='synthetic'}"), "no preference pairs"),
-        (dict(train__objective="dpo"), "pairs"),
+        (dict(train__objective="dpo"), '"chosen" and "rejected"'),
         (dict(train__dpo_beta=0.2), 'objective = "dpo"'),
     ],
 )

@@ -47,7 +47,7 @@ def test_isolated_documents_equal_each_document_alone(job):
     losses = []
     for sample in job.samples(4, **settings):
         tokens, targets = torch.tensor(sample["tokens"]), torch.tensor(sample["targets"])
-        starts = (tokens == 256).nonzero().flatten() + 1  # After each end token.
+        starts = (tokens == 3).nonzero().flatten() + 1  # After each end token.
         logits = [model(input_ids=part[None]).logits[0] for part in tokens.tensor_split(starts) if len(part)]
         losses.append(torch.nn.functional.cross_entropy(torch.cat(logits), targets))
     job.run(**settings)
@@ -78,10 +78,10 @@ def test_planning_prices_the_real_lengths(job):
         words = [*job.command("plan", **settings), "--cluster", ROOT / "examples/plan/cluster.toml", "--json"]
         return json.loads(run(words).stdout)
 
-    settings = write_pairs(job, [20, 60] * 8) | dict(train="{batch=64}")
+    settings = write_pairs(job, [20, 60] * 8) | dict(train="{batch=64}", model__family="llama")
     short, long = (best_plan(**settings, model__sequence=length)["plans"][0] for length in (64, 8192))
     assert short == long
     (job.folder / "pairs.jsonl").unlink()
     unknown = best_plan(**settings, model__sequence=8192)
-    assert unknown["plans"][0]["predicted_seconds"] > long["predicted_seconds"]
+    assert unknown["plans"][0]["step_seconds"] > long["step_seconds"]
     assert any("priced at their full length" in note for note in unknown["notes"])
