@@ -165,7 +165,7 @@ class HeadChunk final : public Block {
 
 // Each chunk reads all of the weight and its gradient again, which pays off only with a few hundred tokens.
 // Fewer tokens never make a larger chunk, so the largest micro-batch bounds the memory of all.
-int64_t chunk_size(int64_t tokens) { return std::max<int64_t>(256, ceil_div(tokens, 8)); }
+int64_t chunk_size(int64_t tokens) { return std::max<int64_t>(192, ceil_div(tokens, 8)); }
 int chunk_count(int64_t tokens) { return static_cast<int>(ceil_div(tokens, chunk_size(tokens))); }
 
 Tensor rows_in(const Tensor& rows, int chunk) {
