@@ -54,7 +54,11 @@ std::vector<double> rotary_frequencies(const Rotary& rotary, int64_t pairs) {
 }
 
 Tensor make_rotary_table(const Rotary& rotary, int64_t pairs, int64_t positions, const Tensor& like) {
-  const Tensor frequencies = at::tensor(rotary_frequencies(rotary, pairs), at::kDouble).to(like.device());
+  Tensor frequencies = at::tensor(rotary_frequencies(rotary, pairs), at::kDouble);
+  if (!like.is_cpu()) {
+    // Any other copy would make the host wait for the GPU.
+    frequencies = frequencies.pin_memory().to(like.device(), at::kDouble, /*non_blocking=*/true);
+  }
   const Tensor angles = at::arange(positions, frequencies.options()).outer(frequencies);
   const auto finished = [&](const Tensor& x) {
     return x.mul_(rotary.attention_factor).to(kernels::wide_type(like));
