@@ -11,7 +11,7 @@ TIED = dict(tie_word_embeddings=True)
 GRANITE = TIED | dict(vocab_size=49159)
 SMALL_GEMMA_3 = dict(vocab_size=262144)
 
-# Each has its `model_type`, those sizes, and any other keys that shape its weights and differ from the defaults.
+# Each has its `model_type`, those sizes, and any other keys that change its number of weights.
 PUBLISHED = {
     "qwen3-0.6b": ("qwen3", (28, 1024, 16, 8, 3072), TIED),
     "qwen3-1.7b": ("qwen3", (28, 2048, 16, 8, 6144), TIED),

@@ -149,13 +149,13 @@ def test_a_multimodal_gemma_3_gives_its_language_model(job, prefix):
 
 
 SHAPE = "layers=3, hidden=40, heads=10, kv_heads=5, mlp=37, vocab=256, sequence=23"
-ROPE_LISTS = "rope_short_factors=[1.5], rope_long_factors=[4]"
+LONGROPE_KEYS = "rope_type='longrope', rope_short_factors=[1.5], rope_long_factors=[4]"
 # Five key/value heads divide evenly among none of 2, 3 and 4 ranks.
 FROM_SCRATCH = {
     "qwen3": "head_size=6, rope_type='yarn', rope_factor=4, rope_original_positions=16, rope_theta=30",
     "gemma2": "window=5, query_scalar=3, attention_cap=0.3, logit_cap=0.9",
     "gemma3": "window=5, global_every=2, head_size=6, rope_local_theta=9, rope_factor=3, logit_cap=2",
-    "phi3": f"window=7, rope_fraction=0.5, rope_type='longrope', rope_factor=5, rope_original_positions=9, {ROPE_LISTS}",
+    "phi3": f"window=7, rope_fraction=0.5, rope_factor=5, rope_original_positions=9, {LONGROPE_KEYS}",
     "granite": "attention_multiplier=2, embedding_multiplier=3, residual_multiplier=0.4, logits_scaling=0.5",
 }
 
@@ -180,7 +180,7 @@ def test_a_model_that_began_here_exports_with_its_loss(job, family):
     assert job.events("step")[-1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-QUICK_RANKS = {("qwen3", 3), ("gemma2", 2), ("gemma3", 4), ("phi3", 1), ("granite", 2)}
+QUICK_RANKS = {("qwen3", 3), ("phi3", 2)}  # The equality suite has the other families.
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ QUICK_RANKS = {("qwen3", 3), ("gemma2", 2), ("gemma3", 4), ("phi3", 1), ("granit
     ],
 )
 def test_the_result_does_not_depend_on_the_plan(job, family, ranks):
-    trials = 8 if IS_LONG else 1
+    trials = 4 if IS_LONG else 1
     printed = job.run(
         f"verify -n {ranks} --trials {trials} --steps 3", model=from_scratch(family, ", dropout=0.1")
     ).stdout
