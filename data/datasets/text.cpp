@@ -212,9 +212,12 @@ class ExampleSamples final : public TextSamples {
       return {std::max<int64_t>(
           1, examples_->length(index) - (rules().objective == Objective::next_token ? 1 : 0))};
     }
-    const TextSample sample = source_target_sample(examples_->read(index));
-    return {std::max<int64_t>(1, std::ssize(sample.tokens)),
-            std::max<int64_t>(1, std::ssize(sample.targets))};
+    int64_t answer = examples_->target_count(index);
+    // That count leaves out the first token, which is the answer's if there is no source.
+    if (answer + 1 >= examples_->length(index)) {
+      answer = std::ssize(source_target_sample(examples_->read(index)).targets);
+    }
+    return {std::max<int64_t>(1, examples_->length(index) - answer), std::max<int64_t>(1, answer)};
   }
 
   TextSample build_sample(int64_t index, RandomKey key) const override {

@@ -13,8 +13,14 @@ namespace {
 
 using at::Tensor;
 
+// Packed micro-batches bring new shapes at every step, and each shape's generated code takes memory.
+constexpr int most_cached_products = 128;
+
 const dnnl::engine& engine() {
-  static const dnnl::engine cpu(dnnl::engine::kind::cpu, 0);
+  static const dnnl::engine cpu = [] {
+    dnnl::set_primitive_cache_capacity(most_cached_products);
+    return dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
   return cpu;
 }
 
@@ -118,6 +124,9 @@ void cpu::product(const Tensor& out, const Tensor& a, const Tensor& b, const Mat
                     options.accumulate ? 1 : 0,
                     options.bias.defined() ? 1 : 0,
                     at::get_num_threads()};
+  if (products.size() >= most_cached_products && !products.contains(shape)) {
+    products.clear();
+  }
   products.try_emplace(shape, out, a, b, options).first->second.run(out, a, b, options.bias);
 }
 

@@ -26,7 +26,8 @@ def test_a_padded_job_of_format_1_resumes_to_the_same_losses(job, family):
     stored = ROOT / "tests/checkpoints/format-1/padded"
     shutil.copytree(stored / family, job.folder / "out/checkpoints/step-00000002")
     shutil.copy(stored / f"{family}.toml", job.file)
-    shutil.copy(stored / "records.jsonl", job.folder)
+    for records in stored.glob("*.jsonl"):
+        shutil.copy(records, job.folder)
     job.run(via="launch", ranks=2)
     expected = json.loads((stored / "losses.json").read_text())[family]
     assert job.losses() == pytest.approx(expected[2:], rel=1e-9)
