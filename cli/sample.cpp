@@ -8,6 +8,10 @@ Command sample_command(CLI::App& command) {
   const auto model = std::make_shared<ModelChoice>();
   const auto options = std::make_shared<SampleOptions>();
   add_model_choice(command, *model);
+  command.get_option("dir")->description(
+      "A folder of checkpoints or one of them, a Hugging Face folder or Hub name, or a PEFT adapter");
+  command.get_option("--base")->description(
+      "An adapter's base model, or the one that holds a checkpoint's frozen weights if it has moved");
   command.add_option("--prompt", options->prompt, "The text to continue, to answer, or whose masks to fill");
   command.add_flag("--chat", options->is_chat, "Put the prompt in the chat template, as the user's message");
   command.add_option("--tokens", options->tokens, "The most tokens to generate")

@@ -40,7 +40,8 @@ struct SampleOptions {
   uint64_t seed = 0;
 };
 
-/// Prints the model's output for a prompt: a continuation, an answer, or predictions for the masks.
+/// Prints the model's output for a prompt: a continuation, an answer, or predictions for the masks. In place
+/// of checkpoints, `choice` may name a Hugging Face folder, a PEFT adapter, or a model on the Hub.
 void sample(const ModelChoice& choice, const SampleOptions& options, parallel::Communicator& world);
 
 }  // namespace braid::cli

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "parallel/nn/layer_support.h"
+#include "parallel/nn/layers/key_value_cache.h"
 #include "support/error.h"
 
 namespace braid {
@@ -114,6 +115,9 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
   if (table.defined()) {
     kernels->rotate(input, table[0], table[1], options);
   }
+  if (context.cache != nullptr) {
+    return context.cache->attend(site, input, options, *kernels);
+  }
   const kernels::Attention attention = kernels->attention(input, options);
   return with_backward({qkv, memory, bias}, attention.output,
                        [=, backward = attention.backward](const Tensor& dy) {
@@ -191,8 +195,9 @@ CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config
 
 Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const Context& context) const {
   const Tensor queries = q_(x, context);
-  return out_(attend(queries, kv_(memory, context.in_stream(Stream::input)), config_, site_, context),
-              context);
+  const auto project = [&] { return kv_(memory, context.in_stream(Stream::input)); };
+  const Tensor keys_and_values = context.cache != nullptr ? context.cache->memory(site_, project) : project();
+  return out_(attend(queries, keys_and_values, config_, site_, context), context);
 }
 
 }  // namespace braid
