@@ -72,7 +72,8 @@ Tokens Generator::text_to_continue() const {
     return tokens;
   }
   const std::vector<int64_t>& stops = conventions_.stop_tokens;
-  const int64_t start = specials().begin.value_or(static_cast<data::Token>(stops.empty() ? 0 : stops.front()));
+  const int64_t start =
+      specials().begin.value_or(static_cast<data::Token>(stops.empty() ? 0 : stops.front()));
   if (!Range{0, config_.vocab}.contains(start)) {
     throw bad_input("the start token {} is outside the model's vocabulary of {}; give a --prompt", start,
                     config_.vocab);

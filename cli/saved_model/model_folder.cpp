@@ -41,7 +41,8 @@ void refuse_checkpoint_flags(const ModelChoice& choice) {
   }
   if (choice.chat_template && parse_integer(*choice.chat_template)) {
     throw bad_input(
-        "--chat-template is {}, the number of a job's corpus, but {} is no checkpoint; name a file, or chatml",
+        "--chat-template is {}, the number of a job's corpus, but {} is no checkpoint; name a file, or "
+        "chatml",
         *choice.chat_template, name);
   }
   if (choice.base && !folder_has(choice.checkpoints, models::adapter_config_file)) {
@@ -54,9 +55,9 @@ void refuse_checkpoint_flags(const ModelChoice& choice) {
 bool is_model_folder(const ModelChoice& choice, parallel::Communicator& world) {
   const fs::path& path = choice.checkpoints;
   const bool may_be_on_hub = models::is_hub_name(path.string()) && !choice.run && !choice.step;
-  const std::string here = holds_pretrained_model(path)        ? "folder"
+  const std::string here = holds_pretrained_model(path)       ? "folder"
                            : may_be_on_hub && is_absent(path) ? "hub"
-                                                               : "checkpoints";
+                                                              : "checkpoints";
   const std::vector<std::string> all = gather_text(world, here);
   return all.front() == "folder" || std::ranges::count(all, "hub") == std::ssize(all);
 }

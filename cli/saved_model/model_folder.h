@@ -9,8 +9,8 @@
 
 namespace braid::cli {
 
-/// Whether `choice` is for a `ModelFolder` rather than for checkpoints. Collective. A name is the Hub's only if
-/// no node has a folder of that name.
+/// Whether `choice` is for a `ModelFolder` rather than for checkpoints. Collective. A name is the Hub's only
+/// if no node has a folder of that name.
 bool is_model_folder(const ModelChoice& choice, parallel::Communicator& world);
 
 /// A Hugging Face model, in a folder or on the Hub, with perhaps an adapter on it. Of the tokenizer and the

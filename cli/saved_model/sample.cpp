@@ -84,7 +84,8 @@ parallel::Shards into_buckets(std::vector<at::Tensor> parameters, const ModelSpe
   return buckets;
 }
 
-void sample_checkpoint(const ModelChoice& choice, const SampleOptions& options, parallel::Communicator& world) {
+void sample_checkpoint(const ModelChoice& choice, const SampleOptions& options,
+                       parallel::Communicator& world) {
   const SavedModel saved(choice, world);
   const models::ModelConfig config = models::completed(saved.config());
   std::unique_ptr<Generator> generator;

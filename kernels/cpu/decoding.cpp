@@ -11,7 +11,8 @@ namespace {
 using at::Tensor;
 
 // `weight` is [outputs, inputs], with contiguous rows.
-void multiply_one_row(const Tensor& out, const Tensor& x, const Tensor& weight, const MatmulOptions& options) {
+void multiply_one_row(const Tensor& out, const Tensor& x, const Tensor& weight,
+                      const MatmulOptions& options) {
   const int64_t inputs = weight.size(1);
   const int64_t stride = weight.stride(0);
   const auto* input = x.const_data_ptr<float>();

@@ -55,7 +55,11 @@ def generated(model, prompt=PROMPT, tokens=40):
     """What Braid shows of transformers' greedy output, which is neither T5's start nor the stop token."""
     ids = torch.tensor([prompt])
     output = model.generate(
-        input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=tokens,
+        do_sample=False,
+        use_cache=False,
     )[0].tolist()
     return [token for token in output[model.config.is_encoder_decoder :] if token != END]
 
@@ -67,17 +71,34 @@ def generated(model, prompt=PROMPT, tokens=40):
         ("gpt2", PROMPT),
         ("mistral", PROMPT[:1]),
         ("gemma2", PROMPT),
-        ("gemma3", PROMPT[:3]),
-        ("t5", PROMPT),
+        ("gemma3", PROMPT[:5]),
         *(long_case(name, PROMPT) for name in ("gpt_neo", "opt", "opt-350m", "llama-3.1", "mistral")),
         *(long_case(name, PROMPT) for name in ("qwen2", "qwen3", "granite")),
-        long_case("t5", PROMPT[:1]),
     ],
 )
 def test_greedy_text_equals_transformers(job, name, prompt):
     folder = make_folder(job, name, dict(tie_word_embeddings=False))
     expected = generated(load(folder)[0], prompt)
     assert len(set(expected[len(prompt) :])) > 5, "the text must depend on its context"
+    assert sampled(folder, prompt=prompt) == expected
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, long_case(PROMPT[:1])])
+def test_t5s_greedy_answer_equals_transformers(job, prompt):
+    folder = make_folder(
+        job, "t5", dict(relative_attention_num_buckets=8, relative_attention_max_distance=20)
+    )
+    model, _ = load(folder)
+    with torch.no_grad():
+        # So that it attends sharply by distance, and does not repeat one token.
+        model.decoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.mul_(10)
+        model.decoder.final_layer_norm.weight[::2].neg_()
+        model.shared.weight.mul_(4)
+        for block in model.decoder.block:
+            block.layer[0].SelfAttention.o.weight.mul_(3)
+    model.save_pretrained(folder)
+    expected = generated(model, prompt)
+    assert len(set(expected)) > 5, "the text must depend on its context"
     assert sampled(folder, prompt=prompt) == expected
 
 

@@ -54,7 +54,8 @@ Tensor KeyValueCache::attend(const std::string& layer, const Tensor& qkv,
   if (options.memory.defined()) {
     return qkv.size(1) > 1
                ? kernels.attention(qkv, options).output
-               : attend_from_last(queries, kernels::split_heads(options.memory, options.head_size)[0], options);
+               : attend_from_last(queries, kernels::split_heads(options.memory, options.head_size)[0],
+                                  options);
   }
   History& history = histories_[layer];
   const bool is_first_pass = history.is_empty();
