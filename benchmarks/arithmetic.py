@@ -48,5 +48,5 @@ FAMILIES: dict[str, Callable[[Model], float]] = {
 
 
 def sample_flops(model: Model, is_frozen: bool = False) -> float:
-    """Each multiplication has its addition. Backward makes two products for each of forward's, or else one."""
+    """Each multiplication has its addition. Backward repeats each product twice, or once if it is frozen."""
     return (4 if is_frozen else 6) * FAMILIES[model["family"]](model)

@@ -1,4 +1,4 @@
-"""Braid against compiled PyTorch on one GPU, or with LoRA against PEFT, and each as a share of the card's peak.
+"""Braid against compiled PyTorch or PEFT on one GPU, and each as a share of the card's peak.
 
 The two run in turn for several rounds, and medians are compared. Braid chooses its own micro-batch, and
 PyTorch takes the largest that fits. Arithmetic counts the matrix products, and half of attention's, as the
