@@ -125,7 +125,7 @@ std::shared_ptr<const data::Tokenizer> decoder_for(const config::Job& job, const
     return data.tokenizer;
   }
   if (job.data.tokenizer) {
-    return data::open_tokenizer(*job.data.tokenizer);
+    return data::open_tokenizer(*job.data.tokenizer, job.data.new_tokens);
   }
   const auto has_text = [](const data::SourceConfig& source) {
     return source.corpus.format == data::DataFormat::text || data::has_records(source.corpus.format);

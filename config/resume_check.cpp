@@ -6,6 +6,7 @@
 
 #include "config/schema/lora_table.h"
 #include "config/schema/model_table.h"
+#include "config/schema/new_tokens.h"
 #include "config/schema/resolved.h"
 
 namespace braid::config {
@@ -36,11 +37,36 @@ bool is_another_model(const checkpoints::Manifest& saved, const checkpoints::Man
 
 bool has_adapters(const checkpoints::Manifest& manifest) { return manifest.job.contains("lora.rank"); }
 
+bool is_token_rows(std::string_view parameter) { return parameter.ends_with(".new_rows"); }
+
 checkpoints::Manifest without_adapters(checkpoints::Manifest manifest) {
   std::erase_if(manifest.shapes, [](const auto& entry) {
-    return entry.first.ends_with(".lora_A") || entry.first.ends_with(".lora_B");
+    return entry.first.ends_with(".lora_A") || entry.first.ends_with(".lora_B") || is_token_rows(entry.first);
   });
   return manifest;
+}
+
+// A checkpoint's tables do not grow, and a job that trained only their new rows has kept those apart.
+void require_same_tokens(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
+                         const std::filesystem::path& path) {
+  constexpr const char* way_out =
+      "export it with `braid checkpoint export`, and name that folder in model.from";
+  if (now.job.contains(add_tokens_key) && now.job.at(add_tokens_key) != saved_value(saved, add_tokens_key)) {
+    throw bad_input(
+        "model.weights names {}, in whose job model.add_tokens was {:.200}, but it is now {:.200}. To add "
+        "tokens "
+        "to a checkpoint, {}.",
+        path.string(), saved_value(saved, add_tokens_key), now.job.at(add_tokens_key), way_out);
+  }
+  for (const auto& [name, shape] : saved.shapes) {
+    if (is_token_rows(name) && !now.shapes.contains(name)) {
+      throw bad_input(
+          "model.weights names {}, which trained the rows of its added tokens in a frozen table, as {}. Give "
+          "the "
+          "job the same model.add_tokens and keep that table frozen, or {}.",
+          path.string(), name, way_out);
+    }
+  }
 }
 
 // A resume does not read it, so the job need no longer name it.
@@ -255,6 +281,7 @@ void require_same_result(const checkpoints::Manifest& saved, const checkpoints::
 
 void require_same_model(const checkpoints::Manifest& saved, const checkpoints::Manifest& now,
                         const std::filesystem::path& path) {
+  require_same_tokens(saved, now, path);
   if (is_another_model(without_adapters(saved), without_adapters(now))) {
     const std::vector<std::string> lines = key_and_size_differences(
         saved, now, [](std::string_view key) { return key.starts_with("model.") && key != "model.weights"; });

@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "data/tokenizers/new_tokens.h"
 #include "support/options.h"
 
 namespace braid::models {
@@ -76,6 +77,8 @@ struct ModelConfig {
 
   std::map<std::type_index, std::any> own_keys;
   Options options;  ///< The keys of a user's `CustomModel`.
+
+  data::NewTokens new_tokens;  ///< `vocab` has room for them.
 
   /// These apply to any family, once it has built the model.
   std::vector<std::string> freeze;  ///< Shell patterns over parameter names.

@@ -4,9 +4,11 @@
 
 #include "checkpoints/storage/load.h"
 #include "config/schema/model_table.h"
+#include "config/schema/new_tokens.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
 #include "models/hugging_face/peft_config.h"
+#include "models/new_tokens.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/startup.h"
 
@@ -24,6 +26,7 @@ void replace_model(config::Job& job, const models::ModelConfig& other, const std
         path.string(), other.family, own.family);
   }
   job.model = models::completed(other);
+  job.data.new_tokens = other.new_tokens;
   if (!family.is_transformer()) {
     return;
   }
@@ -38,13 +41,15 @@ void replace_model(config::Job& job, const models::ModelConfig& other, const std
 }
 
 void use_model_folder(config::Job& job, const std::filesystem::path& folder) {
+  // Only the folder's own tokenizer can tell whether that model has the job's added tokens.
+  const bool keeps_tokenizer = job.data.is_tokenizer_given && job.model.new_tokens.empty();
   replace_model(job, models::read_hugging_face_config(folder), folder);
   job.model_folder = folder;
   job.hub_model.reset();
   job.initial_weights.reset();
   job.adapter_folder.reset();
   const auto is_there = [&](const char* name) { return !is_absent(folder / name); };
-  if (!job.data.is_tokenizer_given && std::ranges::any_of(data::tokenizer_file_names, is_there)) {
+  if (!keeps_tokenizer && std::ranges::any_of(data::tokenizer_file_names, is_there)) {
     job.data.tokenizer = folder;
   }
 }
@@ -56,7 +61,10 @@ void use_adapter(config::Job& job, const std::filesystem::path& folder) {
   }
   job.model.lora.reset();
   job.model.freeze.clear();
-  job.model.lora = models::inspect_adapter(folder, job.model).lora;
+  const models::AdapterSummary adapter = models::inspect_adapter(folder, job.model);
+  job.model.lora = adapter.lora;
+  models::add_tokens(job.model, adapter.new_tokens);
+  job.data.new_tokens = adapter.new_tokens;
   job.adapter_folder = folder;
 }
 
@@ -76,7 +84,7 @@ bool has_model_changed(const checkpoints::Manifest& saved, const checkpoints::Ma
            (now.job.contains(key) && saved.job.at(key) != now.job.at(key));
   };
   return config::fixed_model_keys_differ(saved.job, now.job) || differs("lora.alpha") ||
-         differs("lora.rslora");
+         differs("lora.rslora") || differs(config::add_tokens_key);
 }
 
 FileSet references_of_start(const config::Job& job, parallel::Communicator& host) {

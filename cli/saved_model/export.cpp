@@ -86,6 +86,38 @@ void write_generation_config(const SavedModel& saved, const std::shared_ptr<cons
              ends == own ? *source : models::with_end_tokens(*source, ends));
 }
 
+// transformers also reads added tokens from the tokenizer's config, but other programs do not.
+void list_added_tokens(FileSet& files) {
+  if (!files.contains("tokenizer.json")) {
+    return;
+  }
+  const nlohmann::json config = nlohmann::json::parse(files.at("tokenizer_config.json"));
+  std::map<int64_t, nlohmann::json> by_id;
+  for (const auto& [id, token] : config.at("added_tokens_decoder").items()) {
+    by_id[std::stoll(id)] = token;
+  }
+  nlohmann::json tokenizer = nlohmann::json::parse(files.at("tokenizer.json"));
+  nlohmann::json& listed = tokenizer["added_tokens"] = nlohmann::json::array();
+  for (auto& [id, token] : by_id) {
+    token["id"] = id;
+    listed.push_back(token);
+  }
+  files["tokenizer.json"] = tokenizer.dump();
+}
+
+void write_tokenizer(const SavedModel& saved, const data::Tokenizer& tokenizer, const fs::path& folder) {
+  FileSet files = tokenizer.files();
+  if (const auto source = saved.chat_template(tokenizer)) {
+    files["chat_template.jinja"] = *source;
+  }
+  if (!saved.config().new_tokens.empty()) {
+    list_added_tokens(files);
+  }
+  for (const auto& [name, content] : files) {
+    write_text(folder / name, content);
+  }
+}
+
 void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, const fs::path& folder) {
   const std::map<Precision, std::string> dtypes = {{Precision::fp64, "float64"},
                                                    {Precision::fp32, "float32"},
@@ -94,13 +126,7 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
   models::ExportDetails details{.dtype = dtypes.at(precision), .source = saved.files().config()};
   const auto tokenizer = saved.tokenizer();
   if (tokenizer) {
-    FileSet files = tokenizer->files();
-    if (const auto source = saved.chat_template(*tokenizer)) {
-      files["chat_template.jinja"] = *source;
-    }
-    for (const auto& [name, content] : files) {
-      write_text(folder / name, content);
-    }
+    write_tokenizer(saved, *tokenizer, folder);
     details.begin_token = tokenizer->specials().begin;
   }
   const std::vector<int64_t> source_ends = models::end_tokens_in(details.source.value_or("{}"));
@@ -172,6 +198,9 @@ void export_adapter(const SavedModel& saved, const ExportOptions& options, paral
     }
     staging = std::make_unique<StagingFolder>(options.folder);
     write_text(staging->path() / models::adapter_config_file, adapter_config_text(saved));
+    if (const auto tokenizer = saved.config().new_tokens.empty() ? nullptr : saved.tokenizer()) {
+      write_tokenizer(saved, *tokenizer, staging->path());
+    }
   });
   const std::vector<models::HuggingFaceTensor> tensors =
       models::peft_tensors(saved.trained_config(), saved.trained_spec());

@@ -400,13 +400,17 @@ std::optional<fs::path> named_tokenizer(const Section& data) {
   return path;
 }
 
+std::optional<fs::path> tokenizer_of(const Section& data, const Job& job) {
+  const bool is_models = !data.has("tokenizer") && job.model_folder && has_tokenizer(*job.model_folder);
+  return is_models ? job.model_folder : named_tokenizer(data);
+}
+
 data::DataConfig read_data(const Settings& settings, const fs::path& file, const Job& job) {
   const Section section(settings, "data", file);
-  data::DataConfig data{.is_tokenizer_given = section.has("tokenizer"),
+  data::DataConfig data{.tokenizer = tokenizer_of(section, job),
+                        .is_tokenizer_given = section.has("tokenizer"),
+                        .new_tokens = job.model.new_tokens,
                         .cache = user_cache("data").value_or(job.output_dir / "cache")};
-  if (!data.is_tokenizer_given && job.model_folder && has_tokenizer(*job.model_folder)) {
-    data.tokenizer = job.model_folder;
-  }
   read_keys(section, data_keys(job.model), data);
   refuse_keys_of_other_tasks(section, models::family_named(job.model.family).task);
   const models::Family& family = models::family_named(job.model.family);

@@ -15,6 +15,8 @@ std::vector<std::string> source_key_names();
 
 /// The tokenizer that `data.tokenizer` names. Empty for "bytes", or if the key is absent.
 std::optional<std::filesystem::path> named_tokenizer(const Section& data);
+/// The same, but if the key is absent, the one in `model.from`, if that has one.
+std::optional<std::filesystem::path> tokenizer_of(const Section& data, const Job& job);
 
 /// Of `job`, it needs the model, the model's folder and the output folder.
 data::DataConfig read_data(const Settings& settings, const std::filesystem::path& file, const Job& job);

@@ -7,6 +7,7 @@
 #include "config/schema/data_table.h"
 #include "config/schema/lora_table.h"
 #include "config/schema/model_table.h"
+#include "config/schema/new_tokens.h"
 #include "config/schema/schema.h"
 #include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
@@ -197,6 +198,7 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   job.model = read_model(section("model"), named_tokenizer(section("data")));
   job.model_folder = section("model").path("from");
   job.initial_weights = section("model").path("weights");
+  read_new_tokens(section("model"), tokenizer_of(section("data"), job), job.model);
   read_lora(section("lora"), job);
   job.train = read_train(section("train"), use);
   if (job.train.is_dpo()) {

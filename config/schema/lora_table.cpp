@@ -2,6 +2,7 @@
 
 #include "config/toml/toml.h"
 #include "models/hugging_face/peft_config.h"
+#include "models/new_tokens.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -97,6 +98,7 @@ void read_lora(const Section& section, Job& job) {
     adapter.lora.dropout = table.dropout;
   }
   job.model.lora = adapter.lora;
+  models::add_tokens(job.model, adapter.new_tokens);
   job.adapter_folder = table.from;
   job.adapter_checksum = adapter.checksum;
   job.adapter_base = adapter.base_model;

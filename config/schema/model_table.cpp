@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "config/schema/lora_table.h"
+#include "config/schema/new_tokens.h"
 #include "config/toml/toml.h"
 #include "data/tokenizers/tokenizer.h"
 #include "models/common/shared_keys.h"
@@ -156,7 +157,7 @@ models::ModelConfig read_base_model(const Section& section) {
 
 void refuse_keys_of_other_families(const Section& section, const models::Family& family) {
   for (const std::string& key : model_keys()) {
-    if (!section.has(key) || family.find_key(key) != nullptr || key == "freeze") {
+    if (!section.has(key) || family.find_key(key) != nullptr || key == "freeze" || key == "add_tokens") {
       continue;
     }
     std::vector<std::string> others = models::family_names();
@@ -213,7 +214,7 @@ void copy_data_sizes(const Section& section, Task task, models::ModelConfig& mod
 }  // namespace
 
 std::vector<std::string> model_keys() {
-  std::vector<std::string> names{"preset", "from", "family", "weights", "freeze"};
+  std::vector<std::string> names{"preset", "from", "family", "weights", "freeze", "add_tokens"};
   for (const models::Family& family : models::all_families()) {
     for (const models::ModelKey& key : family.keys) {
       if (std::ranges::count(names, key.name) == 0) {
@@ -280,6 +281,10 @@ std::map<std::string, std::string> model_settings(const models::ModelConfig& mod
   if (!model.freeze.empty()) {
     settings["model.freeze"] = toml_text(model.freeze);
   }
+  if (!model.new_tokens.empty()) {
+    settings[add_tokens_key] = toml_text(model.new_tokens.texts);
+    settings[first_new_token_key] = fmt::to_string(model.new_tokens.first_id);
+  }
   if (model.lora) {
     record_keys(settings, "lora", lora_keys(), LoraTable{*model.lora});
   }
@@ -293,7 +298,8 @@ models::ModelConfig model_from_settings(const std::map<std::string, std::string>
       models::family_named(name != saved.end() ? name->second : std::string_view());
   Settings settings;
   for (const auto& [key, text] : saved) {
-    if (key == "model.family" || key == "model.freeze" || key.starts_with("lora.") ||
+    if (key == "model.family" || key == "model.freeze" || key == add_tokens_key ||
+        key == first_new_token_key || key.starts_with("lora.") ||
         (key.starts_with("model.") && family.find_key(key.substr(6)) != nullptr)) {
       apply_assignment(settings, fmt::format("{}={}", key, text));
     }
@@ -302,6 +308,7 @@ models::ModelConfig model_from_settings(const std::map<std::string, std::string>
     setting.origin = path.string();
   }
   models::ModelConfig model = read_model({settings, "model", path});
+  model.new_tokens = saved_new_tokens({settings, "model", path}, model);
   if (const Section lora(settings, "lora", path); lora.exists()) {
     LoraTable table;
     read_keys(lora, lora_keys(), table);

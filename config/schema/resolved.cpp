@@ -31,7 +31,7 @@ ResumeRule model_resume_rule(std::string_view name) {
   if (name == "sequence") {
     return ResumeRule::needs_allow_data;
   }
-  if (name == "freeze") {
+  if (name == "freeze" || name == "add_tokens") {
     return ResumeRule::refused;
   }
   // A user's model may have a key that is named as one of the paths in [data], such as `tokenizer`.

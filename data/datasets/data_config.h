@@ -8,6 +8,7 @@
 
 #include "data/corpus/config.h"
 #include "data/datasets/task.h"
+#include "data/tokenizers/new_tokens.h"
 #include "support/options.h"
 
 namespace braid::data {
@@ -29,6 +30,7 @@ struct DataConfig {
   bool shuffle = true;
   std::optional<std::filesystem::path> tokenizer;  ///< Without one, text is bytes.
   bool is_tokenizer_given = false;                 ///< The job sets `data.tokenizer`, if only to "bytes".
+  NewTokens new_tokens;                            ///< The model's, which the tokenizer gains.
   std::optional<int64_t> end_token;
   std::optional<int64_t> mask_token;
   double mask_rate = 0.15;

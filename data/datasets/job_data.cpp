@@ -94,8 +94,11 @@ class DataOpener {
       return needs_tokenizer(source, task_) ||
              (config.data.isolates_documents && source.corpus.format == DataFormat::tokens);
     });
+    if (!config.data.new_tokens.empty() && !config.data.tokenizer) {
+      throw bad_input("the model has added tokens, but the job has no tokenizer; set data.tokenizer");
+    }
     if (is_needed && config.data.tokenizer) {
-      tokenizer_ = open_tokenizer(*config.data.tokenizer);
+      tokenizer_ = open_tokenizer(*config.data.tokenizer, config.data.new_tokens);
     }
     data_.tokenizer = tokenizer_;
     if (config.model_folder && config.data.tokenizer && config.data.tokenizer != config.model_folder) {
@@ -363,7 +366,7 @@ void require_models_tokenizer(const DataConfig& data, const Tokenizer& own, cons
   if (!data.tokenizer) {
     return;
   }
-  const auto difference = difference_between(own, *open_tokenizer(*data.tokenizer));
+  const auto difference = difference_between(own, *open_tokenizer(*data.tokenizer, data.new_tokens));
   if (!difference) {
     return;
   }

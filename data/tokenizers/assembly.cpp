@@ -38,6 +38,7 @@ class AssembledTokenizer final : public Tokenizer {
     for (const char* name : special_names) {
       name_special(name, settings);
     }
+    add_new_tokens();
     gather_specials();
     make_finders();
     if (const JsonValue length = settings.config["model_max_length"]; length && length.number() < INT32_MAX) {
@@ -133,6 +134,20 @@ class AssembledTokenizer final : public Tokenizer {
     added_ids_.emplace(token.content, id);
     AddedToken& kept = added_.emplace(id, token).first->second;
     kept.is_special = kept.is_special || token.is_special;
+  }
+
+  void add_new_tokens() {
+    int64_t id = parts_.new_tokens.first_id;
+    for (const std::string& content : parts_.new_tokens.texts) {
+      if (find(content) || id != size_) {
+        throw bad_input(
+            "the model adds {} as token {}, but this tokenizer {}; set data.tokenizer to the one that it was "
+            "added to",
+            excerpt(content), id, find(content) ? "has it already" : fmt::format("has {} tokens", size_));
+      }
+      add({.content = content});
+      ++id;
+    }
   }
 
   void name_special(const std::string& name, const TokenizerSettings& settings) {

@@ -1,6 +1,7 @@
 // Assembles a tokenizer from a core, which each file format provides, and the added and special tokens.
 #pragma once
 
+#include "data/tokenizers/new_tokens.h"
 #include "data/tokenizers/settings.h"
 
 namespace braid::data::text {
@@ -25,6 +26,7 @@ class TokenizerCore {
 struct TokenizerParts {
   std::unique_ptr<const TokenizerCore> core;
   std::vector<AddedToken> added;
+  NewTokens new_tokens;  ///< They come after all that the files have.
   std::vector<Token> prefix;
   std::vector<Token> suffix;
   /// What `Tokenizer::files` gives: the file, and the keys of tokenizer_config.json that make transformers

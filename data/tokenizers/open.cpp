@@ -39,10 +39,12 @@ text::TokenizerParts parts_for(const fs::path& file, const FileSet& files,
   return text::parts_from_tokenizer_json(std::move(content));
 }
 
-std::shared_ptr<const Tokenizer> tokenizer_from(const fs::path& file, const FileSet& files) {
+std::shared_ptr<const Tokenizer> tokenizer_from(const fs::path& file, const FileSet& files,
+                                                const NewTokens& tokens = {}) {
   text::TokenizerSettings settings = text::read_settings(files, file.parent_path());
   return text::with_subject(file.string(), [&] {
     text::TokenizerParts parts = parts_for(file, files, settings);
+    parts.new_tokens = tokens;
     return text::assemble(std::move(parts), settings, file.string());
   });
 }
@@ -50,6 +52,10 @@ std::shared_ptr<const Tokenizer> tokenizer_from(const fs::path& file, const File
 }  // namespace
 
 std::shared_ptr<const Tokenizer> open_tokenizer(const fs::path& path) {
+  return open_tokenizer(path, NewTokens());
+}
+
+std::shared_ptr<const Tokenizer> open_tokenizer(const fs::path& path, const NewTokens& tokens) {
   std::error_code ignored;
   const auto exists = [&](const char* name) { return !is_absent(path / name); };
   const fs::path file = fs::is_directory(path, ignored) ? path / tokenizer_file_in(path, exists) : path;
@@ -61,7 +67,7 @@ std::shared_ptr<const Tokenizer> open_tokenizer(const fs::path& path) {
     }
     files[name] = companion.extension() == ".jinja" ? read_text_file(companion) : read_bytes(companion);
   }
-  return tokenizer_from(file, files);
+  return tokenizer_from(file, files, tokens);
 }
 
 std::shared_ptr<const Tokenizer> open_tokenizer(const FileSet& files, const fs::path& folder) {

@@ -1,4 +1,4 @@
-// Builds a family's model, and applies [lora] and `model.freeze` to it.
+// Builds a family's model, and applies [lora], `model.add_tokens` and `model.freeze` to it.
 #include <fmt/ranges.h>
 #include <fnmatch.h>
 
@@ -6,6 +6,7 @@
 
 #include "models/families.h"
 #include "models/hugging_face/lora_targets.h"
+#include "models/new_tokens.h"
 #include "support/text.h"
 
 namespace braid::models {
@@ -64,7 +65,14 @@ std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precisio
     model->add_adapters(ModuleList(config, *model).adapted_weights(lora->targets, "lora.targets"),
                         {.rank = lora->rank, .scale = lora->scale(), .dropout = lora->dropout});
   }
-  model->freeze(frozen_parameters(config, model->spec()));
+  const std::vector<int> frozen = frozen_parameters(config, model->spec());
+  for (const int index : frozen) {
+    const ParameterSpec& parameter = model->spec().parameters[index];
+    if (!config.new_tokens.empty() && has_row_per_token(parameter) && parameter.shape.size() == 2) {
+      model->add_token_rows({index}, config.new_tokens.ids());
+    }
+  }
+  model->freeze(frozen);
   if (!config.freeze.empty() && model->spec().trained_parameter_count() == 0) {
     throw bad_input("model.freeze is {}, which leaves nothing to train; freeze fewer parameters",
                     config.freeze);

@@ -23,7 +23,9 @@ FileSet tokenizer_files_of(const data::DatasetsConfig& config, const data::JobDa
   FileSet files;
   FirstError().attempt([&] {
     if (config.data.tokenizer) {
-      files = (data.tokenizer ? data.tokenizer : data::open_tokenizer(*config.data.tokenizer))->files();
+      files = (data.tokenizer ? data.tokenizer
+                              : data::open_tokenizer(*config.data.tokenizer, config.data.new_tokens))
+                  ->files();
     }
   });
   size_t bytes = 0;

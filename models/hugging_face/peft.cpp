@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "data/tokenizers/tokenizer.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/lora_targets.h"
+#include "models/new_tokens.h"
 #include "support/checksum.h"
 
 namespace braid::models {
@@ -77,6 +79,52 @@ std::string module_of_adapter(const AdapterSpec& adapter, const TensorNames& nam
   return naming.modules.contains(adapter.name) ? naming.modules.at(adapter.name) : adapter.name;
 }
 
+std::string module_of_table(const std::string& table, const TensorNames& naming) {
+  return table.starts_with("embedding.") ? naming.modules.at("embedding.tokens")
+                                         : naming.output_weight.substr(0, naming.output_weight.rfind('.'));
+}
+
+constexpr std::string_view token_rows_suffix = ".token_adapter.trainable_tokens_delta";
+
+// The adapter's tokenizer spells the tokens, unless the model has them already.
+data::NewTokens tokens_of_adapter(const std::filesystem::path& folder, Range ids, const ModelConfig& model) {
+  const data::NewTokens& own = model.new_tokens;
+  if (ids.empty()) {
+    return own;
+  }
+  const std::string subject = fmt::format("the adapter in {} has rows for the tokens {} to {}",
+                                          folder.string(), ids.begin, ids.end - 1);
+  if (!family_named(model.family).is_transformer()) {
+    throw bad_input("{}, but only Braid's text models can add tokens; {}", subject, another_model_advice);
+  }
+  if (std::ranges::all_of(data::tokenizer_file_names,
+                          [&](const char* name) { return is_absent(folder / name); })) {
+    if (own.ids() != ids) {
+      throw bad_input(
+          "{}, but no tokenizer; save its tokenizer there, or list those tokens in model.add_tokens",
+          subject);
+    }
+    return own;
+  }
+  const auto tokenizer = data::open_tokenizer(folder);
+  if (ids.end != tokenizer->size()) {
+    throw bad_input(
+        "{}, but Braid trains only the rows of added tokens, and its tokenizer ends at {}; merge the adapter "
+        "with "
+        "PEFT's merge_and_unload, and name the result in model.from",
+        subject, tokenizer->size() - 1);
+  }
+  data::NewTokens tokens{.first_id = ids.begin};
+  for (int64_t id = ids.begin; id < ids.end; ++id) {
+    tokens.texts.push_back(tokenizer->spelling(static_cast<data::Token>(id)));
+  }
+  if (!own.empty() && own != tokens) {
+    throw bad_input("{}, which are {:.200}, but model.add_tokens gives others; remove it", subject,
+                    fmt::to_string(tokens.texts));
+  }
+  return tokens;
+}
+
 // An adapter's names follow those of the class that it was trained on, which may have had no head, or a
 // vision tower too.
 std::map<std::string, checkpoints::TensorEntry> under_usual_names(
@@ -118,6 +166,11 @@ std::vector<HuggingFaceTensor> peft_tensors(const ModelConfig& config, const Mod
       tensors.push_back({.name = peft_tensor_name(module, letter), .parameters = std::move(parameters)});
     }
   }
+  for (const TokenRowsSpec& token_rows : spec.token_rows) {
+    const std::string module = module_of_table(spec.parameters[token_rows.table.first].name, naming);
+    tensors.push_back({.name = fmt::format("base_model.model.{}{}", module, token_rows_suffix),
+                       .parameters = {token_rows.rows.first}});
+  }
   return tensors;
 }
 
@@ -128,6 +181,12 @@ PeftConfig peft_config_of(const ModelConfig& config) {
                   .is_transposed = !tensor_names_of(config).transposed_prefix.empty()};
   const ModuleList modules = modules_of_base(config);
   peft.lora.targets = modules.shortest_list(modules.matching(peft.lora.targets));
+  peft.trained_tokens = config.new_tokens.ids();
+  if (!config.new_tokens.empty() && completed(config).tie_embeddings != true) {
+    const TensorNames naming = tensor_names_of(config);
+    peft.token_modules = {module_of_table("embedding.tokens", naming),
+                          module_of_table("head.output", naming)};
+  }
   return peft;
 }
 
@@ -138,9 +197,18 @@ AdapterSummary inspect_adapter(const std::filesystem::path& folder, const ModelC
   lora.targets = resolved_targets(config, modules_of_base(model), file.string() + ": target_modules");
   ModelConfig adapted = model;
   adapted.lora = lora;
+  add_tokens(adapted, tokens_of_adapter(folder, config.trained_tokens, model));
   const std::unique_ptr<Model> built = build_model(adapted, Precision::fp32);
   const PeftAdapter checked(folder, adapted, built->spec());
-  return {.lora = lora, .base_model = config.base_model, .checksum = checksum_of_adapter(folder)};
+  const auto is_stored = [&](const TokenRowsSpec& token_rows) { return checked.has(token_rows.rows); };
+  if (!config.trained_tokens.empty() && std::ranges::none_of(built->spec().token_rows, is_stored)) {
+    throw bad_input("{} has trainable_token_indices, but {} lacks their rows; save the adapter again",
+                    file.string(), adapter_weights_file);
+  }
+  return {.lora = lora,
+          .new_tokens = adapted.new_tokens,
+          .base_model = config.base_model,
+          .checksum = checksum_of_adapter(folder)};
 }
 
 bool select_the_same_layers(const ModelConfig& model, const LoraTargets& a, const LoraTargets& b) {
@@ -162,6 +230,9 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const ModelConfig&
       under_usual_names(file_.entries(), tensor_names_of(config), spec);
   for (const HuggingFaceTensor& tensor : peft_tensors(config, spec)) {
     const auto stored = unused.extract(tensor.name);
+    if (stored.empty() && tensor.name.ends_with(token_rows_suffix)) {
+      continue;
+    }
     if (stored.empty()) {
       throw bad_input("{} has no tensor {}, which its config gives this model; {}", path, tensor.name,
                       another_model_advice);
@@ -188,7 +259,7 @@ void PeftAdapter::load(parallel::Shards& weights, const parallel::Layout& layout
   for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : layout.bucket(rank, bucket).held_pieces) {
       const ParameterSpec& parameter = spec_.parameters[piece.parameter];
-      if (!parameter.is_adapter) {
+      if (!has({piece.parameter})) {
         continue;
       }
       const auto& [matrix, rows] = locations_.at(piece.parameter);

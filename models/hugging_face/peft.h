@@ -8,7 +8,8 @@
 
 namespace braid::models {
 
-/// Those of `adapter_model.safetensors`: an A and a B for each of the spec's adapters.
+/// Those of `adapter_model.safetensors`: an A and a B for each of the spec's adapters, and any rows of
+/// new tokens.
 std::vector<HuggingFaceTensor> peft_tensors(const ModelConfig& config, const ModelSpec& spec);
 
 /// The config of a model that has adapters, apart from its base.
@@ -17,11 +18,12 @@ PeftConfig peft_config_of(const ModelConfig& config);
 /// The weights in an adapter's folder.
 class PeftAdapter {
  public:
-  /// Reads the header. It is bad input unless the file has exactly the spec's adapters, in their shapes. The
-  /// spec must outlive it.
+  /// Reads the header. It is bad input unless the file has exactly the spec's adapters, in their shapes. It
+  /// need not have the rows of new tokens. The spec must outlive it.
   PeftAdapter(const std::filesystem::path& folder, const ModelConfig& config, const ModelSpec& spec);
 
-  /// Reads only what `rank` holds, and leaves the base model's weights as they are.
+  bool has(ParameterRef parameter) const { return locations_.contains(parameter.first); }
+  /// Reads only what `rank` holds, and leaves the weights that the file lacks as they are.
   void load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const;
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <set>
 
 #include "support/json.h"
@@ -23,7 +24,7 @@ bool is_read_or_harmless(const std::string& option) {
   static const std::set<std::string> names = {
       "alpha_pattern", "base_model_name_or_path", "bias", "exclude_modules", "init_lora_weights",
       "layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "peft_type", "r", "rank_pattern",
-      "target_modules", "task_type", "use_rslora",
+      "target_modules", "task_type", "trainable_token_indices", "use_rslora",
       // These describe the file, or how it was loaded.
       "auto_mapping", "fan_in_fan_out", "inference_mode", "peft_version", "revision", "runtime_config",
       // These matter only to a first initialization, or beside an option that is refused.
@@ -86,6 +87,41 @@ LoraTargets read_module_names(const JsonValue& value) {
   return std::vector(names.begin(), names.end());
 }
 
+// Braid trains the same rows in every table, and only those of added tokens, whose ids are consecutive.
+void read_token_indices(const JsonValue& option, PeftConfig& config) {
+  const auto read_list = [&](const JsonValue& list) {
+    const std::vector<JsonValue> items = list.items();
+    const int64_t first = items.empty() ? 0 : items.front().integer(1, INT32_MAX / 2);
+    Range ids{first, first};
+    const bool is_run =
+        std::ranges::all_of(items, [&](const JsonValue& item) { return item.integer() == ids.end++; });
+    if (!is_run || ids.size() > data::NewTokens::max_count ||
+        (!config.trained_tokens.empty() && ids != config.trained_tokens)) {
+      throw list.error(fmt::format(
+          "Braid trains only the rows of added tokens: up to {} consecutive ids, the same in each layer; {}",
+          data::NewTokens::max_count, merging_advice));
+    }
+    config.trained_tokens = ids;
+  };
+  if (!option.is_object()) {
+    return read_list(option);
+  }
+  option.each_member([&](const std::string& module, const JsonValue& list) {
+    read_list(list);
+    config.token_modules.push_back(module);
+  });
+}
+
+nlohmann::json token_indices_json(const PeftConfig& config) {
+  std::vector<int64_t> ids(config.trained_tokens.size());
+  std::iota(ids.begin(), ids.end(), config.trained_tokens.begin);
+  nlohmann::json by_module;
+  for (const std::string& module : config.token_modules) {
+    by_module[module] = ids;
+  }
+  return by_module.empty() ? nlohmann::json(ids) : by_module;
+}
+
 LoraConfig read_lora_options(const JsonValue& document) {
   const LoraConfig defaults;
   LoraConfig lora{.rank = document["r"].integer_or(defaults.rank, 1, LoraConfig::max_rank),
@@ -114,6 +150,7 @@ PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path&
                     .excluded = read_module_names(document["exclude_modules"]),
                     .base_model = document["base_model_name_or_path"].string_or("")};
   refuse_unsupported_options(document, config.lora);
+  read_token_indices(document["trainable_token_indices"], config);
   for (const JsonValue& layer : one_or_many(document["layers_to_transform"])) {
     config.layers.push_back(layer.integer(0));
   }
@@ -137,7 +174,7 @@ std::string peft_config_text(const PeftConfig& config) {
   const nlohmann::json alpha = lora.alpha == std::floor(lora.alpha)
                                    ? nlohmann::json(static_cast<int64_t>(lora.alpha))
                                    : nlohmann::json(lora.alpha);
-  const nlohmann::json document{
+  nlohmann::json document{
       {"peft_type", "LORA"},
       {"task_type", or_null(config.task)},
       {"base_model_name_or_path", or_null(config.base_model)},
@@ -150,6 +187,9 @@ std::string peft_config_text(const PeftConfig& config) {
       {"fan_in_fan_out", config.is_transposed},
       {"bias", "none"},
       {"inference_mode", true}};
+  if (!config.trained_tokens.empty()) {
+    document["trainable_token_indices"] = token_indices_json(config);
+  }
   return document.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 

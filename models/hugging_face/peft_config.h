@@ -16,7 +16,11 @@ struct PeftConfig {
   LoraTargets excluded = std::vector<std::string>();
   std::vector<int64_t> layers;           ///< If not empty, a list of targets applies only in these.
   std::vector<std::string> layer_lists;  ///< What comes before a layer's number. If empty, anything may.
-  std::string base_model;                ///< A name on the Hub or a path. Empty if it is unknown.
+  /// `trainable_token_indices`: the rows that train, and the modules that they train in. No module stands for
+  /// the embedding, with any layer that is tied to it.
+  Range trained_tokens;
+  std::vector<std::string> token_modules;
+  std::string base_model;  ///< A name on the Hub or a path. Empty if it is unknown.
   std::string revision;
   std::string task;
   bool is_transposed = false;  ///< The base model stores its weights as [inputs, outputs].
@@ -33,7 +37,8 @@ bool is_in_chosen_layers(const PeftConfig& config, const std::string& module);
 
 /// What a job takes from the adapter that it starts from.
 struct AdapterSummary {
-  LoraConfig lora;  ///< Its targets select exactly the modules that the adapter has.
+  LoraConfig lora;             ///< Its targets select exactly the modules that the adapter has.
+  data::NewTokens new_tokens;  ///< Those whose rows it has, or else the model's own.
   std::string base_model;
   std::string checksum;
 };

@@ -1,6 +1,7 @@
 #include "models/hugging_face/weights.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
 #include <set>
@@ -8,6 +9,7 @@
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
+#include "models/new_tokens.h"
 #include "support/checksum.h"
 #include "support/heartbeat.h"
 
@@ -91,6 +93,12 @@ bool are_equal(const checkpoints::SafetensorsReader& file, const checkpoints::Te
   return true;
 }
 
+// Whether a table of the shape `stored` is what `needed` was before it grew to hold the new tokens.
+bool has_grown(const Shape& stored, const Shape& needed, Range new_tokens) {
+  return stored.size() == needed.size() && stored[0] > 0 && stored[0] < needed[0] &&
+         needed[0] == new_tokens.end && std::equal(stored.begin() + 1, stored.end(), needed.begin() + 1);
+}
+
 }  // namespace
 
 std::set<std::string> files_in_index(const fs::path& index) {
@@ -110,7 +118,7 @@ std::set<std::string> files_in_index(const fs::path& index) {
 
 HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig& config,
                                        const ModelSpec& spec)
-    : spec_(spec), locations_(spec.parameters.size()) {
+    : spec_(spec), locations_(spec.parameters.size()), new_tokens_(config.new_tokens.ids()) {
   std::map<std::string, const checkpoints::SafetensorsReader*> stored;
   checkpoints::Metadata other_types;
   for (const std::string& name : weight_files(folder)) {
@@ -146,7 +154,10 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     }
     const checkpoints::SafetensorsReader* file = stored.at(*name);
     checkpoints::TensorEntry matrix = file->entries().at(*name);
-    if (matrix.shape != tensor.shape(spec)) {
+    const bool has_new_tokens =
+        !new_tokens_.empty() && has_row_per_token(spec.parameters[tensor.parameters[0]]);
+    if (matrix.shape != tensor.shape(spec) &&
+        !(has_new_tokens && has_grown(matrix.shape, tensor.shape(spec), new_tokens_))) {
       throw bad_input("{} has {} in the shape {}, but the model needs {}; check any keys beside model.from",
                       file->path().string(), *name, matrix.shape, tensor.shape(spec));
     }
@@ -164,8 +175,11 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
     matrix.shape.resize(2, 1);
     int64_t row = 0;
     for (const int parameter : tensor.parameters) {
-      locations_[parameter] = {
-          .file = file, .matrix = matrix, .is_transposed = tensor.is_transposed, .first_row = row};
+      locations_[parameter] = {.file = file,
+                               .matrix = matrix,
+                               .is_transposed = tensor.is_transposed,
+                               .first_row = row,
+                               .has_new_tokens = has_new_tokens};
       row += spec.parameters[parameter].shape[0];
     }
   }
@@ -176,8 +190,13 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
   }
 }
 
+int64_t HuggingFaceWeights::stored_rows(int parameter) const {
+  const Location& location = locations_[parameter];
+  return (location.has_new_tokens ? location.matrix.shape : spec_.parameters[parameter].shape)[0];
+}
+
 // `area` is in the parameter's own rows and columns.
-at::Tensor HuggingFaceWeights::read(int parameter, parallel::Rectangle area) const {
+at::Tensor HuggingFaceWeights::read_stored(int parameter, parallel::Rectangle area) const {
   const Location& location = locations_[parameter];
   area.rows = {area.rows.begin + location.first_row, area.rows.end + location.first_row};
   if (location.is_transposed) {
@@ -188,6 +207,41 @@ at::Tensor HuggingFaceWeights::read(int parameter, parallel::Rectangle area) con
   location.file->read(location.matrix, area, static_cast<std::byte*>(values.data_ptr()), area.columns.size());
   mark_progress();
   return location.is_transposed ? values.t() : values;
+}
+
+at::Tensor HuggingFaceWeights::read(int parameter, parallel::Rectangle area) const {
+  const Range rows = area.rows;
+  const int64_t stored = stored_rows(parameter);
+  if (!locations_[parameter].has_new_tokens || rows.end <= std::min(stored, new_tokens_.begin)) {
+    return read_stored(parameter, area);
+  }
+  at::Tensor values =
+      mean_row(parameter).slice(0, area.columns.begin, area.columns.end).repeat({rows.size(), 1});
+  for (const Range old : {Range{0, new_tokens_.begin}, Range{new_tokens_.end, rows.end}}) {
+    if (const Range kept = intersect(intersect(old, rows), {0, stored}); !kept.empty()) {
+      values.narrow(0, kept.begin - rows.begin, kept.size())
+          .copy_(read_stored(parameter, {kept, area.columns}));
+    }
+  }
+  return values;
+}
+
+// Spare rows do not count. Rounding the mean to fp32 hides the order in which threads have summed.
+const at::Tensor& HuggingFaceWeights::mean_row(int table) const {
+  at::Tensor& mean = mean_rows_[table];
+  if (mean.defined()) {
+    return mean;
+  }
+  const int64_t count = std::min(stored_rows(table), new_tokens_.begin);
+  const int64_t width = locations_[table].matrix.shape[1];
+  const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
+  const at::Tensor sum = at::zeros({width}, at::kDouble);
+  for (int64_t row = 0; row < count; row += rows_per_read) {
+    const Range rows{row, std::min(count, row + rows_per_read)};
+    sum.add_(read_stored(table, {rows, {0, width}}).to(at::kDouble).sum(0));
+  }
+  mean = sum.div(count).to(at::kFloat).to(at::kDouble);
+  return mean;
 }
 
 std::string HuggingFaceWeights::fingerprint() const {
@@ -205,9 +259,10 @@ std::string HuggingFaceWeights::checksum(int parameter) const {
   const int64_t width = element_count(shape) / shape[0];
   const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
   Checksum sum;
-  for (int64_t row = 0; row < shape[0]; row += rows_per_read) {
-    const parallel::Rectangle area{{row, std::min(shape[0], row + rows_per_read)}, {0, width}};
-    const at::Tensor values = read(parameter, area).to(at::kFloat).contiguous();
+  const int64_t rows = stored_rows(parameter);
+  for (int64_t row = 0; row < rows; row += rows_per_read) {
+    const parallel::Rectangle area{{row, std::min(rows, row + rows_per_read)}, {0, width}};
+    const at::Tensor values = read_stored(parameter, area).to(at::kFloat).contiguous();
     sum.add({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
   }
   return sum.text();

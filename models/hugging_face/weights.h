@@ -19,14 +19,14 @@ std::set<std::string> files_in_index(const std::filesystem::path& index);
 class HuggingFaceWeights {
  public:
   /// Reads the headers. It is bad input unless every parameter is there, in its shape. The spec must outlive
-  /// it.
+  /// it. The rows of the config's new tokens, which a table may lack, are the mean of the old tokens' rows.
   HuggingFaceWeights(const std::filesystem::path& folder, const ModelConfig& config, const ModelSpec& spec);
 
   /// The floating-point tensors that the model does not use, apart from masks and other constants.
   const std::vector<std::string>& unused() const { return unused_; }
   /// Identifies these weights, from a few values of each.
   std::string fingerprint() const;
-  /// The checksum of one parameter's values, whatever their file, name and type.
+  /// The checksum of one parameter's stored values, whatever their file, name and type.
   std::string checksum(int parameter) const;
 
   /// Reads only what `rank` holds.
@@ -39,14 +39,20 @@ class HuggingFaceWeights {
     checkpoints::TensorEntry matrix;
     bool is_transposed = false;
     int64_t first_row = 0;
+    bool has_new_tokens = false;
   };
 
+  int64_t stored_rows(int parameter) const;
+  at::Tensor read_stored(int parameter, parallel::Rectangle area) const;
   at::Tensor read(int parameter, parallel::Rectangle area) const;
+  const at::Tensor& mean_row(int table) const;
 
   const ModelSpec& spec_;
   std::vector<std::unique_ptr<checkpoints::SafetensorsReader>> files_;
   std::vector<Location> locations_;  // By parameter.
   std::vector<std::string> unused_;
+  Range new_tokens_;
+  mutable std::map<int, at::Tensor> mean_rows_;  // By parameter.
 };
 
 }  // namespace braid::models

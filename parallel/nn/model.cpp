@@ -138,6 +138,8 @@ void Model::add_adapters(const std::vector<ParameterRef>& weights, const Adapter
   parallel::append_adapters(spec_, weights, options);
 }
 
+void Model::add_token_rows(ParameterRef table, Range ids) { parallel::append_token_rows(spec_, table, ids); }
+
 void Model::freeze(const std::vector<int>& parameters) { parallel::freeze_parameters(spec_, parameters); }
 
 void Model::place_on(const kernels::Device& device) {

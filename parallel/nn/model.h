@@ -70,9 +70,10 @@ class Model {
 
   /// The stacked weights of each linear layer, except the output layer of a vocabulary's loss.
   const std::vector<ParameterRef>& linear_weights() const { return linear_weights_; }
-  /// `[lora]` and `model.freeze` call these once each, in this order, after the last block is added.
+  /// `[lora]`, `model.add_tokens` and `model.freeze` call these in this order, after the last block is added.
   /// An adapter's `weights` are some of one linear layer's. See parallel/nn/parameter_groups.h.
   void add_adapters(const std::vector<ParameterRef>& weights, const AdapterOptions& options);
+  void add_token_rows(ParameterRef table, Range ids);
   void freeze(const std::vector<int>& parameters);
 
   /// Runs the blocks on `device`, which must outlive the model, and derives their costs from its kernels.

@@ -58,6 +58,9 @@ std::string roles_of(const ModelSpec& spec, const BlockSpec& block) {
   std::string roles;
   for (const int index : parameters) {
     roles += spec.parameters[index].is_frozen ? 'f' : 't';
+    if (const TokenRowsSpec* token_rows = spec.token_rows_of(index)) {
+      roles += fmt::format("[{}]", spec.parameters[token_rows->rows.first].shape[0]);
+    }
     for (const AdapterSpec& adapter : spec.adapters) {
       if (adapter.weight.first == index) {
         roles += fmt::format("({} {} {})", adapter.weight.count, spec.parameters[adapter.a.first].shape[0],
@@ -103,6 +106,15 @@ void append_adapters(ModelSpec& spec, const std::vector<ParameterRef>& weights,
     }
   }
   distinguish_kinds(spec);
+}
+
+void append_token_rows(ModelSpec& spec, ParameterRef table, Range ids) {
+  const ParameterSpec whole = spec.parameters[table.first];
+  const int rows = add_factor(spec, add_bucket_beside(spec, whole.bucket, ".new_rows"),
+                              {.name = layer_of(whole) + ".new_rows",
+                               .shape = {ids.size(), whole.shape[1]},
+                               .initializer = whole.initializer});
+  spec.token_rows.push_back({.table = table, .rows = {rows}, .first = ids.begin});
 }
 
 void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters) {

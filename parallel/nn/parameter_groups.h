@@ -1,4 +1,4 @@
-// Prepares a finished model's spec for fine-tuning: adds LoRA's adapters, and freezes parameters.
+// Prepares a finished model's spec for fine-tuning: adds adapters and token rows, and freezes parameters.
 #pragma once
 
 #include "parallel/nn/model.h"
@@ -10,6 +10,9 @@ namespace braid::parallel {
 /// consecutive, so that those of q, k and v can be multiplied at once.
 void append_adapters(ModelSpec& spec, const std::vector<ParameterRef>& weights,
                      const AdapterOptions& options);
+
+/// Appends a parameter, in a bucket of its own, for the rows `ids` of a table that will be frozen.
+void append_token_rows(ModelSpec& spec, ParameterRef table, Range ids);
 
 /// Marks the parameters as frozen, and splits each bucket that then has both roles in two.
 void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters);

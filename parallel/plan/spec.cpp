@@ -45,6 +45,12 @@ int ModelSpec::first_trained_block() const {
   return static_cast<int>(std::ranges::find_if(blocks, is_trained) - blocks.begin());
 }
 
+const TokenRowsSpec* ModelSpec::token_rows_of(int table) const {
+  const auto found =
+      std::ranges::find(token_rows, table, [](const TokenRowsSpec& each) { return each.table.first; });
+  return found != token_rows.end() ? &*found : nullptr;
+}
+
 bool ModelSpec::counts_hits() const {
   return std::ranges::count(blocks.back().outputs, hits_value, &ValueSpec::name) > 0;
 }

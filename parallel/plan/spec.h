@@ -47,7 +47,8 @@ struct ParameterSpec {
   bool is_statistic = false;
   /// It never changes, so it has only working weights: no master copy, gradient or moments.
   bool is_frozen = false;
-  bool is_adapter = false;  ///< It is a factor of an `AdapterSpec`, so the base model lacks it.
+  /// It belongs to an `AdapterSpec` or a `TokenRowsSpec`, so the base model lacks it.
+  bool is_adapter = false;
 
   /// Weight decay applies to matrices, not to biases and norms.
   bool decays() const { return shape.size() > 1; }
@@ -70,6 +71,14 @@ struct AdapterSpec {
   ParameterRef b;       ///< [outputs, rank], for each of the weights.
   double scale = 1;
   double dropout = 0;
+};
+
+/// The rows that train in a frozen table of tokens, which is an embedding, an output layer or both. They are
+/// a parameter of their own, and layers use them in place of the table's rows from `first` on.
+struct TokenRowsSpec {
+  ParameterRef table;
+  ParameterRef rows;  ///< [tokens, features], which tensor ranks do not divide.
+  int64_t first = 0;
 };
 
 /// Parameters that lie in one flat buffer, and are gathered and reduced together. A block's frozen and
@@ -185,6 +194,7 @@ struct ModelSpec {
   std::vector<BucketSpec> buckets;
   std::vector<BlockSpec> blocks;
   std::vector<AdapterSpec> adapters;  ///< In the order of their weights.
+  std::vector<TokenRowsSpec> token_rows;
   /// Of packed samples, it gives the time of average ones, and the memory of the most that fit.
   std::function<BlockDescription(int block, BlockShape shape)> describe;
   /// If set, a micro-batch's samples are packed into one row, with no padding.
@@ -198,6 +208,8 @@ struct ModelSpec {
   int64_t parameter_count() const;
   /// Without the frozen parameters either.
   int64_t trained_parameter_count() const;
+  /// Null unless the parameter is a table that has them.
+  const TokenRowsSpec* token_rows_of(int table) const;
   bool counts_hits() const;
   /// The other single numbers that the last block leaves. Like the loss, each is a sum, and its mean is
   /// reported.

@@ -249,8 +249,20 @@ void SavedWeights::load_frozen(const Base& base, std::span<parallel::Shards> wei
   });
 }
 
-// They are loaded as a model of their own, under a plan that leaves all other ranks idle.
 std::vector<at::Tensor> SavedWeights::read(const std::vector<int>& parameters) const {
+  std::vector<at::Tensor> tensors = read_stored(parameters);
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    if (const TokenRowsSpec* token_rows = spec_.token_rows_of(parameters[index])) {
+      for (const at::Tensor& rows : read_stored({token_rows->rows.first})) {
+        tensors[index].narrow(0, token_rows->first, rows.size(0)).copy_(rows);
+      }
+    }
+  }
+  return tensors;
+}
+
+// They are loaded as a model of their own, under a plan that leaves all other ranks idle.
+std::vector<at::Tensor> SavedWeights::read_stored(const std::vector<int>& parameters) const {
   const ModelSpec part = with_only(spec_, parameters);
   const parallel::Layout layout(part, {.stage_blocks = {1}});
   parallel::TrainState state = parallel::unwritten_state(layout, world_.rank(), 0);

@@ -30,6 +30,7 @@ class SavedWeights {
   void load(std::span<parallel::Shards> slots, const parallel::Layout& layout) const;
 
   /// Rank 0 gets these parameters in full and in the type of master weights, and no rank holds any others.
+  /// A frozen table of tokens has its trained rows in place.
   std::vector<at::Tensor> read(const std::vector<int>& parameters) const;
 
  private:
@@ -47,6 +48,7 @@ class SavedWeights {
     std::string hub_name;
   };
 
+  std::vector<at::Tensor> read_stored(const std::vector<int>& parameters) const;
   const Base& base(size_t index) const;
   void find(Base& base) const;
   std::vector<Place> places_of(const checkpoints::FrozenSource& source) const;

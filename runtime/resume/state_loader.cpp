@@ -11,6 +11,7 @@
 #include "parallel/comm/agreement.h"
 #include "runtime/optimizer/lr_schedule.h"
 #include "runtime/optimizer/optimizer.h"
+#include "runtime/resume/token_rows.h"
 #include "support/heartbeat.h"
 
 namespace braid::runtime {
@@ -305,6 +306,11 @@ void StateLoader::read_first_weights(parallel::TrainState& state, const parallel
     reporter_.emit(
         Note{fmt::format("starting from the weights in {}{}", job_.model_folder.value_or("").string(),
                          leaving_out(pretrained_->unused()))});
+  }
+  for (const TokenRowsSpec& token_rows : layout.spec().token_rows) {
+    if (is_new(layout.spec().parameters[token_rows.rows.first])) {
+      start_from_table(token_rows, state.weights(), layout, world);
+    }
   }
   if (adapter_) {
     with_synced_errors(world,

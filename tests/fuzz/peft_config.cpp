@@ -16,8 +16,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     return 0;
   }
   is_in_chosen_layers(config, "model.layers.1.mlp.up_proj");
-  const LoraConfig again = parse_peft_config(peft_config_text(config), adapter_config_file).lora;
-  if (!(again.scale() > 0) || again.scale() != config.lora.scale() || again.targets != config.lora.targets) {
+  const PeftConfig again = parse_peft_config(peft_config_text(config), adapter_config_file);
+  if (!(again.lora.scale() > 0) || again.lora.scale() != config.lora.scale() ||
+      again.lora.targets != config.lora.targets || again.trained_tokens != config.trained_tokens) {
     std::abort();
   }
   return 0;

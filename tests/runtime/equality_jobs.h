@@ -71,6 +71,13 @@ inline config::Job with_lora(config::Job job, models::LoraTargets targets = mode
   return with_frozen(std::move(job), {});
 }
 
+// Their rows lie in the parts of several tensor ranks.
+inline config::Job with_new_tokens(config::Job job) {
+  const int64_t vocab = job.model.vocab;
+  job.model.new_tokens = {.texts = std::vector<std::string>(vocab / 2, "new"), .first_id = vocab / 4};
+  return job;
+}
+
 // The first layers, a tied embedding, the head and scattered parameters are frozen, or all but adapters.
 inline const std::vector<config::Job>& fine_tuning_jobs() {
   const std::vector<std::string> pair{"prompt", "completion"};
@@ -79,16 +86,17 @@ inline const std::vector<config::Job>& fine_tuning_jobs() {
       with_lora(awkward_job("mistral", /*tied=*/false)),
       with_frozen(with_records(awkward_job("gpt_neo"), "pairs", pair),
                   {"layer.[13].*", "*.bias", "*.mlp.down.*"}),
-      with_lora(with_records(awkward_job("bert"), "texts", {"text"})),
+      with_new_tokens(with_lora(with_records(awkward_job("bert"), "texts", {"text"}))),
       with_frozen(awkward_job("wideresnet"), {"stem.*", "stage.0.0.*", "head.*"}),
       with_lora(with_records(awkward_job("t5", /*tied=*/false), "pairs", pair)),
       with_frozen(awkward_job("opt", /*tied=*/false), {"head.*", "layer.4.*"}),
       with_lora(with_records(awkward_job("llama"), "pairs", pair),
                 std::string(R"(.*layers\.[24]\..*(v|down)_proj)")),
       with_frozen(awkward_job("t5"), {"embedding.*", "encoder.*", "decoder.0.*"}),
-      with_lora(awkward_job("gpt2")),
+      with_new_tokens(with_lora(awkward_job("gpt2"))),
       with_frozen(with_records(awkward_job("llama"), "pairs", pair), {"embedding.*", "layer.*"}),
-      with_frozen(with_lora(awkward_job("opt", /*tied=*/false)), {"*.lora_A"})};
+      with_frozen(with_lora(awkward_job("opt", /*tied=*/false)), {"*.lora_A"}),
+      with_new_tokens(with_frozen(awkward_job("t5", /*tied=*/false), {"*"}))};
   return jobs;
 }
 
@@ -129,7 +137,7 @@ inline const std::vector<config::Job>& packed_jobs() {
       with_unequal_records(awkward_job("t5"), pair),
       with_lora(with_unequal_records(awkward_job("mistral"), pair)),
       with_isolated_documents(awkward_job("gpt2")),
-      with_lora(with_dpo(awkward_job("opt", /*tied=*/false))),
+      with_new_tokens(with_lora(with_dpo(awkward_job("opt", /*tied=*/false)))),
       with_lora(with_unequal_records(awkward_job("roberta"), {"text"})),
       with_frozen(with_dpo(awkward_job("gpt2")), {"embedding.*", "layer.0.*"})};
   return jobs;

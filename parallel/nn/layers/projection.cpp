@@ -6,6 +6,7 @@
 
 #include "parallel/nn/layer_support.h"
 #include "parallel/nn/layers/adapters.h"
+#include "parallel/nn/layers/token_rows.h"
 #include "parallel/nn/sequence_parallel.h"
 #include "support/error.h"
 
@@ -52,6 +53,7 @@ struct RunningProjection : Projection {
   Context context;
   std::vector<ProjectionPart> parts = parts_of(*this, *context.parameters);
   LayerAdapters adapters{*this, context};
+  TokenRows token_rows{weight, context};
 
   struct Result {
     Tensor y;
@@ -64,7 +66,9 @@ struct RunningProjection : Projection {
   }
   bool trains_weight() const { return trains(&ProjectionPart::weight); }
   bool trains_bias() const { return sums_bias && trains(&ProjectionPart::bias); }
-  bool needs_input() const { return trains_weight() || adapters.needs_input(context); }
+  bool needs_input() const {
+    return trains_weight() || adapters.needs_input(context) || token_rows.is_trained(context);
+  }
 
   bool has_sharded_input() const { return context.divided_positions > 0 && split == ProjectionSplit::column; }
   bool has_sharded_output() const { return context.divided_positions > 0 && split == ProjectionSplit::row; }
@@ -120,6 +124,9 @@ struct RunningProjection : Projection {
     if (adapters) {
       adapters.add_costs(operation, input, context);
     }
+    if (token_rows) {
+      token_rows.add_costs(operation, element_count(input) / input.back(), context);
+    }
     if (split != ProjectionSplit::none) {
       add_collectives(operation, split == ProjectionSplit::row ? output : input);
     }
@@ -160,6 +167,9 @@ struct RunningProjection : Projection {
                               context.parameters->weight(part.weight).t(),
                               {.bias = adds_bias ? context.parameters->weight(part.bias) : Tensor()});
     }
+    if (token_rows) {
+      token_rows.replace_logits(rows_of(y), rows_of(input), context.parameters->weight(bias), context);
+    }
     const Tensor hidden = adapters ? adapters.forward(y, input, context) : Tensor();
     return {.y = split == ProjectionSplit::row ? summed(y)() : y, .hidden = hidden};
   }
@@ -172,6 +182,9 @@ struct RunningProjection : Projection {
       context.kernels->matmul(rows_of(dx), columns_of(dy, part.outputs),
                               context.parameters->weight(part.weight),
                               {.accumulate = &part != &parts.front()});
+    }
+    if (token_rows) {
+      token_rows.correct_input_gradient(rows_of(dx), rows_of(dy), context);
     }
     return dx;
   }
@@ -201,6 +214,9 @@ struct RunningProjection : Projection {
     // Deferring these small products would hold `x` and `dy` for little gain.
     if (adapters) {
       adapters.add_weight_gradients(full, hidden, dhidden, dy, context);
+    }
+    if (token_rows.is_trained(context)) {
+      token_rows.add_gradient(rows_of(full), rows_of(dy), context);
     }
     if (trains_weight() || trains_bias()) {
       const auto task = [*this, dy, kept = trains_weight() ? full : Tensor()] {

@@ -3,6 +3,7 @@
 #include <ATen/core/List.h>
 
 #include "parallel/nn/layer_support.h"
+#include "parallel/nn/layers/token_rows.h"
 
 namespace braid {
 namespace {
@@ -19,6 +20,25 @@ void add_to_rows(const Tensor& table, const Tensor& rows, const Tensor& terms, b
   }
 }
 
+// `y` has the frozen table's row for each of `tokens`.
+Tensor with_token_rows(const Tensor& y, const Tensor& tokens, const TokenRows& token_rows, int64_t frozen_row,
+                       const Context& context) {
+  const Tensor shifted = tokens.flatten().sub(token_rows.ids().begin);
+  const Tensor rows = shifted.clamp(0, token_rows.ids().size() - 1);
+  const Tensor is_old = rows.ne(shifted).unsqueeze(1);
+  const Tensor trained = context.parameters->weight(token_rows.rows()).index_select(0, rows);
+  Tensor replaced = y.flatten(0, -2).where(is_old, trained).view(y.sizes());
+  if (!token_rows.is_trained(context)) {
+    return replaced;
+  }
+  const Tensor is_skipped = is_old.logical_or(tokens.eq(frozen_row).view({-1, 1}));
+  return with_backward({}, replaced, [=](const Tensor& dy) {
+    add_to_rows(context.parameters->gradient(token_rows.rows()), rows,
+                kernels::wide(dy.flatten(0, -2)).masked_fill(is_skipped, 0), context.tensor.parts > 1);
+    return std::vector<Tensor>();
+  });
+}
+
 }  // namespace
 
 TokenEmbedding::TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options)
@@ -33,10 +53,12 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   shape.push_back(context.parameters->shape(weight_).back());
   const bool is_split = options_.is_divided && context.tensor.parts > 1;
   const bool is_trained = context.parameters->is_trained(weight_);
+  const TokenRows token_rows(weight_, context);
   if (CostTracer* trace = context.trace) {
     trace->limit_ids(tokens, {0, vocab_});
-    const int64_t kept =
-        is_trained ? tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool)) : 0;
+    const int64_t kept = is_trained || token_rows.is_trained(context)
+                             ? tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool))
+                             : 0;
     Operation operation{
         .output = shape, .weight = weight_, .saved_bytes = kept, .scratch_bytes = 3 * trace->bytes(shape)};
     if (is_split) {
@@ -53,6 +75,9 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   const Tensor y = context.parameters->weight(weight_).index_select(0, rows);
   if (is_split) {
     sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
+  }
+  if (token_rows) {
+    return with_token_rows(y.view(shape), tokens, token_rows, options_.frozen_row, context);
   }
   if (!is_trained) {
     return y.view(shape);
