@@ -42,8 +42,8 @@ struct MicroBatch {
 
 struct LoadedSample {
   int64_t place = 0;  ///< In the global batch.
-  Values fields;
-  Lengths lengths;  ///< Only for packing.
+  Values fields;    ///< For packing, without their padding.
+  Lengths lengths;
 };
 
 /// On the host. Packed samples may be in any order, and others must be consecutive.

@@ -126,9 +126,13 @@ void ConsoleSink::show(const StepFinished& event) {
                            result.step, result.loss_scale.value_or(1),
                            run_.has_fixed_loss_scale ? "" : ", and the scale is halved"));
   }
-  constexpr double smoothing = 0.2;
-  step_seconds_ = step_seconds_ == 0 ? result.seconds : std::lerp(step_seconds_, result.seconds, smoothing);
-  show_progress(event);
+  // Batches differ in length, so the rate needs the mean of the same steps' tokens.
+  const double weight = step_seconds_ == 0 ? 1 : 0.2;
+  step_seconds_ = std::lerp(step_seconds_, result.seconds, weight);
+  step_tokens_ = std::lerp(step_tokens_, static_cast<double>(result.input_tokens), weight);
+  StepFinished smoothed = event;
+  smoothed.result.input_tokens = std::llround(step_tokens_);
+  show_progress(smoothed);
 }
 
 // A terminal has one line rewritten; a log gets a line now and then.

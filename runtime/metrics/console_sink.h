@@ -42,7 +42,8 @@ class ConsoleSink {
   bool saves_pause_ = false;
   TrainingStarted run_;
   int steps_with_retries_ = 0;
-  double step_seconds_ = 0;  // A moving mean.
+  double step_seconds_ = 0;  // These two are moving means.
+  double step_tokens_ = 0;
   std::optional<Stopwatch> since_progress_;
   Stopwatch since_start_;
 };
