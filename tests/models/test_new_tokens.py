@@ -21,6 +21,7 @@ TOKENS = ["<tool>", "</tool>", 'a "Café"']
 TEXT = 'The<tool>rope </tool> was a "Café"\n<tool></tool>'
 RATE = 2**16
 SGD = dict(optimizer=f"{{type='sgd', lr={RATE}}}")
+VALIDATION = dict(data__validation="records.jsonl")
 LORA = dict(lora="{rank=4, alpha=10}")
 
 
@@ -49,7 +50,7 @@ def adding_job(job, folder, fields=("prompt", "completion")):
     return ONE_RANK | dict(
         model=f"{{from='{folder}', sequence=64, dropout=0}}",
         model__add_tokens=json.dumps(TOKENS),
-        data="{train='records.jsonl', validation='records.jsonl', pack=false, shuffle=false}",
+        data="{train='records.jsonl', pack=false, shuffle=false}",
         train="{steps=1, batch=3, precision='fp32', clip=0}",
         checkpoint="{}",
     )
@@ -146,7 +147,7 @@ def test_loss_and_gradients_from_an_adapter_with_tokens_equal_pefts(job, name, s
 @pytest.mark.parametrize(("name", "spare"), [("qwen2", 0), long_case("llama-3.1", 9), long_case("gpt2", 0)])
 def test_a_lora_job_resumes_under_another_plan_and_exports_what_it_trained(job, name, spare):
     folder, first = make_model(job, name, spare)
-    settings = adding_job(job, folder) | LORA | dict(optimizer="{lr=0.02}", train__steps=3)
+    settings = adding_job(job, folder) | LORA | VALIDATION | dict(optimizer="{lr=0.02}", train__steps=3)
     batch = first_samples(job, 3, **settings)
     job.run("train", "launch", 4, **settings | dict(parallel="{data=2, tensor=2, zero=3}"))
     assert loss_of(grown(folder, first), batch).item() == first_loss(job)
@@ -172,17 +173,17 @@ def test_a_lora_job_resumes_under_another_plan_and_exports_what_it_trained(job, 
     assert "model.add_tokens gives others" in job.run(**settings | other, status=2).stderr
 
 
-def test_plans_that_divide_the_new_rows_agree(job):
-    """The second and third tensor ranks each have some of them."""
+def test_plans_that_divide_the_vocabulary_agree(job):
+    """Only the second of three tensor ranks has the new tokens' logits."""
     settings = adding_job(job, make_model(job, "gpt2", spare=250)[0]) | LORA
     del settings["parallel"]
-    result = run([*job.command("verify", "launch", 3, **settings, parallel__tensor=3), "--trials", "1"])
-    assert "tensor=3" in result.stdout
+    result = run([*job.command("verify", "launch", 3, **settings), "--trials", "1", "--seed", "4"])
+    assert "start on  data 1 x tensor 3" in result.stdout.split("In fp32")[0]
 
 
 def test_a_job_starts_from_a_checkpoint_with_the_same_tokens(job):
     folder, _ = make_model(job, "llama-3.1")
-    plain = adding_job(job, folder) | dict(optimizer="{lr=0.02}")
+    plain = adding_job(job, folder) | VALIDATION | dict(optimizer="{lr=0.02}")
     job.run(**plain)
     trained = job.events("eval")[-1]["loss"]
     # The new rows of a frozen table start from those that the first job has trained.
@@ -203,7 +204,9 @@ def test_a_job_starts_from_a_checkpoint_with_the_same_tokens(job):
 
 def test_dpos_reference_under_lora_has_the_first_rows(job):
     """Only the new rows train, so the reference would equal the model if it used them."""
-    settings = adding_job(job, make_model(job, "gpt2")[0], ["prompt", "chosen", "rejected"]) | LORA
+    settings = (
+        adding_job(job, make_model(job, "gpt2")[0], ["prompt", "chosen", "rejected"]) | LORA | VALIDATION
+    )
     settings |= dict(model__freeze="*.lora_?", train__objective="dpo", train__steps=2, optimizer="{lr=0.02}")
     job.run(**settings)
     first, second = (step["loss"] for step in job.events("step"))
