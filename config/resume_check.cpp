@@ -54,16 +54,14 @@ void require_same_tokens(const checkpoints::Manifest& saved, const checkpoints::
   if (now.job.contains(add_tokens_key) && now.job.at(add_tokens_key) != saved_value(saved, add_tokens_key)) {
     throw bad_input(
         "model.weights names {}, in whose job model.add_tokens was {:.200}, but it is now {:.200}. To add "
-        "tokens "
-        "to a checkpoint, {}.",
+        "tokens to a checkpoint, {}.",
         path.string(), saved_value(saved, add_tokens_key), now.job.at(add_tokens_key), way_out);
   }
   for (const auto& [name, shape] : saved.shapes) {
     if (is_token_rows(name) && !now.shapes.contains(name)) {
       throw bad_input(
           "model.weights names {}, which trained the rows of its added tokens in a frozen table, as {}. Give "
-          "the "
-          "job the same model.add_tokens and keep that table frozen, or {}.",
+          "the job the same model.add_tokens and keep that table frozen, or {}.",
           path.string(), name, way_out);
     }
   }

@@ -65,8 +65,11 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
   Batch batch{.samples = std::ssize(draws)};
   std::vector<Lengths> lengths;
   for (const Draw& draw : draws) {
-    batch.targets += draw.data->target_count(draw.index, draw.key);
-    batch.input_tokens += lengths.emplace_back(draw.data->lengths(draw.index, draw.key)).tokens().total();
+    const Lengths& own = lengths.emplace_back(draw.data->lengths(draw.index, draw.key));
+    // Counting a sample's targets may mean building it, so that is not done twice.
+    batch.targets +=
+        own.sequences.empty() || spec.dpo_beta ? draw.data->target_count(draw.index, draw.key) : own.targets;
+    batch.input_tokens += own.tokens().total();
   }
   const parallel::Assignment assignment =
       spec.lengths ? parallel::assign_by_cost(plan, batch_, *spec.lengths, lengths)

@@ -10,6 +10,7 @@
 #include "models/hugging_face/peft_config.h"
 #include "models/new_tokens.h"
 #include "parallel/comm/agreement.h"
+#include "runtime/resume/reference_model.h"
 #include "runtime/startup.h"
 
 namespace braid::runtime {
@@ -87,22 +88,14 @@ bool has_model_changed(const checkpoints::Manifest& saved, const checkpoints::Ma
          differs("lora.rslora") || differs(config::add_tokens_key);
 }
 
-FileSet references_of_start(const config::Job& job, parallel::Communicator& host) {
-  Evaluator start(job, {.takes_start = true}, host);
-  start.evaluate();
-  return start.session().references->files();
-}
-
 }  // namespace
 
-Evaluator::Evaluator(const config::Job& job, const EvaluatorOptions& options, parallel::Communicator& host) {
-  // The reference comes first, so that the two models are never in memory together.
-  const bool is_reference = options.takes_start || (job.model.lora && !options.model);
-  const FileSet references = job.train.is_dpo() && !is_reference ? references_of_start(job, host) : FileSet();
-  session_ = place_job(job, {.run = options.run}, host);
-  session_->references->restore(references);
-  if (!options.takes_start) {
-    choose_model(options.model);
+Evaluator::Evaluator(const config::Job& job, const EvaluatorOptions& options, parallel::Communicator& host)
+    : session_(place_job(job, {.run = options.run}, host)) {
+  choose_model(options.model);
+  const bool is_reference = !options.model && (job.model.lora || !checkpoint_);
+  if (job.train.is_dpo() && !is_reference) {
+    find_references(job);
   }
   parallel::Communicator& world = session_->world();
   const checkpoints::Manifest now = open_model_and_data(
@@ -133,6 +126,30 @@ Evaluator::Evaluator(const config::Job& job, const EvaluatorOptions& options, pa
                                                   .references = session_->references.get(),
                                                   .is_reference = is_reference},
                                      layout, state_, std::move(applied.groups), world);
+}
+
+// They are the checkpoint's, or else come from the job's start, which is never in memory with the evaluated
+// model.
+void Evaluator::find_references(const config::Job& original) {
+  config::Job evaluated = std::exchange(session_->job, original);
+  const checkpoints::Manifest start = open_model_and_data(
+      *session_, checkpoint_ ? checkpoint_->manifest() : nullptr, parallel::Purpose::evaluate);
+  References& references = *session_->references;
+  if (checkpoint_) {
+    checkpoint_->read([&](const checkpoints::CheckpointInfo& found, const checkpoints::StorageView& storage) {
+      references.restore(checkpoints::load_files(found, storage));
+    });
+  }
+  const parallel::Plan plan = choose_plan().decision.choice.plan;
+  Reporter silent;
+  complete_references(*session_, {}, start, parallel::Layout(session_->model->spec(), plan), silent);
+
+  // The data is about to be opened again.
+  const FileSet files = references.files();
+  references.forget_pairs();
+  references.restore(files);
+  notes_.clear();
+  session_->job = std::move(evaluated);
 }
 
 // It changes the session's job to describe that model.
@@ -174,8 +191,7 @@ void Evaluator::require_usable_checkpoint(const checkpoints::Manifest& now, bool
     if (is_jobs_own && (saved.shapes != now.shapes || has_model_changed(saved, now))) {
       throw bad_input(
           "the job's latest checkpoint, {}, is of another model than the job now describes; undo the change, "
-          "or "
-          "name the checkpoint with --model",
+          "or name the checkpoint with --model",
           folder);
     }
     if (saved.shapes != now.shapes) {

@@ -12,7 +12,6 @@ struct EvaluatorOptions {
   /// newest checkpoint, or without one, the weights that the job starts from.
   std::optional<std::filesystem::path> model;
   std::optional<std::string> run;
-  bool takes_start = false;  ///< The job's start is evaluated, even if it has a checkpoint.
 };
 
 struct EvaluatedModel {
@@ -38,6 +37,7 @@ class Evaluator {
  private:
   void choose_model(const std::optional<std::filesystem::path>& path);
   void require_usable_checkpoint(const checkpoints::Manifest& now, bool is_jobs_own);
+  void find_references(const config::Job& original);
   AppliedDecision choose_plan();
   void load_checkpoint(const parallel::Layout& layout);
 

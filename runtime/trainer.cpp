@@ -118,7 +118,8 @@ void Trainer::check_divergence(const StepResult& result) {
 
 void Trainer::observe_speed(const StepResult& result) {
   const auto update = controller_.is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
-  if (const auto seconds = controller_.observe(result.seconds, result.work, update)) {
+  if (const auto seconds =
+          controller_.observe(result.seconds - result.reference_seconds, result.work, update)) {
     reporter_.emit(PlanChecked{.step = step(), .predicted_seconds = predicted_seconds_, .seconds = *seconds});
   }
 }

@@ -14,13 +14,17 @@ namespace {
 // Tokenizing more would take minutes, and so much is usually text that is packed to full length anyway.
 constexpr int64_t most_surveyed_bytes = 1024 * mebibyte;
 
-std::optional<LengthProfile> surveyed_lengths(const config::Job& job, Task task) {
+std::optional<LengthProfile> surveyed_lengths(config::Job job, Task task) {
   const auto has_records = [](const data::SourceConfig& source) {
     return data::has_records(source.corpus.format);
   };
-  if (task == Task::next_token && !job.data.isolates_documents &&
-      std::ranges::none_of(job.data.sources, has_records)) {
-    return std::nullopt;
+  if (!job.data.isolates_documents && std::ranges::none_of(job.data.sources, has_records)) {
+    if (task == Task::next_token) {
+      return std::nullopt;
+    }
+    // Windows of any text have the same lengths.
+    job.data.sources = std::vector<data::SourceConfig>(1);
+    job.data.tokenizer.reset();
   }
   int64_t bytes = 0;
   for (const std::filesystem::path& file : data::content_files(job.data)) {

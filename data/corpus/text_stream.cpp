@@ -68,8 +68,7 @@ std::string TextStream::read() {
     if (bytes_ > max_bytes_) {
       throw bad_input(
           "{}: by byte {} it has expanded past the limit, which is {} or {} times its size; if that is "
-          "expected, "
-          "unpack it",
+          "expected, unpack it",
           path_.string(), format_count(file_offset), format_bytes(bytes_always_allowed), max_expansion);
     }
     undecoded_ += bytes;

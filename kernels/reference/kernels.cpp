@@ -2,6 +2,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/native_layer_norm.h>
@@ -166,6 +167,19 @@ Tensor Kernels::glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const
 Tensor Kernels::dropout_factors(const DropoutMask& mask, const Tensor& like) const {
   if (mask.rate == 0) {
     return at::ones({}, like.options());
+  }
+  if (mask.origins != nullptr && !like.is_cpu()) {
+    // The loop below runs on the host. The tensor is only read.
+    auto* on_device = const_cast<int32_t*>(mask.origins);
+    const std::array size{2 * mask.origin_count};
+    const Tensor origins = at::for_blob(on_device, size)
+                               .options(like.options().dtype(at::kInt))
+                               .target_device(like.device())
+                               .make_tensor()
+                               .cpu();
+    DropoutMask on_host = mask;
+    on_host.origins = origins.const_data_ptr<int32_t>();
+    return Kernels::dropout_factors(on_host, at::empty(like.sizes(), at::kDouble)).to(like.options());
   }
   const Tensor factors = at::empty(like.sizes(), at::kDouble);
   auto* next = factors.data_ptr<double>();

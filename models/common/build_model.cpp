@@ -47,8 +47,7 @@ std::vector<int> frozen_parameters(const ModelConfig& config, const ModelSpec& s
     if (!matched.contains(pattern)) {
       throw bad_input(
           "model.freeze has {:?}, which matches no parameter; a pattern must match a whole name, and * "
-          "stands "
-          "for any text. The model has {}, and the same in any further layers",
+          "stands for any text. The model has {}, and the same in any further layers",
           pattern, fmt::join(typical_parameter_names(spec), ", "));
     }
   }

@@ -77,8 +77,7 @@ void check_rope_keys(const RopeKeys& rope) {
   if (rope.type != "linear" && rope.original_positions == 0) {
     throw bad_input(
         "model.rope_type is \"{}\", which needs model.rope_original_positions; set that to the context "
-        "length "
-        "that the model was first trained on",
+        "length that the model was first trained on",
         rope.type);
   }
   if (rope.type == "yarn" && rope.theta <= 1) {

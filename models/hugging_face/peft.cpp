@@ -110,8 +110,7 @@ data::NewTokens tokens_of_adapter(const std::filesystem::path& folder, Range ids
   if (ids.end != tokenizer->size()) {
     throw bad_input(
         "{}, but Braid trains only the rows of added tokens, and its tokenizer ends at {}; merge the adapter "
-        "with "
-        "PEFT's merge_and_unload, and name the result in model.from",
+        "with PEFT's merge_and_unload, and name the result in model.from",
         subject, tokenizer->size() - 1);
   }
   data::NewTokens tokens{.first_id = ids.begin};

@@ -42,7 +42,7 @@ struct MicroBatch {
 
 struct LoadedSample {
   int64_t place = 0;  ///< In the global batch.
-  Values fields;    ///< For packing, without their padding.
+  Values fields;      ///< For packing, without their padding.
   Lengths lengths;
 };
 

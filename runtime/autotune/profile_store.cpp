@@ -41,7 +41,8 @@ std::string profile_subject(const models::ModelConfig& model, Precision precisio
       parts.push_back(fmt::format("{} {}", key->name, value));
     }
   }
-  if (lengths != nullptr) {
+  // The lengths of windows follow from the model's keys.
+  if (lengths != nullptr && lengths->typical(1).tokens().total() != lengths->longest().total()) {
     const Lengths sample = lengths->typical(1);
     parts.push_back(
         fmt::format("samples of {} tokens and {} targets", sample.tokens().total(), sample.targets));

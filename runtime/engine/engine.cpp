@@ -83,6 +83,7 @@ Engine::Engine(const Model& model, const EngineConfig& config, parallel::Layout 
 PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters hyperparameters,
                                      StepTimer* timer) {
   const Stopwatch began;
+  reference_seconds_ = 0;
   const int64_t retries_before = device_.allocator_retries();
   const parallel::Progress& progress = state_.progress;
   mark_phase(fmt::format("step {}", progress.step + 1));
@@ -150,8 +151,10 @@ StepResult Engine::update(parallel::TrainState& state, const PendingStep& step, 
 
   const std::vector<double> largest =
       largest_of(world_, {step.began.seconds(), static_cast<double>(device_.peak_bytes()),
-                          static_cast<double>(device_.allocator_retries() - step.earlier_allocator_retries)});
+                          static_cast<double>(device_.allocator_retries() - step.earlier_allocator_retries),
+                          reference_seconds_});
   result.seconds = largest[0];
+  result.reference_seconds = largest[3];
   result.peak_bytes = static_cast<int64_t>(largest[1]);
   result.allocator_retries = static_cast<int64_t>(largest[2]);
   return result;
@@ -176,17 +179,15 @@ data::Batch Engine::take_batch(const std::vector<data::Draw>& draws) {
   return batch;
 }
 
-void Engine::compute_references(const std::vector<data::Draw>& pairs) {
-  for (auto first = pairs.begin(); first != pairs.end();) {
-    const auto last = first + std::min(config_.train.batch, pairs.end() - first);
-    take_batch({std::exchange(first, last), last});
-  }
-}
+void Engine::compute_references(const std::vector<data::Draw>& pairs) { take_batch(pairs); }
 
 void Engine::add_references(const data::Batch& batch, const std::vector<data::Draw>& draws) {
   if (!config_.is_reference) {
-    throw failure("the reference model's log-probabilities of a pair are missing");
+    throw AgreedError(ExitStatus::bad_input,
+                      "the model reads the pairs differently than DPO's reference model does; give both the "
+                      "same tokenizer");
   }
+  const Stopwatch computing;
   const at::Tensor values = zeros_on_device(2 * batch.samples).view({-1, 2});
   const auto keep = [&](const MicroBatch& micro, const Values& results) {
     const at::Tensor pairs = results.at(log_probabilities_value).view({-1, 2});
@@ -196,6 +197,7 @@ void Engine::add_references(const data::Batch& batch, const std::vector<data::Dr
   };
   run_forward(batch, zeros_on_device(1)[0], {.uses_adapters = false, .on_results = keep});
   config_.references->add(draws, sum_over_ranks(values));
+  reference_seconds_ += computing.seconds();
 }
 
 void Engine::run_forward(const data::Batch& batch, const at::Tensor& loss, const Executor::Options& options) {

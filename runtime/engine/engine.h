@@ -27,6 +27,8 @@ struct StepResult {
   int64_t allocator_retries = 0;  ///< In this step, on the rank that had the most.
   int64_t input_tokens = 0;       ///< Without padding. Zero unless the data is text.
   NamedMetrics metrics;
+  double reference_seconds =
+      0;  ///< The part of `seconds` that DPO's reference took, which only a first epoch needs.
 };
 
 /// The means over the targets of some samples.
@@ -81,7 +83,7 @@ class Engine {
   /// Scores those `samples` of the concatenated sets, each once.
   Score evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range samples);
 
-  /// Adds those of the pairs to the config's references.
+  /// Adds those of a batch of pairs to the config's references.
   void compute_references(const std::vector<data::Draw>& pairs);
 
   const parallel::Layout& layout() const { return layout_; }
@@ -121,6 +123,7 @@ class Engine {
   const parallel::Program* training_;
   data::DataLoader loader_;
   Updater updater_;
+  double reference_seconds_ = 0;  // Since the step began.
 };
 
 }  // namespace braid::runtime

@@ -11,6 +11,7 @@ namespace braid::runtime {
 namespace {
 
 constexpr std::string_view reference_file_prefix = "dpo-reference-";
+constexpr const char* reference_model_file = "dpo-model";
 
 // A file is an array of these.
 struct SavedPair {
@@ -52,7 +53,7 @@ void References::attach_to(data::Batch& batch, const std::vector<data::Draw>& dr
 }
 
 FileSet References::files() const {
-  FileSet files;
+  FileSet files{{reference_model_file, model_}};
   for (const auto& [data, table] : by_dataset_) {
     std::string bytes;
     for (const auto& [index, values] : *table) {
@@ -66,6 +67,9 @@ FileSet References::files() const {
 
 void References::restore(const FileSet& files) {
   for (const auto& [name, bytes] : files) {
+    if (name == reference_model_file) {
+      model_ = bytes;
+    }
     if (!name.starts_with(reference_file_prefix)) {
       continue;
     }
@@ -77,6 +81,11 @@ void References::restore(const FileSet& files) {
       table[pair.index] = pair.log_probabilities;
     }
   }
+}
+
+void References::forget_pairs() {
+  by_dataset_.clear();
+  tables_.clear();
 }
 
 References::Table& References::table_of(const Dataset& data) const {

@@ -1,6 +1,7 @@
 #include "runtime/resume/reference_model.h"
 
 #include <set>
+#include <span>
 
 #include "parallel/comm/agreement.h"
 #include "runtime/engine/engine.h"
@@ -52,60 +53,89 @@ class MissingPairs {
   std::vector<data::Draw> missing_;
 };
 
-parallel::TrainState starting_weights(const Session& session, const checkpoints::Manifest& description,
-                                      const parallel::Layout& layout, bool is_resumed) {
+AgreedError lost_reference(const std::string& cause) {
+  return {ExitStatus::bad_input,
+          "the checkpoint has not seen some of the pairs, so DPO needs the weights that it started from as "
+          "their reference, but " +
+              cause};
+}
+
+parallel::TrainState starting_weights(const Session& session, checkpoints::Manifest description,
+                                      const parallel::Layout& layout) {
+  const std::string& earlier = session.references->model();
   Reporter silent;
   std::optional<StateLoader> loader;
   try {
     loader.emplace(session, EarlierRun(), nullptr, silent);
     with_synced_errors(session.world(), [&] { loader->check(description); });
+    loader->describe_base(description);
   } catch (const AgreedError& error) {
-    if (!is_resumed) {
+    if (earlier.empty()) {
       throw;
     }
-    throw AgreedError(error.status(),
-                      fmt::format("the job now uses pairs that it did not before, so DPO needs the "
-                                  "weights that it started from as their reference, but {}",
-                                  error.what()));
+    throw lost_reference(error.what());
   }
+  const std::string identity = description.base_weights.empty()
+                                   ? fmt::format("seed {}", session.job.train.seed)
+                                   : description.base_weights;
+  if (!earlier.empty() && identity != earlier) {
+    throw lost_reference(
+        "the job would now start from others. Restore model.from, model.weights or train.seed; if "
+        "model.weights is a folder that has gained checkpoints since, name the earlier one in it");
+  }
+  session.references->set_model(identity);
   return loader->read_state(layout);
 }
 
-void compute_references(const Session& session, const StartingPoint& point,
-                        const checkpoints::Manifest& description, const parallel::Layout& layout,
-                        Reporter& reporter) {
+void compute_with_progress(Engine& engine, std::span<const data::Draw> pairs, int64_t batch,
+                           Reporter& reporter) {
+  constexpr double seconds_between_notes = 30;
+  reporter.emit(
+      Note{"computing the reference model's log-probabilities for " + counted(std::ssize(pairs), "pair")});
+  mark_phase("computing DPO's references");
+  Stopwatch since_note;
+  for (int64_t done = 0; done < std::ssize(pairs); done += batch) {
+    if (since_note.seconds() > seconds_between_notes) {
+      reporter.emit(Note{fmt::format("{}% of the references are computed", 100 * done / std::ssize(pairs))});
+      since_note = {};
+    }
+    engine.compute_references(
+        {pairs.begin() + done, pairs.begin() + std::min(done + batch, std::ssize(pairs))});
+  }
+}
+
+}  // namespace
+
+void complete_references(const Session& session, const StartingPoint& point,
+                         const checkpoints::Manifest& description, const parallel::Layout& layout,
+                         Reporter& reporter) {
   const MissingPairs missing(session, point);
   if (missing.draws().empty()) {
     return;
   }
   const config::Job& job = session.job;
-  parallel::TrainState state = starting_weights(session, description, layout, point.progress.step > 0);
-  reporter.emit(Note{fmt::format("computing the reference model's log-probabilities for {}",
-                                 counted(std::ssize(missing.draws()), "pair"))});
-  mark_phase("computing DPO's references");
+  parallel::TrainState state = starting_weights(session, description, layout);
   const EngineConfig config{.train = job.train,
                             .optimizer = job.optimizer,
                             .references = session.references.get(),
                             .is_reference = true};
   auto engine = std::make_unique<Engine>(*session.model, config, layout, state,
                                          PlanGroups(layout, session.world()), session.world());
-  engine->compute_references(missing.draws());
+  compute_with_progress(*engine, missing.draws(), job.train.batch, reporter);
   Engine::retire(std::move(engine), state);
 }
-
-}  // namespace
 
 void prepare_references(const Session& session, const StateLoader& loader, const parallel::Layout& layout,
                         checkpoints::Manifest& manifest, Reporter& reporter) {
   if (!session.job.train.is_dpo() || session.job.model.lora) {
     return;
   }
-  // A fingerprint covers only a part of a large dataset, so it might not show what has been allowed to
-  // change.
-  if (!session.start.allows("data")) {
-    session.references->restore(loader.resumed_files());
+  session.references->restore(loader.resumed_files());
+  // A fingerprint covers only a part of a large dataset, so it might not show what has changed.
+  if (session.start.allows("data")) {
+    session.references->forget_pairs();
   }
-  compute_references(session, loader.starting_point(), manifest, layout, reporter);
+  complete_references(session, loader.starting_point(), manifest, layout, reporter);
   if (manifest.files) {
     FileSet files = session.references->files();
     files.insert(manifest.files->begin(), manifest.files->end());

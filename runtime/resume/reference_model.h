@@ -7,9 +7,15 @@
 
 namespace braid::runtime {
 
-/// If the job needs it, gives the session the references of its validation data and of its remaining steps,
-/// and embeds them in `manifest`. For any that the resumed checkpoint lacks, it loads the job's starting
-/// weights under `layout`, and frees them again. Collective.
+/// Adds to the session's references what its validation data and the steps after `point` still need. For that
+/// it loads the job's starting weights under `layout`, and frees them again. It is bad input if the
+/// references came from other weights. `description` is the job's. Collective.
+void complete_references(const Session& session, const StartingPoint& point,
+                         const checkpoints::Manifest& description, const parallel::Layout& layout,
+                         Reporter& reporter);
+
+/// If a training job needs them, restores its references, completes them and embeds them in `manifest`.
+/// Collective.
 void prepare_references(const Session& session, const StateLoader& loader, const parallel::Layout& layout,
                         checkpoints::Manifest& manifest, Reporter& reporter);
 

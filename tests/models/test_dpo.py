@@ -133,6 +133,25 @@ def test_a_resume_needs_the_starting_weights_only_for_new_pairs(job):
     )
 
 
+def test_other_weights_never_become_the_reference(job):
+    settings = dpo_settings(job)
+    base = dict(
+        model="{family='llama', layers=1, hidden=16, heads=2, vocab=256, sequence=64}", output__dir="sft"
+    )
+    job.run(**base, train__steps=1)
+    settings |= dict(model=base["model"], model__weights="sft/checkpoints")
+    job.run(**settings)
+    job.run(**base, train__steps=2)
+    # The checkpoint has the references of its validation data.
+    evaluated = json.loads(run([*job.command("eval", **settings), "--json"]).stdout)
+    assert evaluated["loss"] == pytest.approx(job.events("eval")[-1]["loss"], rel=1e-6)
+    longer = settings | dict(train__steps=3)
+    without_weights = {key: value for key, value in longer.items() if key != "model__weights"}
+    for changed in (longer, without_weights):
+        assert "would now start from others" in job.run(status=2, **changed).stderr
+    job.run(**longer | dict(model__weights="sft/checkpoints/step-00000001"))
+
+
 def test_it_has_its_own_default_rate_and_shows_both_answers(job):
     settings = dpo_settings(job) | dict(optimizer="{}")
     job.run(**settings, train__steps=1)

@@ -193,8 +193,7 @@ class CsvReader final : public RecordReader {
     }
     throw bad_input(
         "{}:{}: the row has {}, but the header names {}; put each cell that has a {:?} or a line break in "
-        "quotation "
-        "marks, or copy the file again if it is cut short",
+        "quotation marks, or copy the file again if it is cut short",
         stream_.path().string(), row.line, counted(std::ssize(row.cells), "cell"),
         counted(std::ssize(header_), "column"), separator_);
   }

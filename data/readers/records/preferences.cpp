@@ -112,8 +112,7 @@ PreferenceConverter::Schema PreferenceConverter::schema_of(const Fields& fields)
   if (schema.kind == RecordKind::chat && !has_messages && !schema.prompt) {
     throw bad_input(
         "data.chat_template is set, but the record has no prompt to make a user's message of (it has {}); "
-        "set "
-        "data.prompt_field, or remove data.chat_template",
+        "set data.prompt_field, or remove data.chat_template",
         fields.names());
   }
   return schema;

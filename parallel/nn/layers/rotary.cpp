@@ -80,8 +80,7 @@ void check_rotary(const Rotary& rotary, int64_t head_size) {
   if (features < 2 || features > head_size || features % 2 != 0) {
     throw bad_input(
         "model.rope_fraction is {}, which is {} of a head's {} features, but rotary positions turn pairs; "
-        "choose "
-        "one that gives an even number from 2 to {}",
+        "choose one that gives an even number from 2 to {}",
         rotary.fraction, features, head_size, head_size);
   }
   if (!rotary.pair_factors.empty() && std::ssize(rotary.pair_factors) != features / 2) {

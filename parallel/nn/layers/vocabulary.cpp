@@ -110,8 +110,10 @@ Tensor PositionEmbedding::operator()(const Tensor& x, const Context& context) co
     const Tensor rows = row->positions.add(unused_);
     const Tensor y = operand(x).add(context.parameters->weight(weight_).index_select(0, rows));
     return with_backward({x}, y, [=, *this](const Tensor& dy) {
-      add_to_rows(context.parameters->gradient(weight_), rows, kernels::wide(dy[0]),
-                  context.tensor.parts > 1);
+      if (context.parameters->is_trained(weight_)) {
+        add_to_rows(context.parameters->gradient(weight_), rows, kernels::wide(dy[0]),
+                    context.tensor.parts > 1);
+      }
       return std::vector{dy};
     });
   }
