@@ -56,16 +56,16 @@ int64_t bytes_of(const models::HuggingFaceTensor& tensor, const ModelSpec& spec,
   return element_count(tensor.shape(spec)) * element_bytes(precision);
 }
 
-std::vector<std::vector<models::HuggingFaceTensor>> split_into_shards(const SavedModel& saved,
-                                                                      const ExportOptions& options) {
+std::vector<std::vector<models::HuggingFaceTensor>> split_by_size(
+    const std::vector<models::HuggingFaceTensor>& tensors, const ModelSpec& spec, Precision precision,
+    int64_t most_bytes) {
   std::vector<std::vector<models::HuggingFaceTensor>> shards;
   int64_t room = 0;
-  for (const models::HuggingFaceTensor& tensor :
-       models::hugging_face_tensors(saved.config(), saved.model().spec())) {
-    const int64_t bytes = bytes_of(tensor, saved.model().spec(), options.precision);
+  for (const models::HuggingFaceTensor& tensor : tensors) {
+    const int64_t bytes = bytes_of(tensor, spec, precision);
     if (bytes > room) {
       shards.emplace_back();
-      room = options.shard_bytes;
+      room = most_bytes;
     }
     shards.back().push_back(tensor);
     room -= bytes;
@@ -141,9 +141,9 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
 
 void write_tensor(File& file, const models::HuggingFaceTensor& tensor, const std::vector<at::Tensor>& parts,
                   Precision precision) {
-  const at::Tensor stacked = parts.size() == 1 ? parts[0] : at::cat(parts);
+  at::Tensor stacked = parts.size() == 1 ? parts[0] : at::cat(parts);
   if (tensor.export_divisor != 1) {
-    stacked.div_(tensor.export_divisor);
+    stacked = stacked.div(tensor.export_divisor);
   }
   const at::Tensor values =
       (tensor.is_transposed ? stacked.t() : stacked).to(kernels::scalar_type(precision)).contiguous();
@@ -166,9 +166,22 @@ void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceT
     file = std::make_unique<File>(path, File::Mode::create);
     file->write(checkpoints::safetensors_header(entries, {{"format", "pt"}}));
   });
-  for (const models::HuggingFaceTensor& tensor : tensors) {
-    const std::vector<at::Tensor> parts = saved.read(tensor.parameters);
-    on_first_rank(world, [&] { write_tensor(*file, tensor, parts, precision); });
+  // Each read parses the checkpoint's headers, which hold the tokenizer, so small tensors are read together.
+  constexpr int64_t bytes_per_read = 32 * mebibyte;
+  for (const auto& group : split_by_size(tensors, saved.trained_spec(), precision, bytes_per_read)) {
+    std::vector<int> parameters;
+    for (const models::HuggingFaceTensor& tensor : group) {
+      parameters.insert(parameters.end(), tensor.parameters.begin(), tensor.parameters.end());
+    }
+    const std::vector<at::Tensor> parts = saved.read(parameters);
+    on_first_rank(world, [&] {
+      auto next = parts.begin();
+      for (const models::HuggingFaceTensor& tensor : group) {
+        const auto end = next + std::ssize(tensor.parameters);
+        write_tensor(*file, tensor, {next, end}, precision);
+        next = end;
+      }
+    });
   }
   on_first_rank(world, [&] { file->sync(); });
 }
@@ -182,7 +195,9 @@ void report_export(const std::string& what, int64_t bytes, const ExportOptions& 
 
 std::string adapter_config_text(const SavedModel& saved) {
   models::PeftConfig config = models::peft_config_of(saved.trained_config());
-  if (const checkpoints::FrozenSource* base = saved.base_folder()) {
+  if (const std::optional<fs::path>& moved = saved.given_base()) {
+    config.base_model = fs::absolute(*moved).lexically_normal();
+  } else if (const checkpoints::FrozenSource* base = saved.base_folder()) {
     const std::vector<std::string> name_and_commit = split_at(base->hub_name, "@");
     config.base_model = base->hub_name.empty() ? base->path : name_and_commit.front();
     config.revision = name_and_commit.back();
@@ -198,7 +213,7 @@ void export_adapter(const SavedModel& saved, const ExportOptions& options, paral
     }
     staging = std::make_unique<StagingFolder>(options.folder);
     write_text(staging->path() / models::adapter_config_file, adapter_config_text(saved));
-    if (const auto tokenizer = saved.config().new_tokens.empty() ? nullptr : saved.tokenizer()) {
+    if (const auto tokenizer = saved.tokenizer()) {
       write_tokenizer(saved, *tokenizer, staging->path());
     }
   });
@@ -210,7 +225,7 @@ void export_adapter(const SavedModel& saved, const ExportOptions& options, paral
     const auto bytes = static_cast<int64_t>(fs::file_size(staging->path() / models::adapter_weights_file));
     staging->finish();
     report_export(fmt::format("the adapter of step {}", saved.step()), bytes, options, world);
-    if (saved.base_folder() == nullptr) {
+    if (saved.base_folder() == nullptr && !saved.given_base()) {
       print(
           "Note: the job did not take its base model from a Hugging Face folder, so the adapter names "
           "none.\n");
@@ -225,7 +240,8 @@ void export_weights(const SavedModel& saved, const ExportOptions& options, paral
     write_configs_and_tokenizer(saved, options.precision, staging->path());
   });
 
-  const auto shards = split_into_shards(saved, options);
+  const auto shards = split_by_size(models::hugging_face_tensors(saved.config(), saved.model().spec()),
+                                    saved.model().spec(), options.precision, options.shard_bytes);
   nlohmann::json files;
   int64_t bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {

@@ -26,6 +26,8 @@ class SavedModel {
   /// The Hugging Face folder that holds all of the base model's weights, if there is one.
   const checkpoints::FrozenSource* base_folder() const;
   int64_t step() const { return found_.manifest.progress.step; }
+  /// Where the user says that the base model is now.
+  const std::optional<std::filesystem::path>& given_base() const { return choice_.base; }
   /// One of the job's keys.
   std::optional<std::string> setting(const std::string& key) const;
 

@@ -87,6 +87,11 @@ void read_lora(const Section& section, Job& job) {
     job.model.lora = table;
     return;
   }
+  if (is_absent(*table.from)) {
+    throw section.reject("from",
+                         fmt::format("there is no folder {}; an adapter on the Hub must be downloaded first",
+                                     table.from->string()));
+  }
   if (is_absent(*table.from / models::adapter_config_file)) {
     throw section.reject("from", fmt::format("{} has no {}; name a folder that PEFT's save_pretrained or "
                                              "`braid checkpoint export --adapter` has written",
@@ -107,6 +112,13 @@ void read_lora(const Section& section, Job& job) {
 // It is no error, as a model may have been renamed or copied, and an adapter may be moved on purpose.
 std::optional<std::string> adapter_base_warning(const Job& job) {
   const auto last_part = [](const std::string& name) { return lower_case(name.substr(name.rfind('/') + 1)); };
+  if (std::error_code error; !job.hub_model && job.model_folder &&
+                             std::filesystem::path(job.adapter_base).is_absolute() &&
+                             !std::filesystem::equivalent(job.adapter_base, *job.model_folder, error) &&
+                             !error && !is_absent(job.adapter_base)) {
+    return fmt::format("the adapter in lora.from was trained on {}, but model.from is {}", job.adapter_base,
+                       job.model_folder->string());
+  }
   if (!job.hub_model || !models::is_hub_name(job.adapter_base) ||
       last_part(job.adapter_base) == last_part(job.hub_model->name)) {
     return std::nullopt;

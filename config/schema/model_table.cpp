@@ -95,6 +95,9 @@ models::ModelConfig read_pretrained_config(const Section& section, const std::fi
         fmt::format("{} is not a folder; name one, or a model on the Hub, such as \"openai-community/gpt2\"",
                     folder.string()));
   }
+  if (is_absent(folder / "config.json") && !is_absent(folder / "adapter_config.json")) {
+    throw section.reject("from", "that is a PEFT adapter; name it in lora.from, and its base model here");
+  }
   if (is_absent(folder / "config.json")) {
     throw section.reject(
         "from", fmt::format("{} has no config.json; name a Hugging Face folder, or for one of Braid's "

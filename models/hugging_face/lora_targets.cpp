@@ -95,12 +95,14 @@ std::vector<ParameterRef> ModuleList::adapted_weights(const LoraTargets& targets
   if (const auto* suffixes = std::get_if<std::vector<std::string>>(&targets)) {
     for (const std::string& suffix : *suffixes) {
       if (matching(std::vector{suffix}).empty()) {
-        throw bad_input("{} has {:?}, but the model has no such layer; {}", subject, suffix, advice());
+        throw bad_input("{} has {:?}, but the model has no such layer; {}", subject, suffix,
+                        suffix == all_linear ? "write it without the brackets" : advice());
       }
     }
   } else if (modules.empty()) {
-    throw bad_input("{} is {:?}, which matches no layer's whole name; {}", subject,
-                    std::get<std::string>(targets), advice());
+    const auto& pattern = std::get<std::string>(targets);
+    throw bad_input("{} is {:?}, which matches no layer's whole name; {}", subject, pattern,
+                    matching(std::vector{pattern}).empty() ? advice() : fmt::format("write [{:?}]", pattern));
   }
   std::vector<ParameterRef> weights;
   for (const std::string& module : modules) {

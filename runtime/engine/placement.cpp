@@ -91,8 +91,7 @@ std::vector<int> assign_gpus(const std::vector<RankDevices>& seats, config::Devi
       throw GpuError(
           bad_input(
               "ranks {} and {} would share {} on {}, where rank {} sees {}. Each rank needs a GPU of its "
-              "own: "
-              R"(start fewer ranks, list more GPUs in CUDA_VISIBLE_DEVICES, or set train.device = "cpu")",
+              R"(own: start fewer ranks, list more GPUs in CUDA_VISIBLE_DEVICES, or set train.device = "cpu")",
               first, indices.size(), gpus.uuids[index], node, indices.size(),
               counted(std::ssize(gpus.uuids), "GPU")),
           node);
