@@ -114,6 +114,13 @@ braid_warnings(custom_model)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 # Each file is a test of its own, named after its suite, so that those which mostly wait run beside the others.
 file(GLOB_RECURSE python_tests CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} test_*.py)
+# These share a process with others, as importing transformers takes longer than most of their tests.
+set(beside_lora dpo evaluation fine_tuning_examples new_tokens packing)
+set(beside_transformers families sampling)
+foreach(beside beside_lora beside_transformers)
+  list(TRANSFORM ${beside} REPLACE "(.+)" "tests/models/test_\\1.py")
+  list(REMOVE_ITEM python_tests ${${beside}})
+endforeach()
 foreach(file ${python_tests})
   set(suite end_to_end)
   if(file MATCHES "^tests/launch/nodes/")
@@ -122,7 +129,8 @@ foreach(file ${python_tests})
     set(suite references)
   endif()
   string(REGEX REPLACE ".*/test_(.*)\\.py" "${suite}.\\1" name ${file})
-  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest -q -ra -p no:cacheprovider --durations=5 ${file}
+  string(REPLACE "references." beside_ beside ${name})
+  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest -q -ra -p no:cacheprovider --durations=5 ${file} ${${beside}}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "BRAID=$<TARGET_FILE:braid>")
   if(BRAID_SANITIZE)
@@ -137,9 +145,9 @@ if(BRAID_SANITIZE)
 endif()
 
 # The longest start first, and those that mostly wait are spread among those that compute.
-set(longest nodes.membership nodes.ssh ranks_in_process references.hugging_face references.deepspeed nodes.schedulers
+set(longest nodes.membership references.lora ranks_in_process nodes.ssh references.transformers references.hugging_face references.deepspeed nodes.schedulers
     references.readme nodes.stalls nodes.disks end_to_end.train nodes.restarts unit end_to_end.launchers nodes.fault_soak faults
-    end_to_end.node_local end_to_end.resume end_to_end.gpu_check end_to_end.examples references.transformers)
+    end_to_end.node_local end_to_end.resume end_to_end.gpu_check end_to_end.examples)
 set(cost 1000)
 foreach(name ${longest})
   math(EXPR cost "${cost} - 1")

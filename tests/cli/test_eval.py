@@ -8,7 +8,7 @@ import subprocess
 import threading
 
 import pytest
-from conftest import IS_SANITIZED, read_until
+from conftest import IS_SANITIZED, long_test, read_until
 
 MIX = """[{train='corpus.txt', validation=0.05}, {format='synthetic'},
 {train='pairs.jsonl', validation='held-out.jsonl'}]""".replace("\n", " ")
@@ -92,6 +92,7 @@ def test_without_validation_data_it_says_that_it_takes_the_training_data(job):
     assert found["loss"] == pytest.approx(job.events("step")[0]["loss"], rel=1e-9)
 
 
+@long_test
 def test_a_classifier_has_an_accuracy_and_no_perplexity(job):
     settings = dict(
         model="{family='wideresnet', depth=10, width=1, classes=3, image_size=8, norm_group=4}",
@@ -105,6 +106,7 @@ def test_a_classifier_has_an_accuracy_and_no_perplexity(job):
     assert "perplexity" not in found | logged
 
 
+@long_test
 def test_it_works_beside_a_job_that_saves_and_prunes(job):
     settings = dict(train__steps=10**6, checkpoint__every=1, checkpoint__keep=1)
     with job.start(**settings) as process:

@@ -45,13 +45,15 @@ TEST(FineTuning, RefusesPatternsAndTargetsThatDoNotFitTheModel) {
   EXPECT_TRUE(is_refused("model.freeze=[1]", {"model.freeze", "list of names"}));
   EXPECT_TRUE(is_refused("lora.targets=['q_proj', 'query']", {"lora.targets", "\"query\"", "\"gate_proj\""}));
   EXPECT_TRUE(is_refused("lora.targets=['proj']", {"no such layer"}));
-  EXPECT_TRUE(is_refused("lora.targets=q_proj", {"whole name", "a list"}));
+  EXPECT_TRUE(is_refused("lora.targets=q_proj", {"whole name", R"(write ["q_proj"])"}));
   EXPECT_TRUE(is_refused("lora.targets=['lm_head']", {"lm_head", "only linear layers"}));
   EXPECT_TRUE(is_refused("lora.targets='.*'", {"model.embed_tokens", "only linear layers"}));
   EXPECT_TRUE(is_refused("lora.targets='*_proj'", {"lora.targets", "not a regular expression"}));
   EXPECT_TRUE(is_refused("lora.targets=[]", {"lora.targets", "all-linear"}));
   EXPECT_TRUE(is_refused("lora.rank=0", {"lora.rank"}));
-  EXPECT_TRUE(is_refused("lora.from=nowhere", {"lora.from", "adapter_config.json"}));
+  EXPECT_TRUE(is_refused("lora.from=nowhere", {"lora.from", "there is no folder"}));
+  EXPECT_TRUE(is_refused("lora.from=.", {"lora.from", "adapter_config.json"}));
+  EXPECT_TRUE(is_refused("lora.targets=['all-linear']", {"without the brackets"}));
   EXPECT_TRUE(is_refused("lora.r=4", {"did you mean lora.rank"}));
   EXPECT_TRUE(is_refused("lora.target_modules=['q']", {"did you mean lora.targets"}));
 }

@@ -290,9 +290,10 @@ TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
     resolved.merge(resolved_settings(job, Precision::bf16));
     given.insert(job.settings.begin(), job.settings.end());
   }
-  // Reading it would need an adapter's files.
+  // Reading it would need the files of an adapter and of a tokenizer.
   Job adapted = read("[lora]");
   adapted.adapter_folder = "adapter";
+  adapted.model.new_tokens.texts = {"<tool>"};
   resolved.merge(resolved_settings(adapted, Precision::bf16));
   const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache",
                                                 "data.mix",     "data.weight",  "checkpoint.enabled"};

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
-from conftest import long_case, references
+from conftest import long_case
 from hub import first_samples, load, loss_of
 from small_models import make_small, settings_for
+from with_peft import peft
 
 
 def evaluate(job, settings, *flags):
@@ -31,8 +32,6 @@ def test_the_loss_of_a_folder_equals_transformers(job, name):
 
 
 def test_the_loss_of_an_adapter_equals_pefts(job):
-    references()
-    import peft
 
     folder = make_small(job, "llama-3.1")
     settings = settings_for(job, folder, 40, (36, 20, 8))

@@ -3,13 +3,13 @@
 import dataclasses
 import json
 
-import peft
 import pytest
 import torch
 from conftest import BRAID, IS_LONG, long_case, run
 from hub import assert_close, export, first_samples, load, loss_of
 from safetensors.torch import load_file, save_file
 from small_models import edit, make_small, settings_for
+from with_peft import peft
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config file")
 

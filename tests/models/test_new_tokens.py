@@ -5,15 +5,15 @@ import math
 import shutil
 
 import family_tokenizers
-import peft
 import pytest
 import sentencepiece
 import tokenizers
 import torch
 import transformers
-from conftest import BRAID, long_case, run
+from conftest import BRAID, long_case, long_test, run
 from hub import ONE_RANK, assert_close, export, first_samples, load, loss_of
 from small_models import edit, make_small
+from with_peft import peft
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config file")
 
@@ -173,6 +173,7 @@ def test_a_lora_job_resumes_under_another_plan_and_exports_what_it_trained(job, 
     assert "model.add_tokens gives others" in job.run(**settings | other, status=2).stderr
 
 
+@long_test
 def test_plans_that_divide_the_vocabulary_agree(job):
     """Only the second of three tensor ranks has the new tokens' logits."""
     settings = adding_job(job, make_model(job, "gpt2", spare=250)[0]) | LORA
@@ -181,6 +182,7 @@ def test_plans_that_divide_the_vocabulary_agree(job):
     assert "start on  data 1 x tensor 3" in result.stdout.split("In fp32")[0]
 
 
+@long_test
 def test_a_job_starts_from_a_checkpoint_with_the_same_tokens(job):
     folder, _ = make_model(job, "llama-3.1")
     plain = adding_job(job, folder) | VALIDATION | dict(optimizer="{lr=0.02}")

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from conftest import ROOT, assert_held_at_most, run
+from conftest import ROOT, assert_held_at_most, long_case, run
 from hub import ONE_RANK, load
 from small_models import make_small
 
@@ -20,7 +20,7 @@ def write_pairs(job, lengths):
     return dict(data="{train='pairs.jsonl', shuffle=false}", model__vocab=257)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "t5"])
+@pytest.mark.parametrize("family", ["llama", "t5", long_case("gpt2"), long_case("bert")])
 def test_a_padded_job_of_format_1_resumes_to_the_same_losses(job, family):
     """Never make these folders again."""
     stored = ROOT / "tests/checkpoints/format-1/padded"

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from conftest import BRAID, long_case, run
+from conftest import BRAID, long_case, long_test, run
 from hub import export, load
 from small_models import edit, make_small
 from test_hub_names import downloads, hub  # noqa: F401
@@ -118,6 +118,7 @@ def test_past_the_position_table_the_model_sees_the_last_tokens(job):
     assert sampled(folder, prompt=tokens[:20], tokens=4) == tokens
 
 
+@long_test
 def test_a_folder_fills_masks(job):
     folder = make_folder(job, "bert-untied", mask_token=f"w{MASK}")
     tokens = [*PROMPT[:4], MASK, *PROMPT[4:]]

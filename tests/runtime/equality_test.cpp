@@ -79,7 +79,7 @@ TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
 }
 
 TEST_P(OnRanks, FrozenParametersAndLoraEqualOneRankInFp64) {
-  const int usual = GetParam() <= 6 ? 3 : 1;
+  const int usual = GetParam() <= 6 ? 3 : 0;
   for (const int seed : seeds(is_long_run() ? static_cast<int>(fine_tuning_jobs().size()) : usual)) {
     const config::Job job = fine_tuning_job(seed + 3 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), 400 + seed));

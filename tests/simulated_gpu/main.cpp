@@ -47,7 +47,8 @@ int main(int argc, char** argv) {
   if (!braid::is_long_run() && GTEST_FLAG_GET(filter) == "*") {
     GTEST_FLAG_SET(filter,
                    "*-OneToEight*/0:OneToEight*/4:OneToEight*/5:OneToEight*/6:OneToEight*/"
-                   "7:Equality.AResume*:*ForEachOptimizer:MemoryDryRun.BeforeASwitch*");
+                   "7:Equality.AResume*:*ForEachOptimizer:Equality.FrozenStages*:Equality.Freezing*:"
+                   "MemoryDryRun.BeforeASwitch*");
   }
   testing::UnitTest::GetInstance()->listeners().Append(new braid::Inspector);
   return RUN_ALL_TESTS();
