@@ -22,11 +22,11 @@ constexpr size_t max_fields = 8;
 constexpr size_t max_frozen_sources = 1024;
 constexpr int64_t latest_time = 250'000'000'000;
 
-const std::map<FrozenSource::Kind, std::string> frozen_source_names = {
-    {FrozenSource::Kind::shards, "shards"},
-    {FrozenSource::Kind::seed, "seed"},
-    {FrozenSource::Kind::model_folder, "model_folder"},
-    {FrozenSource::Kind::checkpoint, "checkpoint"}};
+constexpr std::array<std::pair<FrozenSource::Kind, std::string_view>, 4> frozen_source_names = {
+    {{FrozenSource::Kind::shards, "shards"},
+     {FrozenSource::Kind::seed, "seed"},
+     {FrozenSource::Kind::model_folder, "model_folder"},
+     {FrozenSource::Kind::checkpoint, "checkpoint"}}};
 
 void require(bool condition, const std::string& why) {
   if (!condition) {
@@ -139,7 +139,7 @@ Manifest::Shard shard_from(const JsonValue& entry) {
 
 FrozenSource frozen_source_from(const JsonValue& entry) {
   const std::string name = entry["source"].string();
-  const auto kind =
+  const auto* const kind =
       std::ranges::find_if(frozen_source_names, [&](const auto& each) { return each.second == name; });
   require(kind != frozen_source_names.end(), fmt::format("{:?} is not a source of frozen weights", name));
   const std::vector<std::string> parameters = read_strings(entry["parameters"]);
@@ -152,7 +152,9 @@ FrozenSource frozen_source_from(const JsonValue& entry) {
 }
 
 json frozen_source_json(const FrozenSource& source) {
-  json entry{{"source", frozen_source_names.at(source.kind)}, {"parameters", source.parameters}};
+  const auto* const named =
+      std::ranges::find(frozen_source_names, source.kind, [](const auto& each) { return each.first; });
+  json entry{{"source", named->second}, {"parameters", source.parameters}};
   if (source.kind == FrozenSource::Kind::seed) {
     entry["seed"] = source.seed;
   }

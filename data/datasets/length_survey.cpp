@@ -7,6 +7,7 @@ constexpr int64_t most_surveyed_samples = 2048;
 
 std::optional<LengthLimits> limits_of(const JobData& data) {
   std::vector<const Dataset*> sets;
+  sets.reserve(data.train.sources.size() + data.validation.size());
   for (const Mix::Source& source : data.train.sources) {
     sets.push_back(source.data.get());
   }

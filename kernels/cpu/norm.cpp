@@ -157,7 +157,7 @@ Tensor CpuKernels::norm_heads_backward(const Tensor& dy, const Tensor& qkv, cons
     const auto* inputs = target.data(qkv);
     const auto* incoming = target.data(dy);
     auto* outgoing = target.data(dx);
-    float* sums = by_thread.data_ptr<float>() + share.index * 2 * size;
+    float* sums = by_thread.data_ptr<float>() + 2 * size * share.index;
     const Range rows = split(cpu::row_count(qkv), share);
     for_each_normed_head(
         outgoing, incoming, rows, options, [&](int64_t first, const auto* gain, bool is_key) {

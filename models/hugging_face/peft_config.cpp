@@ -17,7 +17,8 @@ constexpr const char* merging_advice =
 // Whether an option is anything but null, false or empty, which all mean that PEFT does not use it.
 bool is_switched_on(const JsonValue& option) {
   const nlohmann::json& value = option.raw();
-  return !value.empty() && value != false && value != "";
+  return !value.empty() && value != false &&
+         !(value.is_string() && value.get_ref<const std::string&>().empty());
 }
 
 bool is_read_or_harmless(const std::string& option) {

@@ -128,6 +128,7 @@ MicroBatch collate(const ModelSpec& spec, const std::vector<LoadedSample>& sampl
   for (const auto& [name, field] : spec.fields) {
     const bool is_packed = spec.lengths && field.stream;
     std::vector<Tensor> parts;
+    parts.reserve(samples.size());
     for (const LoadedSample& sample : samples) {
       parts.push_back(sample.fields.at(name).to(field_type(field, spec)));
     }

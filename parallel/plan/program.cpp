@@ -192,8 +192,8 @@ class StageCompiler {
     const int64_t lag = std::ranges::count_if(chunks_.begin(), chunks_.begin() + stage_,
                                               [&](Range earlier) { return earlier.end > first_backward_; });
     const auto is_trained = [&](int64_t block) { return !buckets_of(block, /*with_frozen=*/false).empty(); };
-    const int64_t trained_blocks =
-        std::ranges::count_if(std::views::iota(chunks_[stage_].begin, chunks_[stage_].end), is_trained);
+    const int64_t trained_blocks = static_cast<int64_t>(
+        std::ranges::count_if(std::views::iota(chunks_[stage_].begin, chunks_[stage_].end), is_trained));
     std::deque<Action> deferred;
     const auto catch_up_to = [&](int64_t count) {
       for (; std::ssize(deferred) > count; deferred.pop_front()) {

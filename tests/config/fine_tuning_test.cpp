@@ -67,10 +67,10 @@ TEST(FineTuning, SettingsSurviveAManifest) {
             .model;
     const models::ModelConfig again = model_from_settings(model_settings(given), "manifest.json");
     EXPECT_EQ(again.freeze, given.freeze);
-    ASSERT_TRUE(again.lora);
-    EXPECT_EQ(again.lora->targets, given.lora->targets);
-    EXPECT_EQ(again.lora->scale(), 0.5 / std::sqrt(3));
-    EXPECT_EQ(again.lora->dropout, 0.1);
+    const models::LoraConfig lora = again.lora.value_or(models::LoraConfig());
+    EXPECT_EQ(lora.targets, given.lora.value_or(models::LoraConfig()).targets);
+    EXPECT_EQ(lora.scale(), 0.5 / std::sqrt(3));
+    EXPECT_EQ(lora.dropout, 0.1);
   }
 }
 

@@ -71,12 +71,13 @@ json chat(const std::string& verb, const json& request,
 
 json preference_examples(const json& request, const std::shared_ptr<const data::Tokenizer>& tokenizer) {
   const std::filesystem::path path = request.at("path").get<std::string>();
-  const data::Corpus corpus = data::open_corpus({path}, {.format = data::format_by_name(path).value()},
-                                                {.objective = data::Objective::preference,
-                                                 .vocab = tokenizer->size(),
-                                                 .sequence = request.at("sequence"),
-                                                 .tokenizer = tokenizer,
-                                                 .cache = request.at("cache").get<std::string>()});
+  const data::Corpus corpus =
+      data::open_corpus({path}, {.format = data::format_by_name(path).value_or(data::DataFormat::text)},
+                        {.objective = data::Objective::preference,
+                         .vocab = tokenizer->size(),
+                         .sequence = request.at("sequence"),
+                         .tokenizer = tokenizer,
+                         .cache = request.at("cache").get<std::string>()});
   json examples;
   for (int64_t index = 0; index < corpus.examples->size(); ++index) {
     const data::MaskedTokens example = corpus.examples->read(index);

@@ -57,7 +57,7 @@ TEST_P(TunedKernels, MultiplyThinMatricesAndAccumulateInColumns) {
     const Tensor whole = random({rows, 16 + width + 8});
     const Tensor expected = exact(whole).clone();
     const Tensor y = whole.narrow(1, 16, width);
-    const Tensor hidden = random({rows, 2 * rank}).narrow(1, rank, rank);
+    const Tensor hidden = random({rows, int64_t{2} * rank}).narrow(1, rank, rank);
     const Tensor b = random({width, rank});
     tuned().matmul(y, hidden, b.t(), {.accumulate = true});
     expected.narrow(1, 16, width).add_(exact(hidden).mm(exact(b).t()));

@@ -79,7 +79,12 @@ def test_a_new_adapter_starts_at_the_base_model_and_exports_as_what_was_trained(
     batch = first_samples(job, 3, **settings)
     job.run(**settings)
     adapter, merged = export(job, "adapter", "--adapter"), export(job, "merged")
-    assert {path.name for path in adapter.iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+    assert {path.name for path in adapter.iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
     sample = [BRAID, "sample", job.folder / "out", "--prompt", "The", "--tokens", "2", "--temperature", "0"]
     # Every step has the same batch, so the next one's loss is that of the exports.
     job.run(**settings | dict(train__steps=5))

@@ -98,7 +98,9 @@ TEST(Adapters, LeaveTheBaseModelWhenTheyAreSwitchedOff) {
 
 TEST(Adapters, StartWithAUniformAndBZero) {
   models::ModelConfig config = with_adapters("llama", std::vector<std::string>{"down_proj"});
-  config.lora->rank = 200;
+  models::LoraConfig lora = config.lora.value_or(models::LoraConfig());
+  lora.rank = 200;
+  config.lora = lora;
   const auto model = models::build_model(config, Precision::fp32);
   const ModelSpec& spec = model->spec();
   TrainState state = initial_state(Layout(spec, {.stage_blocks = {spec.block_count()}}), 0, 0, 1);

@@ -31,6 +31,7 @@ LengthProfile skewed_profile(int64_t longest) {
 
 std::vector<Lengths> of_lengths(const std::vector<int64_t>& lengths) {
   std::vector<Lengths> samples;
+  samples.reserve(lengths.size());
   for (const int64_t length : lengths) {
     samples.push_back({.sequences = {length}, .targets = length});
   }

@@ -132,7 +132,8 @@ TEST_F(Planning, FrozenWeightsTakeOnlyTheirOwnBytesAndOnlyZero3DividesThem) {
 
   const parallel::Plan from = even({.data = 4, .zero = 2});
   const parallel::Plan to = even({.data = 4, .zero = 3});
-  EXPECT_NEAR(state_bytes(workload_, {spec(), from}, 0), whole - trained + 3 * trained / 4, mebibyte);
+  EXPECT_NEAR(state_bytes(workload_, {spec(), from}, 0), whole - 0.25 * static_cast<double>(trained),
+              mebibyte);
   EXPECT_GT(switch_memory(workload_, ideal(4), from, to).tensors(), whole - trained);
 }
 

@@ -246,9 +246,9 @@ Tensor sequence_log_probabilities(const ColumnLinear& output, const TargetPositi
   }
   const RowLosses losses(logits, input.targets, own_classes(output, vocab, context), context);
   const kernels::Sequences& sequences = context.packed_row()->sequences;
-  std::vector<Tensor> sums;
+  std::vector<Tensor> sums(sequences.count());
   for (int64_t index = 0; index < sequences.count(); ++index) {
-    sums.push_back(losses.sum(sequences[index]));
+    sums[index] = losses.sum(sequences[index]);
   }
   return with_backward({logits}, at::stack(sums).neg_(), [=, &sequences](const Tensor& dy) {
     const Tensor scales = dy.neg();

@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <ranges>
+
 #include "fixture.h"
 
 namespace braid::data {
@@ -21,8 +23,8 @@ class DocumentStarts : public CorpusTest {
       }
     }
     std::string text = text_of(corpus);
-    for (auto start = all.rbegin(); start != all.rend(); ++start) {
-      text.insert(*start, "|");
+    for (const int64_t start : std::views::reverse(all)) {
+      text.insert(start, "|");
     }
     return text;
   }
