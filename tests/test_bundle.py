@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT, put_stand_ins, run
 from gpu_check.schedule import PARTS
+from gpu_check.speed import kernel_times_program
 
 pytestmark = pytest.mark.skipif(
     "BRAID_BUNDLE" not in os.environ, reason="needs BRAID_BUNDLE, as .ci/run sets it"
@@ -46,9 +48,10 @@ def test_it_trains_and_resumes_on_real_text_and_reports_its_gpu_parts_as_not_run
     assert sorted(bundle.rglob("*")) == before
 
 
-def test_it_loads_no_library_from_where_it_was_built(bundle, bare):
+def test_it_loads_no_library_from_where_it_was_built(bundle, bare, tmp_path):
     assert (bundle / "bin/braid").exists()
-    for program in (bundle / "bin").iterdir():
+    unpacked = kernel_times_program(SimpleNamespace(programs=bundle / "bin", scratch=tmp_path))
+    for program in [*(bundle / "bin").iterdir(), unpacked]:
         listed = run([*bare, bundle / "env", "/usr/bin/ldd", program]).stdout
         assert "not found" not in listed
         assert str(ROOT) not in listed

@@ -1,9 +1,11 @@
 """The parts that measure. A figure that misses its target is reported, and fails nothing."""
 
+import gzip
 import importlib.util
 import json
 import statistics
 import sys
+from pathlib import Path
 
 from gpu_check.runner import ROOT, NotRun, Runner, Settings, assignments, of_kind, set_flags
 
@@ -36,13 +38,27 @@ def lora(runner: Runner) -> str:
     return against_pytorch(runner, "lora-gpu", rounds=1, steps=4)
 
 
+def kernel_times_program(runner: Runner) -> Path:
+    """A bundle has it compressed, and it looks for its libraries in ../lib."""
+    libraries = runner.programs.resolve().parent / "lib"
+    if not (libraries / "kernel_times.gz").exists():
+        return runner.programs / "kernel_times"
+    program = runner.scratch / "unpacked/bin/kernel_times"
+    program.parent.mkdir(parents=True)
+    (runner.scratch / "unpacked/lib").symlink_to(libraries)
+    program.write_bytes(gzip.decompress((libraries / "kernel_times.gz").read_bytes()))
+    program.chmod(0o700)
+    return program
+
+
 def profile(runner: Runner) -> str:
+    program = kernel_times_program(runner)
     headlines = []
     with (runner.output / "kernel-times.txt").open("w") as tables:
         for workload, micro_batch in (("gpt2-gpu", 32), ("llama-gpu", 4)):
             settings = {"parallel.micro_batch": micro_batch, "parallel.recompute": 0, "train.batch": 32}
             words = assignments({**settings, **runner.overrides})
-            printed = runner.run(runner.programs / "kernel_times", JOBS / f"{workload}.toml", *words)
+            printed = runner.run(program, JOBS / f"{workload}.toml", *words)
             print(f"{workload}\n{printed}", file=tables, flush=True)
             headline = next(line for line in printed.splitlines() if line.startswith("A step takes"))
             headlines.append(f"{workload}: {headline}")
