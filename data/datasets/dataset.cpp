@@ -13,6 +13,9 @@ constexpr int64_t fingerprint_bytes = 32 * mebibyte;
 }  // namespace
 
 bool fingerprint_covers(const Dataset& data) {
+  if (data.size() > fingerprint_samples) {
+    return false;
+  }
   const Values first = data.load(0, RandomKey(0));
   int64_t sample_bytes = 0;
   for (const auto& [name, field] : first) {
@@ -22,7 +25,7 @@ bool fingerprint_covers(const Dataset& data) {
   if (const auto limits = data.length_limits(); limits && limits->sequence_group > 1) {
     sample_bytes = std::ssize(first) * limits->sample.input * static_cast<int64_t>(sizeof(int64_t));
   }
-  return data.size() <= fingerprint_samples && data.size() * sample_bytes <= fingerprint_bytes;
+  return data.size() * sample_bytes <= fingerprint_bytes;
 }
 
 std::string Dataset::fingerprint() const {
