@@ -50,14 +50,17 @@ TEST(Trainer, RanksWithDifferentJobsRefuseToStart) {
 }
 
 // The controller is told what each step took, so no real step's time matters.
-TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
+struct PlanControl : testing::Test {
   const config::Job job = awkward_job("gpt2");
-  const auto host = parallel::single_rank_group();
+  const std::unique_ptr<parallel::Communicator> host = parallel::single_rank_group();
   const DeviceAssignment placement = place_ranks(config::DeviceChoice::cpu, *host);
   const Resources resources = claim_resources(placement);
-  const auto model = models::build_model(job.model, Precision::fp64);
-  PlanController controller(*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world);
+  const std::unique_ptr<Model> model = models::build_model(job.model, Precision::fp64);
+  PlanController controller{*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world};
   int64_t step = 0;
+};
+
+TEST_F(PlanControl, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   const auto next_decision = [&](const parallel::Plan& plan, double seconds) {
     do {
       controller.observe(seconds, 1, {});
@@ -78,14 +81,7 @@ TEST(PlanController, GoesBackFromAPlanThatProvesSlowerAndNeverReturnsToIt) {
   EXPECT_NE(next_decision(wasteful, 2).choice.plan, better);
 }
 
-TEST(PlanController, TakesNoRunOfLongBatchesForASlowdown) {
-  const config::Job job = awkward_job("gpt2");
-  const auto host = parallel::single_rank_group();
-  const DeviceAssignment placement = place_ranks(config::DeviceChoice::cpu, *host);
-  const Resources resources = claim_resources(placement);
-  const auto model = models::build_model(job.model, Precision::fp64);
-  PlanController controller(*model, autotune_config(job, *model), resources, {0, 1000}, *placement.world);
-  int64_t step = 0;
+TEST_F(PlanControl, TakesNoRunOfLongBatchesForASlowdown) {
   const auto replans_within = [&](int steps, double seconds, double work) {
     for (int taken = 0; taken < steps && !controller.has_decision_after(step); ++taken, ++step) {
       controller.observe(seconds, work, {});
