@@ -21,7 +21,7 @@ function(braid_test_program name)
   braid_test_code(${name})
 endfunction()
 
-set(kernel_sources kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
+set(kernel_sources kernels/attention_test.cpp kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
 set(rank_sources parallel/transport_test.cpp runtime/equality_test.cpp runtime/loss_scale_test.cpp
     runtime/memory_dry_run_test.cpp)
 set(fault_sources checkpoints/fault_test.cpp checkpoints/stalled_disk_test.cpp)
