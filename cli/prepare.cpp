@@ -127,10 +127,7 @@ std::shared_ptr<const data::Tokenizer> decoder_for(const config::Job& job, const
   if (job.data.tokenizer) {
     return data::open_tokenizer(*job.data.tokenizer, job.data.new_tokens);
   }
-  const auto has_text = [](const data::SourceConfig& source) {
-    return source.corpus.format == data::DataFormat::text || data::has_records(source.corpus.format);
-  };
-  if (std::ranges::all_of(job.data.sources, has_text)) {
+  if (std::ranges::all_of(job.data.sources, &data::SourceConfig::has_text)) {
     return data::byte_tokenizer();
   }
   throw bad_input("--decode needs text, or tokens with a data.tokenizer; leave it out");

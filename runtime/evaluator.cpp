@@ -198,11 +198,8 @@ void Evaluator::require_usable_checkpoint(const checkpoints::Manifest& now, bool
       throw bad_input("the tensors in {} are not those of the model that it describes", folder);
     }
     const data::DataConfig& data = session_->job.data;
-    const auto has_text = [](const data::SourceConfig& source) {
-      return source.corpus.format == data::DataFormat::text || data::has_records(source.corpus.format);
-    };
     if (saved.job.contains("data.tokenizer_checksum") && !data.tokenizer &&
-        std::ranges::any_of(data.sources, has_text)) {
+        std::ranges::any_of(data.sources, &data::SourceConfig::has_text)) {
       throw bad_input(
           "{} was trained with a tokenizer, but the job reads its text as bytes; set data.tokenizer", folder);
     }

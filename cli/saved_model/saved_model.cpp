@@ -107,11 +107,7 @@ std::shared_ptr<const data::Tokenizer> SavedModel::own_tokenizer() const {
   }
   const auto path = setting("data.tokenizer");
   if (!path) {
-    return has_format([](data::DataFormat format) {
-      return format == data::DataFormat::text || data::has_records(format);
-    })
-               ? data::byte_tokenizer()
-               : nullptr;
+    return has_format(data::has_text) ? data::byte_tokenizer() : nullptr;
   }
   if (is_absent(*path)) {
     throw bad_input("the job's tokenizer was {}, which is not there; name it with --tokenizer", *path);

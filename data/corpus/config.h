@@ -39,6 +39,9 @@ inline bool has_records(DataFormat format) {
          format == arrow;
 }
 
+/// Whether its files hold text, which a tokenizer encodes.
+inline bool has_text(DataFormat format) { return format == DataFormat::text || has_records(format); }
+
 /// Whether an example that is longer than the model's sequence is truncated or dropped.
 /// The values are part of cache keys.
 enum class Overlong { cut, drop };

@@ -53,7 +53,7 @@ std::string export_advice(DataFormat format) {
     return fmt::format(R"(get the "binary version", cifar-{}-binary.tar.gz, and unpack it)",
                        format == DataFormat::cifar10 ? 10 : 100);
   }
-  if (format == DataFormat::text || has_records(format)) {
+  if (has_text(format)) {
     return "write its text out as JSON Lines, Parquet or CSV";
   }
   return R"(write its ids out bare, as `array.tofile` does, and set data.format = "tokens" and data.dtype)";
@@ -115,7 +115,7 @@ std::optional<FormatGuess> guess_format(const Sample& sample, DataFormat format)
   if (auto guess = guess_container(sample, export_advice(format))) {
     return guess;
   }
-  if (Encoding(sample.head).is_utf16 && format != DataFormat::text && !has_records(format)) {
+  if (Encoding(sample.head).is_utf16 && !has_text(format)) {
     return FormatGuess{"UTF-16 text", R"(set data.format = "text")"};
   }
   if (format == DataFormat::text && sample.head.size() >= 16 &&

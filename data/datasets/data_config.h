@@ -23,6 +23,8 @@ struct SourceConfig {
   std::optional<double> weight;    ///< Its share of a mix's samples.
   std::string custom_format;       ///< The name of a format that a user's program has added.
   Options options;                 ///< The keys of that format.
+
+  bool has_text() const { return data::has_text(corpus.format); }
 };
 
 struct DataConfig {

@@ -82,7 +82,7 @@ bool needs_tokenizer(const SourceConfig& source, Task task) {
   if (format == DataFormat::tokens || format == DataFormat::megatron) {
     return task != Task::next_token;
   }
-  return format == DataFormat::text || has_records(format);
+  return has_text(format);
 }
 
 class DataOpener {
@@ -193,10 +193,7 @@ class DataOpener {
 
   // A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
   void check_missing_tokenizer() {
-    const bool has_text = std::ranges::any_of(config_.data.sources, [](const SourceConfig& source) {
-      return needs_tokenizer(source, Task::next_token);
-    });
-    if (!has_text || config_.model.vocab <= 1024) {
+    if (std::ranges::none_of(config_.data.sources, &SourceConfig::has_text) || config_.model.vocab <= 1024) {
       return;
     }
     const char* way_out = R"(set data.tokenizer, to "bytes" if that is what you mean)";
@@ -311,7 +308,7 @@ class DataOpener {
     rules.isolates_documents = config_.data.isolates_documents;
     SpecialTokens& specials = rules.specials;
     const DataFormat format = source.corpus.format;
-    const bool is_bytes = !tokenizer_ && (format == DataFormat::text || has_records(format));
+    const bool is_bytes = !tokenizer_ && has_text(format);
     if (const auto tokenizer = is_bytes ? byte_tokenizer() : tokenizer_;
         tokenizer && format != DataFormat::synthetic) {
       specials = tokenizer->specials();
