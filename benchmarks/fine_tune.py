@@ -2,7 +2,8 @@
 
 Run it through scripts/with-references. The peer is a script that takes a model's folder, the chats and the
 flags below, and prints a line of JSON with each step's `seconds` and `losses`, and `peak_rank_mib`. Its
-fastest mode and Braid then run in turn. Both take the chats in order, and the same steps are timed.
+two fastest modes and Braid then run in turn, and the faster of the two counts in each round. All take the
+chats in order, and the same steps are timed.
 """
 
 import argparse
@@ -41,15 +42,12 @@ class Result:
 @dataclass
 class Comparison:
     options: argparse.Namespace
+    model_folder: str
     rank: int  # LoRA's, or 0.
 
     def peer(self, ranks: int, flags: str, steps: int, untimed: int) -> Result:
-        name = tomllib.loads(runs.job_file("chats").read_text())["model"]["from"]
-        folder = snapshot_download(
-            name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
-        )
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-        command += [self.options.peer, folder, self.options.chats, *flags.split()]
+        command += [self.options.peer, self.model_folder, self.options.chats, *flags.split()]
         command += [f"--steps={steps}", f"--lora={self.rank}", f"--dtype={self.options.precision}"]
         printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         found = json.loads(printed.splitlines()[-1])
@@ -71,18 +69,20 @@ class Comparison:
         last = steps[-1]
         return Result(seconds, last["peak_bytes"] / 2**20, steps[0]["loss"], runs.describe(last["plan"]))
 
-    def fastest_peer_mode(self) -> tuple[int, str]:
+    def fastest_peer_modes(self) -> list[tuple[int, str]]:
         tried = {mode: self.peer(*mode, steps=3, untimed=1) for mode in PEER_MODES}
         for result in tried.values():
             show("tried", result)
-        return min(tried, key=lambda mode: tried[mode].seconds)
+        return sorted(tried, key=lambda mode: tried[mode].seconds)[:2]
 
     def run(self) -> None:
         print(f"\n{f'LoRA of rank {self.rank}' if self.rank else 'In full'}, in {self.options.precision}")
-        mode = self.fastest_peer_mode()
+        modes = self.fastest_peer_modes()
+        steps = UNTIMED_STEPS + self.options.steps
         speeds, memories, longer = [], [], []
         for _ in range(self.options.rounds):
-            theirs = show("peer", self.peer(*mode, UNTIMED_STEPS + self.options.steps, UNTIMED_STEPS))
+            peers = [show("peer", self.peer(*mode, steps, UNTIMED_STEPS)) for mode in modes]
+            theirs = min(peers, key=lambda result: result.seconds)
             ours = show("Braid", self.braid())
             speeds.append(theirs.seconds / ours.seconds)
             memories.append(ours.mebibytes / theirs.mebibytes)
@@ -111,8 +111,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=6, help="timed steps in each run")
     options = parser.parse_args()
+    name = tomllib.loads(runs.job_file("chats").read_text())["model"]["from"]
+    folder = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
     for rank in options.lora:
-        Comparison(options, rank).run()
+        Comparison(options, folder, rank).run()
 
 
 if __name__ == "__main__":
