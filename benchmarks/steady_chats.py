@@ -5,6 +5,7 @@ choice, or if a rank exceeds the limit.
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -51,7 +52,7 @@ def main() -> None:
     tokens = [step["input_tokens"] for step in steps]
     seconds = [step["seconds"] for step in steps]
     peak = steps[-1]["peak_bytes"] / 2**20
-    changes = sum(step["plan"] != before["plan"] for before, step in zip(steps[3:], steps[4:], strict=False))
+    changes = sum(step["plan"] != before["plan"] for before, step in itertools.pairwise(steps[3:]))
     print(
         f"steps of {min(tokens):,} to {max(tokens):,} tokens took {min(seconds):.2f} to {max(seconds):.2f} s"
     )
