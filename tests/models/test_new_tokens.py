@@ -294,6 +294,7 @@ def test_an_adapter_whose_tokens_do_not_fit_is_refused_with_the_cause(job):
 
     assert "this tokenizer has it already" in refusal(data__tokenizer=adapter)
     assert "the job has no tokenizer" in refusal(data__tokenizer="bytes")
+    assert "model.add_tokens gives others" in refusal(model__add_tokens='["<other>"]')
     for indices, cause in [
         ([first, first + 2], "consecutive ids"),
         (dict(wte=[first], lm_head=[first + 1]), "the same in each layer"),
