@@ -58,7 +58,7 @@ ModuleList::ModuleList(const ModelConfig& config, const Model& model) {
 std::vector<std::string> ModuleList::matching(const LoraTargets& targets) const {
   std::function<bool(const std::string&)> matches;
   if (const auto* suffixes = std::get_if<std::vector<std::string>>(&targets)) {
-    matches = [&](const std::string& name) {
+    matches = [suffixes](const std::string& name) {
       return std::ranges::any_of(*suffixes,
                                  [&](const std::string& each) { return names_module(each, name); });
     };
