@@ -2,6 +2,8 @@
 //
 // Each multiplies words of 32 bits, and adds the results to fp32 sums. A word is one float, or two bf16
 // elements that are neighbours in the product's depth. Either kind is stored and moved as a float.
+//
+// Vectors are passed by pointer, as Clang assumes that a reference to one is aligned to its full size.
 #pragma once
 
 #include <cstring>
@@ -22,12 +24,12 @@ struct FloatMultiplier {
   // NOLINTNEXTLINE(modernize-use-using): GCC drops a dependent vector size from an alias, and from `auto`.
   typedef float Vector __attribute__((vector_size(Lanes * sizeof(float)), aligned(4), may_alias));
 
-  /// sums += the word at `left` × each word of `right`.
-  static void add(Vector& sums, const void* left, const Vector& right) {
-    sums += *static_cast<const float*>(left) * right;
+  /// *sums += the word at `left` × each word at `right`.
+  static void add(Vector* sums, const void* left, const Vector* right) {
+    *sums += *static_cast<const float*>(left) * *right;
   }
 
-  static void widen(Vector& to, const float* from) { to = *reinterpret_cast<const Vector*>(from); }
+  static void widen(Vector* to, const float* from) { *to = *reinterpret_cast<const Vector*>(from); }
 };
 
 #if defined(__x86_64__)
@@ -39,27 +41,27 @@ struct PairMultiplier {
   static constexpr int per_word = 2;
   using Vector = FloatMultiplier<lanes>::Vector;
 
-  [[BRAID_PAIRS]] static void add(Vector& sums, const void* left, const Vector& right) {
+  [[BRAID_PAIRS]] static void add(Vector* sums, const void* left, const Vector* right) {
     float word = 0;
     std::memcpy(&word, left, sizeof(word));
-    sums = _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(word), (__m512bh)right);
+    *sums = _mm512_dpbf16_ps(*sums, (__m512bh)_mm512_set1_ps(word), (__m512bh)*right);
   }
 
-  [[BRAID_PAIRS]] static void widen(Vector& to, const Bf16* from) {
+  [[BRAID_PAIRS]] static void widen(Vector* to, const Bf16* from) {
     const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-    to = (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
+    *to = (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
   }
 
   /// Rounds a register's floats.
-  [[BRAID_PAIRS]] static void narrow(Bf16* to, const Vector& from) {
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(from));
+  [[BRAID_PAIRS]] static void narrow(Bf16* to, const Vector* from) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(*from));
   }
 
   /// Rounds two registers' floats, and makes a word of each lane's two.
-  [[BRAID_PAIRS]] static void join(Vector& words, const Vector& first, const Vector& second) {
+  [[BRAID_PAIRS]] static void join(Vector* words, const Vector* first, const Vector* second) {
     const __m512i lanes_in_turn = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24,
                                                    8, 23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    words = (__m512)_mm512_permutexvar_epi16(lanes_in_turn, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+    *words = (__m512)_mm512_permutexvar_epi16(lanes_in_turn, (__m512i)_mm512_cvtne2ps_pbh(*second, *first));
   }
 };
 #endif

@@ -171,7 +171,7 @@ class PackedProduct {
       for (int i = 0; i < height; ++i) {
 #pragma GCC unroll 4
         for (int j = 0; j < Vectors; ++j) {
-          Multiplier::add(sums[i][j], left_word(i), right[j]);
+          Multiplier::add(&sums[i][j], left_word(i), &right[j]);
         }
       }
     };
@@ -198,13 +198,13 @@ class PackedProduct {
   }
 
   template <int Vectors, class Out>
-  static void store(MatrixOf<Out> c, const Vector (&sums)[height][Vectors], Extent extent, Ending ending) {
+  static void store(MatrixOf<Out> c, const Vector (*sums)[Vectors], Extent extent, Ending ending) {
     if (extent.rows == height && extent.columns == int64_t{Vectors} * lanes) {
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) {
         Vector bias = {};
         if (ending.bias != nullptr) {
-          Multiplier::widen(bias, ending.bias + j * lanes);
+          Multiplier::widen(&bias, ending.bias + j * lanes);
         }
 #pragma GCC unroll 8
         for (int i = 0; i < height; ++i) {
@@ -213,11 +213,12 @@ class PackedProduct {
             Vector* out = reinterpret_cast<Vector*>(c.row(i)) + j;
             *out = ending.accumulates ? *out + sum : sum;
           } else {
-            Vector before = {};
+            Vector total = {};
             if (ending.accumulates) {
-              Multiplier::widen(before, c.row(i) + j * lanes);
+              Multiplier::widen(&total, c.row(i) + j * lanes);
             }
-            Multiplier::narrow(c.row(i) + j * lanes, before + sum);
+            total += sum;
+            Multiplier::narrow(c.row(i) + j * lanes, &total);
           }
         }
       }

@@ -60,8 +60,8 @@ struct PointerProduct {
         const Vector* pair = reinterpret_cast<const Vector*>(right);
 #pragma GCC unroll 6
         for (int i = 0; i < height; ++i) {
-          Multiplier::add(sums[i][0], some.ends[i].left + at, pair[0]);
-          Multiplier::add(sums[i][1], some.ends[i].left + at, pair[1]);
+          Multiplier::add(&sums[i][0], some.ends[i].left + at, &pair[0]);
+          Multiplier::add(&sums[i][1], some.ends[i].left + at, &pair[1]);
         }
       }
     }

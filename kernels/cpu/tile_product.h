@@ -26,8 +26,8 @@ void tile_product(Matrix c, Matrix a, Matrix b, Extent extent, float factor) {
         const Vector* pair = reinterpret_cast<const Vector*>(right);
 #pragma GCC unroll 8
         for (int i = 0; i < height; ++i) {
-          Multiplier::add(sums[i][0], left + i * a.row_step, pair[0]);
-          Multiplier::add(sums[i][1], left + i * a.row_step, pair[1]);
+          Multiplier::add(&sums[i][0], left + i * a.row_step, &pair[0]);
+          Multiplier::add(&sums[i][1], left + i * a.row_step, &pair[1]);
         }
       }
 #pragma GCC unroll 8
@@ -52,7 +52,7 @@ Matrix words_along_rows(Matrix from, int64_t rows, int64_t columns, float* spare
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < columns; column += Multiplier::lanes) {
         Multiplier::narrow(reinterpret_cast<Bf16*>(words.row(row)) + column,
-                           *reinterpret_cast<const Vector*>(from.row(row) + column));
+                           reinterpret_cast<const Vector*>(from.row(row) + column));
       }
     }
     return words;
@@ -69,9 +69,9 @@ Matrix words_along_columns(Matrix from, int64_t rows, int64_t columns, float* sp
     const Matrix words{spare, columns};
     for (int64_t row = 0; row < rows; row += 2) {
       for (int64_t column = 0; column < columns; column += Multiplier::lanes) {
-        Multiplier::join(*reinterpret_cast<Vector*>(words.row(row / 2) + column),
-                         *reinterpret_cast<const Vector*>(from.row(row) + column),
-                         *reinterpret_cast<const Vector*>(from.row(row + 1) + column));
+        Multiplier::join(reinterpret_cast<Vector*>(words.row(row / 2) + column),
+                         reinterpret_cast<const Vector*>(from.row(row) + column),
+                         reinterpret_cast<const Vector*>(from.row(row + 1) + column));
       }
     }
     return words;
