@@ -147,7 +147,15 @@ void flatten(Settings& settings, const std::string& key, const toml::node& node,
     throw bad_input("{}: the key {:.40}... is longer than the limit of {} bytes", origin, key,
                     max_toml_key_bytes);
   }
+  // A quoted name may have dots, as in "train.steps". It means the dotted key, which TOML cannot check.
+  if (const auto earlier = settings.find(key);
+      numbered && earlier != settings.end() && !(earlier->second.is_table() && node.is_table())) {
+    throw bad_input("{}: {} is also set at {}; remove one", origin, key, earlier->second.origin);
+  }
   settings[key] = setting_of(node, origin);
+  for (size_t dot = key.find('.'); dot != std::string::npos; dot = key.find('.', dot + 1)) {
+    settings.try_emplace(key.substr(0, dot), Setting::table(origin));
+  }
   if (const toml::table* table = node.as_table()) {
     for (const auto& [name, child] : *table) {
       flatten(settings, fmt::format("{}.{}", key, name.str()), child, source, numbered);
@@ -273,9 +281,6 @@ std::string apply_assignment(Settings& settings, const std::string& assignment) 
   std::erase(key, ' ');
   std::erase_if(settings, [&](const auto& entry) { return entry.first.starts_with(key + "."); });
   flatten(settings, key, *parse_value(assignment.substr(equals + 1), "--set").get("value"), "--set", false);
-  for (size_t dot = key.find('.'); dot != std::string::npos; dot = key.find('.', dot + 1)) {
-    settings.try_emplace(key.substr(0, dot), Setting::table("--set"));
-  }
   return key;
 }
 

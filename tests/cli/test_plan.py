@@ -101,6 +101,7 @@ def test_when_nothing_fits_it_gives_the_nearest_plan_and_what_would_help(braid):
         (nodes("H100", 2, more='host_memory = "1 ton"'), "size with its unit"),
         (nodes("H100", 2, more="price = 3"), "did you mean nodes.price_per_hour?"),
         (nodes("H100", 2).replace("[[nodes]]", "[nodes]"), "two brackets"),
+        ('"nodes.count" = 2', "two brackets"),
         ("", "has no nodes"),
     ],
 )

@@ -64,6 +64,15 @@ TEST_F(JobReading, HasDefaultsAndPathsRelativeToItself) {
   EXPECT_FALSE(read("[checkpoint]\nenabled = false\n").checkpoint);
 }
 
+TEST_F(JobReading, AQuotedKeyWithDotsIsTheDottedKey) {
+  const auto read_after = [&](const std::string& line) {
+    return read_job(scratch_.write("job.toml", line + "\n" + minimal_job), {});
+  };
+  EXPECT_EQ(read_after(R"("lora.rank" = 3)").model.lora.value_or(models::LoraConfig()).rank, 3);
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"job.toml:1", "train.steps is also set at", "job.toml:13"},
+                         [&] { read_after(R"("train.steps" = 5)"); }));
+}
+
 TEST_F(JobReading, SetTakesTomlValuesAndBareWords) {
   const Job job = read("", {"train.precision=bf16", "optimizer.betas=[0.5, 0.6]", "train.epochs=1.5",
                             "parallel.memory_limit=2GiB", "output.dir=2026-01-02", "checkpoint.every=1e2",
