@@ -1,0 +1,140 @@
+#include "planner/search/lower_bounds.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <map>
+
+#include "planner/search/analytic_cost_model.h"
+
+namespace braid::planner {
+namespace {
+
+// The least that any device takes for a sample, by tensor degree.
+class SampleSeconds {
+ public:
+  SampleSeconds(const Workload& workload, const Profile& profile) : workload_(workload), profile_(profile) {
+    std::vector<int> sizes(profile.nodes.size());
+    for (const Profile::Rank& rank : profile.ranks) {
+      largest_node_ = std::max(largest_node_, ++sizes[rank.node]);
+    }
+    for (const NodeProfile& node : profile.nodes) {
+      inside_ = std::max(inside_, node.inside.bytes_per_second);
+      network_ = std::max(network_, node.network.bytes_per_second);
+    }
+  }
+
+  // In micro-batches of at most `most` samples.
+  double operator()(int tensor, int64_t most) {
+    constexpr int64_t past_all_overheads = 64;
+    const auto samples =
+        static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::min(most, past_all_overheads))));
+    const auto known = known_.find({tensor, samples});
+    if (known != known_.end()) {
+      return known->second;
+    }
+    double least = samples > 1 ? (*this)(tensor, samples / 2) : std::numeric_limits<double>::infinity();
+    const bool leaves_node = tensor > largest_node_;
+    TensorGroup tensor_group{
+        .links = {.size = tensor,
+                  .leaves_node = leaves_node,
+                  .seconds_per_byte = 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
+    for (int device = 0; device < std::ssize(profile_.devices); ++device) {
+      tensor_group.devices = {device};
+      least = std::min(
+          least, model_seconds(workload_, profile_, tensor_group, samples) / static_cast<double>(samples));
+    }
+    return known_[{tensor, samples}] = least;
+  }
+
+ private:
+  const Workload& workload_;
+  const Profile& profile_;
+  int largest_node_ = 0;
+  double inside_ = 0;
+  double network_ = 0;
+  std::map<std::pair<int, int64_t>, double> known_;
+};
+
+// For each number N of ranks, the most that N of `values` add up to, or the least.
+template <class Order>
+std::vector<double> best_totals(std::vector<double> values, Order order) {
+  std::ranges::sort(values, order);
+  std::vector<double> totals{0};
+  for (const double value : values) {
+    totals.push_back(totals.back() + value);
+  }
+  return totals;
+}
+
+// False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
+bool might_fit(const Workload& workload, const parallel::PlanConstraints& constraints,
+               const SearchSpace::Degrees& degrees, int64_t room) {
+  const parallel::Plan plan{.data = degrees.data,
+                            .zero = constraints.zero.value_or(parallel::highest_zero_stage),
+                            .offload = constraints.offload.value_or(false)};
+  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
+  if (persistent_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
+    return false;
+  }
+  const ActivationMemoryOptions lowest_memory{
+      .sequence_parallel = degrees.tensor > 1 && constraints.sequence_parallel.value_or(true),
+      .selective_recompute = constraints.selective_recompute.value_or(true)};
+  const auto overflows = [&](int kind, ActivationMemoryOptions activation_memory) {
+    return workload.describe(1, degrees.tensor, activation_memory)[kind].scratch_bytes > room;
+  };
+  for (int kind = 0; kind < workload.kind_count(); ++kind) {
+    if (overflows(kind, {}) && overflows(kind, lowest_memory)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const SearchSpace& choices) {
+  const Profile& profile = problem.profile;
+  std::vector<int> node_sizes(profile.nodes.size());
+  for (const Profile::Rank& rank : profile.ranks) {
+    ++node_sizes[rank.node];
+  }
+  std::vector<double> speeds;
+  std::vector<double> prices;
+  int64_t room = 0;
+  for (const auto& [device, node] : profile.ranks) {
+    speeds.push_back(choices.speeds()[device]);
+    prices.push_back(profile.nodes[node].price_per_hour / node_sizes[node]);
+    room = std::max(room, profile.devices[device].memory_bytes - profile.devices[device].process_bytes);
+  }
+  speeds = best_totals(std::move(speeds), std::greater<>());
+  prices = best_totals(std::move(prices), std::less<>());
+
+  SampleSeconds sample_seconds(problem.workload, profile);
+  std::vector<LowerBound> bounds;
+  for (const SearchSpace::Degrees& degrees : choices.degrees()) {
+    if (!might_fit(problem.workload, problem.constraints, degrees, room)) {
+      continue;
+    }
+    const int64_t batch = problem.workload.batch();
+    const int64_t share = ceil_div(batch, degrees.data);
+    const double samples =
+        std::max(static_cast<double>(share),
+                 static_cast<double>(batch) * degrees.tensor * degrees.pipeline / speeds[degrees.ranks()]);
+    const int64_t largest = profile.devices.size() > 1 ? batch : share;
+    const bool is_1f1b =
+        !problem.vary && problem.constraints.schedule.value_or(parallel::Schedule::one_f_one_b) ==
+                             parallel::Schedule::one_f_one_b;
+    const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
+                           sample_seconds(degrees.tensor, problem.constraints.micro_batch.value_or(largest));
+    const double price = prices[degrees.ranks()];
+    bounds.push_back({.degrees = degrees,
+                      .seconds = seconds,
+                      .price_per_hour = price,
+                      .score = problem.goal.score(seconds, price)});
+  }
+  std::ranges::stable_sort(bounds, {}, &LowerBound::score);
+  return bounds;
+}
+
+}  // namespace braid::planner
