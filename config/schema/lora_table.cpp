@@ -46,6 +46,16 @@ void refuse_contradictions(const Section& section, const LoraTable& given, const
   }
 }
 
+bool is_another_hub_model(const std::string& base, const std::string& model) {
+  const auto last_part = [](const std::string& name) { return lower_case(name.substr(name.rfind('/') + 1)); };
+  return models::is_hub_name(base) && last_part(base) != last_part(model);
+}
+
+bool is_another_folder(const std::filesystem::path& base, const std::filesystem::path& model) {
+  std::error_code error;
+  return base.is_absolute() && !std::filesystem::equivalent(base, model, error) && !error && !is_absent(base);
+}
+
 }  // namespace
 
 const JobKeys<LoraTable>& lora_keys() {
@@ -111,20 +121,14 @@ void read_lora(const Section& section, Job& job) {
 
 // It is no error, as a model may have been renamed or copied, and an adapter may be moved on purpose.
 std::optional<std::string> adapter_base_warning(const Job& job) {
-  const auto last_part = [](const std::string& name) { return lower_case(name.substr(name.rfind('/') + 1)); };
-  if (std::error_code error; !job.hub_model && job.model_folder &&
-                             std::filesystem::path(job.adapter_base).is_absolute() &&
-                             !std::filesystem::equivalent(job.adapter_base, *job.model_folder, error) &&
-                             !error && !is_absent(job.adapter_base)) {
-    return fmt::format("the adapter in lora.from was trained on {}, but model.from is {}", job.adapter_base,
-                       job.model_folder->string());
-  }
-  if (!job.hub_model || !models::is_hub_name(job.adapter_base) ||
-      last_part(job.adapter_base) == last_part(job.hub_model->name)) {
+  const bool differs = job.hub_model
+                           ? is_another_hub_model(job.adapter_base, job.hub_model->name)
+                           : job.model_folder && is_another_folder(job.adapter_base, *job.model_folder);
+  if (!differs) {
     return std::nullopt;
   }
   return fmt::format("the adapter in lora.from was trained on {}, but model.from is {}", job.adapter_base,
-                     job.hub_model->name);
+                     job.hub_model ? job.hub_model->name : job.model_folder.value_or("").string());
 }
 
 }  // namespace braid::config
