@@ -26,7 +26,7 @@ std::optional<LengthProfile> surveyed_lengths(config::Job job, Task task) {
     job.data.sources = std::vector<data::SourceConfig>(1);
     job.data.tokenizer.reset();
   }
-  if (!job.data.tokenizer && !job.data.is_tokenizer_given && job.model.vocab > 1024 &&
+  if (!job.data.tokenizer && !job.data.is_tokenizer_given && job.model.vocab > data::largest_byte_vocab &&
       std::ranges::any_of(job.data.sources, has_records)) {
     throw bad_input("the job has no tokenizer; set data.tokenizer");
   }

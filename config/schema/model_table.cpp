@@ -9,6 +9,7 @@
 #include "models/common/shared_keys.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
+#include "models/hugging_face/peft_config.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -95,7 +96,7 @@ models::ModelConfig read_pretrained_config(const Section& section, const std::fi
         fmt::format("{} is not a folder; name one, or a model on the Hub, such as \"openai-community/gpt2\"",
                     folder.string()));
   }
-  if (is_absent(folder / "config.json") && !is_absent(folder / "adapter_config.json")) {
+  if (is_absent(folder / "config.json") && !is_absent(folder / models::adapter_config_file)) {
     throw section.reject("from", "that is a PEFT adapter; name it in lora.from, and its base model here");
   }
   if (is_absent(folder / "config.json")) {

@@ -13,6 +13,9 @@
 
 namespace braid::data {
 
+/// A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
+inline constexpr int64_t largest_byte_vocab = 1024;
+
 /// One corpus.
 struct SourceConfig {
   CorpusConfig corpus;

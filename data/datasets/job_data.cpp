@@ -191,9 +191,9 @@ class DataOpener {
             .tally = corpus.tally};
   }
 
-  // A vocabulary far beyond the bytes suggests that a tokenizer was forgotten.
   void check_missing_tokenizer() {
-    if (std::ranges::none_of(config_.data.sources, &SourceConfig::has_text) || config_.model.vocab <= 1024) {
+    if (std::ranges::none_of(config_.data.sources, &SourceConfig::has_text) ||
+        config_.model.vocab <= largest_byte_vocab) {
       return;
     }
     const char* way_out = R"(set data.tokenizer, to "bytes" if that is what you mean)";

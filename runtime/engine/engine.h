@@ -27,8 +27,8 @@ struct StepResult {
   int64_t allocator_retries = 0;  ///< In this step, on the rank that had the most.
   int64_t input_tokens = 0;       ///< Without padding. Zero unless the data is text.
   NamedMetrics metrics;
-  double reference_seconds =
-      0;  ///< The part of `seconds` that DPO's reference took, which only a first epoch needs.
+  /// The part of `seconds` that DPO's reference took, which only a first epoch needs.
+  double reference_seconds = 0;
 };
 
 /// The means over the targets of some samples.
