@@ -10,7 +10,7 @@ set(layers
   checkpoints/format checkpoints/storage checkpoints
   data/tokenizers/characters data/tokenizers data/tokenizers/pipeline data/chat/jinja data/chat
     data/corpus data/readers/records data/readers data/datasets data
-  models models/hugging_face models/hugging_face/hub models/common models/families
+  models models/imported models/hugging_face models/hugging_face/hub models/common models/families
   config/toml config/schema config/deepspeed config
   runtime/optimizer runtime/engine runtime/autotune runtime/metrics runtime/resume runtime
   launch/net launch/hosts launch/rendezvous launch/agent launch/console launch/worker launch

@@ -1,5 +1,5 @@
 braid_library(models
-  FOLDERS . hugging_face hugging_face/hub common families
+  FOLDERS . imported hugging_face hugging_face/hub common families
   EXCEPT hub/http
   PUBLIC braid_checkpoints braid_data
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto)

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <typeindex>
@@ -15,6 +16,8 @@
 #include "support/options.h"
 
 namespace braid::models {
+
+struct ImportedModel;
 
 /// Modules as PEFT selects them: `all_linear`, a regular expression for the whole name, or a list of names'
 /// last parts.
@@ -77,6 +80,7 @@ struct ModelConfig {
 
   std::map<std::type_index, std::any> own_keys;
   Options options;  ///< The keys of a user's `CustomModel`.
+  std::shared_ptr<const ImportedModel> imported;  ///< Set if the model is a graph exported from PyTorch.
 
   data::NewTokens new_tokens;  ///< `vocab` has room for them.
 

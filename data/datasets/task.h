@@ -7,6 +7,7 @@ enum class Task {
   next_token,        ///< Causal language modelling: "tokens" and "targets".
   masked_tokens,     ///< Masked language modelling: those, and "length", the tokens before the padding.
   source_to_target,  ///< Sequence to sequence: those three, and the decoder's "target_tokens".
+  text_classes,      ///< Sequence classification: "tokens", "length" and "labels".
   images,            ///< Image classification: "images" and "labels".
   custom,            ///< None: it needs a data format of its own.
 };

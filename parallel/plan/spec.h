@@ -45,6 +45,7 @@ struct ParameterSpec {
   /// It is a running mean, such as BatchNorm keeps, and not learnt. In place of a gradient, its layer adds up
   /// the values that each group of samples gave.
   bool is_statistic = false;
+  double momentum = 0.1;  ///< How far a statistic moves towards the groups' mean in each step.
   /// It never changes, so it has only working weights: no master copy, gradient or moments.
   bool is_frozen = false;
   /// It belongs to an `AdapterSpec` or a `TokenRowsSpec`, so the base model lacks it.
@@ -114,6 +115,7 @@ struct FieldSpec {
   Range allowed{-(int64_t{1} << 61), int64_t{1} << 61};
   /// If set, it has an entry for each position of that stream, and packing removes its padding.
   std::optional<Stream> stream;
+  bool is_wide = false;  ///< Real numbers stay in the type of master weights, as regression targets must.
 };
 
 struct BlockSpec {

@@ -1,0 +1,1 @@
+"""Turns a PyTorch module into the folder that docs/graph-format.md describes."""
