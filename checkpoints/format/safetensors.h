@@ -22,6 +22,17 @@ using Metadata = std::map<std::string, std::string>;
 std::string safetensors_header(const std::vector<std::pair<std::string, TensorEntry>>& tensors,
                                const Metadata& metadata);
 
+/// A tensor of any type.
+struct RawTensor {
+  std::string type;  ///< As the format names it: "F32", "I64", "BOOL".
+  Shape shape;
+  Range bytes;  ///< In the file.
+};
+
+/// The tensors of a file that is in memory. Each lies within it, and is of Booleans, of integers or of a
+/// `Precision`. Anything else is bad input that starts with `subject`.
+std::map<std::string, RawTensor> parse_safetensors(std::string_view content, const std::string& subject);
+
 /// Reads parts of a file's tensors, and nothing more. A damaged file is bad input.
 class SafetensorsReader {
  public:
