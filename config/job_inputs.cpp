@@ -5,23 +5,36 @@
 #include "data/datasets/length_survey.h"
 #include "models/families.h"
 #include "models/hugging_face/peft_config.h"
+#include "models/imported/imported_model.h"
 #include "parallel/nn/model.h"
 #include "support/files.h"
 #include "support/first_error.h"
 #include "support/privacy.h"
 
 namespace braid::config {
+namespace {
+
+Shape image_shape(const models::ModelConfig& model) {
+  if (!model.imported) {
+    return {3, model.image_size, model.image_size};
+  }
+  const std::vector<models::GraphField>& fields = model.imported->graph.fields;
+  const auto images = std::ranges::find(fields, "images", &models::GraphField::name);
+  return images != fields.end() ? images->shape : Shape();
+}
+
+}  // namespace
 
 data::DatasetsConfig datasets_config(const Job& job) {
   const models::ModelConfig model = models::completed(job.model);
   return {.data = job.data,
-          .model = {.task = models::family_named(model.family).task,
+          .model = {.task = models::task_of(model),
                     .vocab = model.vocab,
                     .sequence = model.sequence,
                     .target_sequence = model.target_sequence,
                     .pad_token = model.pad_token,
                     .classes = model.classes,
-                    .image_size = model.image_size,
+                    .image = image_shape(model),
                     .options = model.options},
           .is_pretrained = job.model_folder || job.initial_weights,
           .model_folder = job.model_folder,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "models/imported/imported_model.h"
+
 namespace braid::models {
 namespace {
 
@@ -70,6 +72,18 @@ const Family& family_named(std::string_view name) {
   return *found;
 }
 
+const Family& family_of(const ModelConfig& config) {
+  return config.imported ? imported_family(config.imported->graph.task) : family_named(config.family);
+}
+
+std::string model_name(const ModelConfig& config) {
+  return config.imported ? config.imported->graph.name : config.family;
+}
+
+bool can_pack(const ModelConfig& config) {
+  return config.imported ? config.imported->graph.packs : family_of(config).is_transformer();
+}
+
 void add_family(const CustomFamily& custom) {
   if (std::ranges::count(all_families(), custom.name, &Family::name) > 0) {
     throw failure("the program adds a model \"{}\", but there is one of that name", custom.name);
@@ -98,7 +112,7 @@ Presets presets() {
 }
 
 ModelConfig completed(ModelConfig config) {
-  const Family& family = family_named(config.family);
+  const Family& family = family_of(config);
   for (const ModelKey& key : family.keys) {
     if (key.default_value && !key.field.is_set(config)) {
       key.field.set(config, key.default_value.value_for(config));

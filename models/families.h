@@ -61,9 +61,11 @@ struct Family {
   /// They need not set `ModelConfig::family`.
   Presets presets;
   std::optional<HuggingFaceAdapter> hugging_face;
-  bool is_custom = false;  ///< A user's program has added it.
+  bool is_custom = false;    ///< A user's program has added it.
+  bool is_imported = false;  ///< Its models are graphs, and no job names it.
 
-  bool is_transformer() const { return !is_custom && is_text(task); }
+  /// Whether it is one of Braid's own text models.
+  bool is_transformer() const { return !is_custom && !is_imported && is_text(task); }
   /// Null if it does not take that key.
   const ModelKey* find_key(std::string_view key) const;
 };
@@ -76,6 +78,16 @@ const std::vector<Family>& all_families();
 /// The values that `model.family` may take.
 std::vector<std::string> family_names();
 const Family& family_named(std::string_view name);
+
+/// The family of the imported models that learn this task. It is in models/common/imported_family.cpp.
+const Family& imported_family(Task task);
+
+const Family& family_of(const ModelConfig& config);
+inline Task task_of(const ModelConfig& config) { return family_of(config).task; }
+/// For messages: the family's name, or the class of an imported module.
+std::string model_name(const ModelConfig& config);
+/// Whether its samples may be packed into one row, as DPO, isolated documents and a key/value cache need.
+bool can_pack(const ModelConfig& config);
 
 /// The values that `model.preset` may take: those of every family, each with its `family` set.
 Presets presets();

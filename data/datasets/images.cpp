@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "support/checksum.h"
 
@@ -55,14 +56,14 @@ class ImageSamples final : public Dataset {
 
 class SyntheticImages final : public Dataset {
  public:
-  SyntheticImages(int64_t samples, int64_t side, int64_t classes, RandomKey key)
-      : samples_(samples), side_(side), classes_(classes), key_(key) {}
+  SyntheticImages(int64_t samples, Shape shape, int64_t classes, RandomKey key)
+      : samples_(samples), shape_(std::move(shape)), classes_(classes), key_(key) {}
 
   int64_t size() const override { return samples_; }
 
   Values load(int64_t index, RandomKey /*key*/) const override {
     const RandomKey own = key_.with(index);
-    const at::Tensor image = at::empty({3, side_, side_}, at::kFloat);
+    const at::Tensor image = at::empty(shape_, at::kFloat);
     auto* values = image.data_ptr<float>();
     for (int64_t at = 0; at < image.numel(); ++at) {
       values[at] = own.with(at).normal();
@@ -71,12 +72,15 @@ class SyntheticImages final : public Dataset {
   }
 
   std::string fingerprint() const override {
-    return checksum_of(fmt::format("{} {} {}", side_, classes_, key_.bits()));
+    // Checkpoints identify square colour images by their side alone.
+    const int64_t side = shape_.back();
+    const std::string size = shape_ == Shape{3, side, side} ? fmt::to_string(side) : fmt::to_string(shape_);
+    return checksum_of(fmt::format("{} {} {}", size, classes_, key_.bits()));
   }
 
  private:
   int64_t samples_;
-  int64_t side_;
+  Shape shape_;
   int64_t classes_;
   RandomKey key_;
 };
@@ -87,8 +91,9 @@ std::unique_ptr<Dataset> image_samples(std::shared_ptr<const Images> images, boo
   return std::make_unique<ImageSamples>(std::move(images), augments);
 }
 
-std::unique_ptr<Dataset> synthetic_images(int64_t samples, int64_t side, int64_t classes, RandomKey key) {
-  return std::make_unique<SyntheticImages>(samples, side, classes, key);
+std::unique_ptr<Dataset> synthetic_images(int64_t samples, const Shape& shape, int64_t classes,
+                                          RandomKey key) {
+  return std::make_unique<SyntheticImages>(samples, shape, classes, key);
 }
 
 }  // namespace braid::data

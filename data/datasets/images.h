@@ -10,7 +10,8 @@ namespace braid::data {
 /// crop with four pixels of black padding, and flips half of the images horizontally.
 std::unique_ptr<Dataset> image_samples(std::shared_ptr<const Images> images, bool augments);
 
-/// Noise, with random labels.
-std::unique_ptr<Dataset> synthetic_images(int64_t samples, int64_t side, int64_t classes, RandomKey key);
+/// Noise of that shape, with random labels.
+std::unique_ptr<Dataset> synthetic_images(int64_t samples, const Shape& shape, int64_t classes,
+                                          RandomKey key);
 
 }  // namespace braid::data

@@ -228,10 +228,12 @@ class DataOpener {
       return window_samples(corpus.tokens, part.of(corpus.tokens->size()), rules(source), part.most,
                             part.subject(), part.remedy());
     }
-    if (corpus.images->classes() > config_.model.classes || config_.model.image_size != Images::side) {
+    if (corpus.images->classes() > config_.model.classes ||
+        config_.model.image != Shape{3, Images::side, Images::side}) {
       throw bad_input(
-          "{} has {} classes of {} pixels a side; set model.classes and model.image_size to those",
-          part.subject(), corpus.images->classes(), Images::side);
+          "{} has {} classes of {} pixels a side, in colour, but the model has {} classes of the shape {}; "
+          "set model.classes and model.image_size to those, or export an imported model with such a sample",
+          part.subject(), corpus.images->classes(), Images::side, config_.model.classes, config_.model.image);
     }
     return take(image_samples(corpus.images, part.is_for_training && config_.data.augment), part);
   }
@@ -258,7 +260,7 @@ class DataOpener {
     if (is_text(task_)) {
       return synthetic_text(samples, rules(source), key);
     }
-    return synthetic_images(samples, config_.model.image_size, config_.model.classes, key);
+    return synthetic_images(samples, config_.model.image, config_.model.classes, key);
   }
 
   const Corpus& corpus_of(const SourceConfig& source, const Paths& paths) {
