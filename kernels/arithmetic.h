@@ -14,7 +14,7 @@ namespace braid::kernels {
 #ifdef __CUDACC__
 // A GPU has instructions for both, which are exact to a few units in the last place.
 __device__ inline float fast_exp(float x) { return __expf(x); }
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
+__device__ inline float reciprocal(float x) { return __fdividef(1, x); }
 #define BRAID_ELEMENTWISE __device__ inline
 #else
 #define BRAID_ELEMENTWISE constexpr
@@ -32,17 +32,41 @@ constexpr float fast_exp(float x) {
   return x < -87.0F ? 0.0F : series * power_of_two;
 }
 
-constexpr float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+constexpr float reciprocal(float x) { return 1 / x; }
 #endif
 
-/// GELU in its tanh form, written with (1 + tanh u) / 2 = sigmoid(2u).
+BRAID_ELEMENTWISE float sigmoid(float x) { return reciprocal(1 + fast_exp(-x)); }
+
+/// GELU is x times the normal distribution function. That is exact with `erf`, and approximate with `tanh`.
+enum class GeluForm { tanh, erf };
+
+BRAID_ELEMENTWISE float normal_density(float x) { return 0.398942280F * fast_exp(-0.5F * x * x); }
+
+/// The normal distribution function, to within 1e-7 before rounding (Abramowitz and Stegun, 26.2.17).
+BRAID_ELEMENTWISE float normal_cdf(float x) {
+  const float t = reciprocal(1 + 0.2316419F * (x < 0 ? -x : x));
+  const float series =
+      t * (0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
+  const float tail = normal_density(x) * series;
+  return x < 0 ? tail : 1 - tail;
+}
+
+/// The tanh form's approximation of it, written with (1 + tanh u) / 2 = sigmoid(2u).
 BRAID_ELEMENTWISE float gelu_gate(float x) { return sigmoid(1.59576912F * x * (1 + 0.044715F * x * x)); }
 
-BRAID_ELEMENTWISE float gelu_value(float x) { return x * gelu_gate(x); }
+template <GeluForm Form>
+BRAID_ELEMENTWISE float gelu_value(float x) {
+  return x * (Form == GeluForm::erf ? normal_cdf(x) : gelu_gate(x));
+}
 
+template <GeluForm Form>
 BRAID_ELEMENTWISE float gelu_slope(float x) {
-  const float gate = gelu_gate(x);
-  return gate + x * gate * (1 - gate) * 1.59576912F * (1 + 3 * 0.044715F * x * x);
+  if constexpr (Form == GeluForm::erf) {
+    return normal_cdf(x) + x * normal_density(x);
+  } else {
+    const float gate = gelu_gate(x);
+    return gate + x * gate * (1 - gate) * 1.59576912F * (1 + 3 * 0.044715F * x * x);
+  }
 }
 
 BRAID_ELEMENTWISE float silu_value(float x) { return x * sigmoid(x); }
@@ -57,12 +81,12 @@ enum class Gate { silu, gelu };
 
 template <Gate Kind>
 BRAID_ELEMENTWISE float gate_value(float x) {
-  return Kind == Gate::silu ? silu_value(x) : gelu_value(x);
+  return Kind == Gate::silu ? silu_value(x) : gelu_value<GeluForm::tanh>(x);
 }
 
 template <Gate Kind>
 BRAID_ELEMENTWISE float gate_slope(float x) {
-  return Kind == Gate::silu ? silu_slope(x) : gelu_slope(x);
+  return Kind == Gate::silu ? silu_slope(x) : gelu_slope<GeluForm::tanh>(x);
 }
 
 /// Near zero it takes Taylor's series, as the difference would lose its leading digits there.

@@ -113,6 +113,21 @@ struct ConvolutionGradients {
   at::Tensor filters;  ///< Of the wide type, or of the operands'.
 };
 
+/// Square windows. The padding is at most half of their size, and is never the largest.
+struct PoolOptions {
+  int64_t size = 1;
+  int64_t stride = 1;
+  int64_t padding = 0;
+
+  int64_t output_side(int64_t side) const { return (side + 2 * padding - size) / stride + 1; }
+};
+
+/// The largest pixel of each window, and its index within its plane as int64. The first of equals counts.
+struct Pooled {
+  at::Tensor output;
+  at::Tensor indices;
+};
+
 struct BatchNormOptions {
   int64_t group = 1;  ///< The number of samples that are normalised together. The last group may be short.
   double epsilon = 0;
@@ -165,10 +180,10 @@ class Kernels {
                                          const at::Tensor& weight_gradients,
                                          const HeadNormOptions& options) const;
 
-  virtual at::Tensor gelu(const at::Tensor& x) const;
+  virtual at::Tensor gelu(const at::Tensor& x, GeluForm form) const;
   /// Also adds the result's column sums to `bias_gradient`, if that is defined.
-  virtual at::Tensor gelu_backward(const at::Tensor& dy, const at::Tensor& x,
-                                   const at::Tensor& bias_gradient) const;
+  virtual at::Tensor gelu_backward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& bias_gradient,
+                                   GeluForm form) const;
 
   /// A gated linear unit: activation(gate) × up, where each row of `x` is the gate followed by up.
   virtual at::Tensor glu(const at::Tensor& x, Gate gate) const;
@@ -191,6 +206,11 @@ class Kernels {
   virtual ConvolutionGradients convolve_backward(const at::Tensor& dy, const at::Tensor& x,
                                                  const at::Tensor& filters, int64_t stride,
                                                  bool needs_dx) const;
+
+  virtual Pooled max_pool(const at::Tensor& x, const PoolOptions& options) const;
+  /// It reads only the shape of `x`.
+  virtual at::Tensor max_pool_backward(const at::Tensor& dy, const at::Tensor& x, const at::Tensor& indices,
+                                       const PoolOptions& options) const;
 
   /// `weight` and `bias` are of the wide type. Backward reads the output only if it was rectified.
   virtual Normalised batch_norm(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,

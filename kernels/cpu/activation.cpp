@@ -52,22 +52,22 @@ Tensor gated_rows_backward(const Tensor& dy, const Tensor& x) {
   return dx;
 }
 
-}  // namespace
-
-Tensor CpuKernels::gelu(const Tensor& x) const {
+template <GeluForm Form>
+Tensor gelu_elements(const Tensor& x) {
   Tensor y = at::empty_like(x);
   cpu::for_elements(x, [&](auto target, Range range) {
     const auto* in = target.data(x);
     auto* out = target.data(y);
 #pragma omp simd
     for (int64_t i = range.begin; i < range.end; ++i) {
-      out[i] = gelu_value(in[i]);
+      out[i] = gelu_value<Form>(in[i]);
     }
   });
   return y;
 }
 
-Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
+template <GeluForm Form>
+Tensor gelu_elements_backward(const Tensor& dy, const Tensor& x) {
   Tensor dx = at::empty_like(x);
   cpu::for_elements(x, [&](auto target, Range range) {
     const auto* in = target.data(x);
@@ -75,9 +75,22 @@ Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor
     auto* out = target.data(dx);
 #pragma omp simd
     for (int64_t i = range.begin; i < range.end; ++i) {
-      out[i] = above[i] * gelu_slope(in[i]);
+      out[i] = above[i] * gelu_slope<Form>(in[i]);
     }
   });
+  return dx;
+}
+
+}  // namespace
+
+Tensor CpuKernels::gelu(const Tensor& x, GeluForm form) const {
+  return form == GeluForm::erf ? gelu_elements<GeluForm::erf>(x) : gelu_elements<GeluForm::tanh>(x);
+}
+
+Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
+                                 GeluForm form) const {
+  Tensor dx = form == GeluForm::erf ? gelu_elements_backward<GeluForm::erf>(dy, x)
+                                    : gelu_elements_backward<GeluForm::tanh>(dy, x);
   if (bias_gradient.defined()) {
     add_column_sums(bias_gradient, dx);
   }

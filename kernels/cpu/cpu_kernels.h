@@ -22,8 +22,9 @@ class CpuKernels final : public Kernels {
   Tensor norm_heads(const Tensor& qkv, const HeadNormOptions& options) const override;
   Tensor norm_heads_backward(const Tensor& dy, const Tensor& qkv, const Tensor& weight_gradients,
                              const HeadNormOptions& options) const override;
-  Tensor gelu(const Tensor& x) const override;
-  Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const override;
+  Tensor gelu(const Tensor& x, GeluForm form) const override;
+  Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
+                       GeluForm form) const override;
   Tensor glu(const Tensor& x, Gate gate) const override;
   Tensor glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const override;
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
@@ -33,6 +34,7 @@ class CpuKernels final : public Kernels {
   Tensor convolve(const Tensor& x, const Tensor& filters, int64_t stride) const override;
   ConvolutionGradients convolve_backward(const Tensor& dy, const Tensor& x, const Tensor& filters,
                                          int64_t stride, bool needs_dx) const override;
+  Pooled max_pool(const Tensor& x, const PoolOptions& options) const override;
   Normalised batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
                         const BatchNormOptions& options) const override;
   Tensor batch_norm_backward(const Tensor& dy, const Tensor& x, const Normalised& made, const Tensor& weight,

@@ -4,24 +4,24 @@
 namespace braid::kernels::cuda {
 namespace {
 
-template <class T, int N>
+template <class T, int N, GeluForm Form>
 __global__ void gelu_kernel(T* y, const T* x, int64_t count) {
   for (int64_t at = first_element<N>(); at < count; at += element_stride<N>()) {
     Floats<N> values = load<N>(x + at);
     for (int i = 0; i < N; ++i) {
-      values[i] = gelu_value(values[i]);
+      values[i] = gelu_value<Form>(values[i]);
     }
     store<N>(y + at, values);
   }
 }
 
-template <class T, int N>
+template <class T, int N, GeluForm Form>
 __global__ void gelu_backward_kernel(T* dx, const T* dy, const T* x, int64_t count) {
   for (int64_t at = first_element<N>(); at < count; at += element_stride<N>()) {
     const Floats<N> values = load<N>(x + at);
     Floats<N> gradients = load<N>(dy + at);
     for (int i = 0; i < N; ++i) {
-      gradients[i] *= gelu_slope(values[i]);
+      gradients[i] *= gelu_slope<Form>(values[i]);
     }
     store<N>(dx + at, gradients);
   }
@@ -103,17 +103,18 @@ __global__ void rotate_kernel(T* qkv, const float* cosines, const float* sines, 
 
 }  // namespace
 
-void gelu(Matrix y, Matrix x, cudaStream_t stream) {
+void gelu(Matrix y, Matrix x, GeluForm form, cudaStream_t stream) {
   with_target(x.type, {y, x}, [&]<class T, int N>(Target<T, N> on) {
-    launch(gelu_kernel<T, N>, flat_grid(x.rows * x.width / N), stream, on.data(y), on.data(x),
-           x.rows * x.width);
+    launch(form == GeluForm::erf ? &gelu_kernel<T, N, GeluForm::erf> : &gelu_kernel<T, N, GeluForm::tanh>,
+           flat_grid(x.rows * x.width / N), stream, on.data(y), on.data(x), x.rows * x.width);
   });
 }
 
-void gelu_backward(Matrix dx, Matrix dy, Matrix x, cudaStream_t stream) {
+void gelu_backward(Matrix dx, Matrix dy, Matrix x, GeluForm form, cudaStream_t stream) {
   with_target(x.type, {dx, dy, x}, [&]<class T, int N>(Target<T, N> on) {
-    launch(gelu_backward_kernel<T, N>, flat_grid(x.rows * x.width / N), stream, on.data(dx), on.data(dy),
-           on.data(x), x.rows * x.width);
+    launch(form == GeluForm::erf ? &gelu_backward_kernel<T, N, GeluForm::erf>
+                                 : &gelu_backward_kernel<T, N, GeluForm::tanh>,
+           flat_grid(x.rows * x.width / N), stream, on.data(dx), on.data(dy), on.data(x), x.rows * x.width);
   });
 }
 

@@ -41,13 +41,13 @@ __global__ void column_kernel(float* parts, const T* terms, Matrix shape) {
   sum_part<N>(parts, shape, [=](int64_t at) { return load<N>(terms + at); });
 }
 
-template <class T, int N>
+template <class T, int N, GeluForm Form>
 __global__ void gelu_column_kernel(T* dx, float* parts, const T* dy, const T* x, Matrix shape) {
   sum_part<N>(parts, shape, [=](int64_t at) {
     const Floats<N> values = load<N>(x + at);
     Floats<N> gradients = load<N>(dy + at);
     for (int i = 0; i < N; ++i) {
-      gradients[i] *= gelu_slope(values[i]);
+      gradients[i] *= gelu_slope<Form>(values[i]);
     }
     store<N>(dx + at, gradients);
     return gradients;
@@ -95,10 +95,12 @@ void sum_columns(Matrix parts, Matrix terms, cudaStream_t stream) {
   });
 }
 
-void gelu_backward_with_sums(Matrix dx, Matrix parts, Matrix dy, Matrix x, cudaStream_t stream) {
+void gelu_backward_with_sums(Matrix dx, Matrix parts, Matrix dy, Matrix x, GeluForm form,
+                             cudaStream_t stream) {
   with_target(x.type, {dx, dy, x}, [&]<class T, int N>(Target<T, N> on) {
-    launch(gelu_column_kernel<T, N>, column_grid(parts, N), stream, on.data(dx), floats(parts), on.data(dy),
-           on.data(x), x);
+    launch(form == GeluForm::erf ? &gelu_column_kernel<T, N, GeluForm::erf>
+                                 : &gelu_column_kernel<T, N, GeluForm::tanh>,
+           column_grid(parts, N), stream, on.data(dx), floats(parts), on.data(dy), on.data(x), x);
   });
 }
 

@@ -108,20 +108,22 @@ Tensor CudaKernels::norm_heads_backward(const Tensor& dy, const Tensor& qkv, con
   return dx;
 }
 
-Tensor CudaKernels::gelu(const Tensor& x) const {
+Tensor CudaKernels::gelu(const Tensor& x, GeluForm form) const {
   Tensor y = at::empty_like(x);
-  cuda::gelu(rows_of(y.view(-1)), rows_of(x.view(-1)), compute_stream());
+  cuda::gelu(rows_of(y.view(-1)), rows_of(x.view(-1)), form, compute_stream());
   return y;
 }
 
-Tensor CudaKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
+Tensor CudaKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
+                                  GeluForm form) const {
   Tensor dx = at::empty_like(x);
   if (!bias_gradient.defined()) {
-    cuda::gelu_backward(rows_of(dx.view(-1)), rows_of(dy.view(-1)), rows_of(x.view(-1)), compute_stream());
+    cuda::gelu_backward(rows_of(dx.view(-1)), rows_of(dy.view(-1)), rows_of(x.view(-1)), form,
+                        compute_stream());
     return dx;
   }
   const Tensor parts = parts_for_columns_of(x);
-  cuda::gelu_backward_with_sums(rows_of(dx), rows_of(parts), rows_of(dy), rows_of(x), compute_stream());
+  cuda::gelu_backward_with_sums(rows_of(dx), rows_of(parts), rows_of(dy), rows_of(x), form, compute_stream());
   cuda::add_parts(rows_of(bias_gradient), {}, rows_of(parts), compute_stream());
   return dx;
 }

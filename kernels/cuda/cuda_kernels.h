@@ -29,8 +29,9 @@ class CudaKernels final : public GpuFootprint {
   Tensor norm_heads(const Tensor& qkv, const HeadNormOptions& options) const override;
   Tensor norm_heads_backward(const Tensor& dy, const Tensor& qkv, const Tensor& weight_gradients,
                              const HeadNormOptions& options) const override;
-  Tensor gelu(const Tensor& x) const override;
-  Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const override;
+  Tensor gelu(const Tensor& x, GeluForm form) const override;
+  Tensor gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
+                       GeluForm form) const override;
   Tensor glu(const Tensor& x, Gate gate) const override;
   Tensor glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const override;
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;

@@ -20,8 +20,8 @@ struct Matrix {
   int64_t stride = 0;
 };
 
-void gelu(Matrix y, Matrix x, cudaStream_t stream);
-void gelu_backward(Matrix dx, Matrix dy, Matrix x, cudaStream_t stream);
+void gelu(Matrix y, Matrix x, GeluForm form, cudaStream_t stream);
+void gelu_backward(Matrix dx, Matrix dy, Matrix x, GeluForm form, cudaStream_t stream);
 void glu(Matrix y, Matrix x, Gate gate, cudaStream_t stream);
 void glu_backward(Matrix dx, Matrix dy, Matrix x, Gate gate, cudaStream_t stream);
 
@@ -58,7 +58,8 @@ void norm(Matrix y, const NormInput& input, Matrix weight, Matrix bias, const No
 int64_t column_parts(Matrix terms);
 void sum_columns(Matrix parts, Matrix terms, cudaStream_t stream);
 /// Sums the columns of `dx` as it computes that.
-void gelu_backward_with_sums(Matrix dx, Matrix parts, Matrix dy, Matrix x, cudaStream_t stream);
+void gelu_backward_with_sums(Matrix dx, Matrix parts, Matrix dy, Matrix x, GeluForm form,
+                             cudaStream_t stream);
 
 int64_t norm_parts(Matrix x);
 /// A row of `parts` has the weight's sums, and then the bias's.

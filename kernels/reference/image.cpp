@@ -2,6 +2,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/max_pool2d_with_indices.h>
+#include <ATen/ops/max_pool2d_with_indices_backward.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_batch_norm_backward.h>
 #include <ATen/ops/threshold_backward.h>
@@ -35,6 +37,19 @@ ConvolutionGradients Kernels::convolve_backward(const Tensor& dy, const Tensor& 
       for_convolving(dy), for_convolving(x), for_convolving(filters), {}, {stride, stride},
       {padding, padding}, {1, 1}, false, {0, 0}, 1, {needs_dx, true, false});
   return {needs_dx ? dx.to(x.scalar_type()).contiguous() : Tensor(), dfilters};
+}
+
+Pooled Kernels::max_pool(const Tensor& x, const PoolOptions& options) const {
+  const auto [output, indices] =
+      at::max_pool2d_with_indices(x, options.size, options.stride, options.padding);
+  return {output.contiguous(), indices.contiguous()};
+}
+
+Tensor Kernels::max_pool_backward(const Tensor& dy, const Tensor& x, const Tensor& indices,
+                                  const PoolOptions& options) const {
+  return at::max_pool2d_with_indices_backward(dy, x, options.size, options.stride, options.padding, 1, false,
+                                              indices)
+      .contiguous();
 }
 
 Normalised Kernels::batch_norm(const Tensor& x, const Tensor& weight, const Tensor& bias,

@@ -35,6 +35,8 @@ std::vector<Tensor> heads_by_row(const Tensor& qkv, const HeadNormOptions& optio
       .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
 }
 
+const char* approximation_of(GeluForm form) { return form == GeluForm::tanh ? "tanh" : "none"; }
+
 Tensor gate_of(const Tensor& x, Gate gate) { return gate == Gate::silu ? at::silu(x) : at::gelu(x, "tanh"); }
 
 // The derivative of a soft cap, where it has given `capped`.
@@ -142,10 +144,11 @@ Tensor Kernels::norm_heads_backward(const Tensor& dy, const Tensor& qkv, const T
       .view(qkv.sizes());
 }
 
-Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
+Tensor Kernels::gelu(const Tensor& x, GeluForm form) const { return at::gelu(x, approximation_of(form)); }
 
-Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
-  Tensor dx = at::gelu_backward(dy, x, "tanh");
+Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
+                              GeluForm form) const {
+  Tensor dx = at::gelu_backward(dy, x, approximation_of(form));
   if (bias_gradient.defined()) {
     Kernels::add_column_sums(bias_gradient, dx);
   }

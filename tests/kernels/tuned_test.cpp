@@ -198,13 +198,15 @@ TEST_P(TunedKernels, Activate) {
       const Tensor x = random({3, rows, 2 * half}).mul(spread);
       const Tensor dy = random(x.sizes());
       const Tensor half_dy = random({3, rows, half});
-      expect_close(tuned().gelu(x), plain.gelu(exact(x)));
-      const Tensor dx = plain.gelu_backward(exact(dy), exact(x), {});
-      expect_close(tuned().gelu_backward(dy, x, {}), dx);
-      // A back end may sum the gradient before or after it rounds it.
-      const Tensor sums = placed(at::ones({2 * half}));
-      expect_close(tuned().gelu_backward(dy, x, sums), dx);
-      EXPECT_LE(error_of(sums, dx.flatten(0, 1).sum(0).add(1)), tolerance(x.scalar_type()));
+      for (const GeluForm form : {GeluForm::tanh, GeluForm::erf}) {
+        expect_close(tuned().gelu(x, form), plain.gelu(exact(x), form));
+        const Tensor dx = plain.gelu_backward(exact(dy), exact(x), {}, form);
+        expect_close(tuned().gelu_backward(dy, x, {}, form), dx);
+        // A back end may sum the gradient before or after it rounds it.
+        const Tensor sums = placed(at::ones({2 * half}));
+        expect_close(tuned().gelu_backward(dy, x, sums, form), dx);
+        EXPECT_LE(error_of(sums, dx.flatten(0, 1).sum(0).add(1)), tolerance(x.scalar_type()));
+      }
       for (const Gate gate : {Gate::silu, Gate::gelu}) {
         expect_close(tuned().glu(x, gate), plain.glu(exact(x), gate));
         expect_close(tuned().glu_backward(half_dy, x, gate),
@@ -339,11 +341,27 @@ TEST_P(TunedKernels, Update) {
   }
 }
 
+TEST_P(TunedKernels, PoolTheFirstOfTheLargestPixels) {
+  for (const PoolOptions options : {PoolOptions{3, 2, 1}, {2, 2, 0}, {5, 1, 2}, {2, 3, 1}, {1, 1, 0}}) {
+    for (const auto& [height, width] : {std::pair(37, 70), {64, 64}, {3, 2}}) {
+      // Rounding makes ties, and a plane of -inf ties with the padding.
+      const Tensor x = random({2, 5, height, width}).round();
+      x[1][2].fill_(-INFINITY);
+      const Pooled expected = plain.max_pool(exact(x), options);
+      const Pooled pooled = tuned().max_pool(x, options);
+      EXPECT_TRUE(exact(pooled.output).equal(expected.output));
+      EXPECT_TRUE(pooled.indices.cpu().equal(expected.indices));
+    }
+  }
+}
+
 TEST_P(TunedKernels, PassOnValuesThatAreNotNumbers) {
   const Tensor x = random({1, 4, 48});
   x[0][1][3].fill_(NAN);
   const auto has_nan = [](const Tensor& y) { return y.isnan().any().item<bool>(); };
-  EXPECT_TRUE(has_nan(tuned().gelu(x)));
+  EXPECT_TRUE(has_nan(tuned().gelu(x, GeluForm::tanh)));
+  EXPECT_TRUE(has_nan(tuned().gelu(x, GeluForm::erf)));
+  EXPECT_TRUE(has_nan(tuned().max_pool(x.unsqueeze(0), {.size = 3, .stride = 2, .padding = 1}).output));
   EXPECT_TRUE(has_nan(tuned().norm(x, random({48}), {}, {})));
   EXPECT_TRUE(has_nan(tuned().attention(x, {.heads = 1, .kv_heads = 1, .head_size = 16}).output));
   EXPECT_TRUE(

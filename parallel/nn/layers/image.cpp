@@ -1,6 +1,5 @@
 #include "parallel/nn/layers/image.h"
 
-#include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/native_batch_norm.h>
 
 #include <cmath>
@@ -17,6 +16,19 @@ using at::Tensor;
 void require_images(const Tensor& x, int64_t channels) {
   if (x.dim() != 4 || x.size(1) != channels) {
     throw bad_input("a layer needs [samples, {}, height, width]", channels);
+  }
+}
+
+void require_poolable(const Tensor& x, const kernels::PoolOptions& options) {
+  if (x.dim() != 4 || x.size(2) == 0 || x.size(3) == 0) {
+    throw bad_input("pooling needs [samples, channels, height, width]");
+  }
+  constexpr Range sizes{1, 1 << 16};
+  if (!sizes.contains(options.size) || !sizes.contains(options.stride) || options.padding < 0 ||
+      options.padding > options.size / 2 ||
+      options.size > std::min(x.size(2), x.size(3)) + 2 * options.padding) {
+    throw bad_input("windows of size {}, stride {} and padding {} cannot pool an image of {} × {} pixels",
+                    options.size, options.stride, options.padding, x.size(2), x.size(3));
   }
 }
 
@@ -156,15 +168,24 @@ Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& cont
       });
 }
 
-Tensor max_pool(const Tensor& x, const Context& context) {
-  if (context.trace == nullptr) {
-    return at::max_pool2d(x, {3, 3}, {2, 2}, {1, 1});
+Tensor max_pool(const Tensor& x, const kernels::PoolOptions& options, const Context& context) {
+  require_poolable(x, options);
+  if (CostTracer* trace = context.trace) {
+    const Shape shape{x.size(0), x.size(1), options.output_side(x.size(2)), options.output_side(x.size(3))};
+    return trace->record({.inputs = {x},
+                          .output = shape,
+                          .saves_inputs = true,
+                          .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
   }
-  const Shape shape{x.size(0), x.size(1), ceil_div(x.size(2), 2), ceil_div(x.size(3), 2)};
-  return context.trace->record({.inputs = {x},
-                                .output = shape,
-                                .saves_inputs = true,
-                                .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
+  const Tensor input = operand(x);
+  const kernels::Pooled pooled = context.kernels->max_pool(input, options);
+  return with_backward({x}, pooled.output, [=, indices = pooled.indices](const Tensor& dy) {
+    return std::vector{context.kernels->max_pool_backward(dy, input, indices, options)};
+  });
+}
+
+Tensor max_pool(const Tensor& x, const Context& context) {
+  return max_pool(x, {.size = 3, .stride = 2, .padding = 1}, context);
 }
 
 Tensor mean_pool(const Tensor& x, const Context& context) {

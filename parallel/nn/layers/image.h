@@ -47,6 +47,8 @@ class BatchNorm {
   ParameterRef variance_;
 };
 
+/// The largest pixel of each window.
+at::Tensor max_pool(const at::Tensor& x, const kernels::PoolOptions& options, const Context& context);
 /// Halves each side, taking the largest of each 3 × 3 pixels.
 at::Tensor max_pool(const at::Tensor& x, const Context& context);
 /// Each channel's mean, as [samples, channels].

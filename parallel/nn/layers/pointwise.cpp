@@ -1,8 +1,5 @@
 #include "parallel/nn/layers/pointwise.h"
 
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/gelu_backward.h>
-
 #include "parallel/nn/layer_support.h"
 #include "parallel/nn/layers/projection.h"
 #include "support/error.h"
@@ -19,13 +16,18 @@ Tensor recomputable(const Tensor& x, const TensorSource& compute, Backward backw
                        context.selective_recompute ? compute : TensorSource());
 }
 
+bool is_gelu(Activation activation) {
+  return activation == Activation::gelu || activation == Activation::gelu_new;
+}
+
 // If `x` includes a `bias`, backward also accumulates that bias's gradient.
-Tensor gelu_new(const Tensor& x, ParameterRef bias, const Context& context) {
+Tensor apply_gelu(Activation activation, const Tensor& x, ParameterRef bias, const Context& context) {
+  const auto form = activation == Activation::gelu ? kernels::GeluForm::erf : kernels::GeluForm::tanh;
   const Tensor input = operand(x);
   const auto backward = [=](const Tensor& dy) {
-    return std::vector{context.kernels->gelu_backward(dy, input, context.parameters->gradient(bias))};
+    return std::vector{context.kernels->gelu_backward(dy, input, context.parameters->gradient(bias), form)};
   };
-  return recomputable(x, [=] { return context.kernels->gelu(input); }, backward, context);
+  return recomputable(x, [=] { return context.kernels->gelu(input, form); }, backward, context);
 }
 
 }  // namespace
@@ -188,27 +190,24 @@ Tensor activate(Activation activation, const Tensor& x, const Context& context) 
   if (activation == Activation::relu) {
     return x.relu();
   }
-  if (activation == Activation::gelu_new) {
-    return gelu_new(x, {}, context);
+  if (is_gelu(activation)) {
+    return apply_gelu(activation, x, {}, context);
   }
   const kernels::Kernels* kernels = context.kernels;
   const Tensor input = operand(x);
-  const bool is_gelu = activation == Activation::gelu;
   const kernels::Gate gate = activation == Activation::geglu ? kernels::Gate::gelu : kernels::Gate::silu;
-  const auto compute = [=] { return is_gelu ? at::gelu(input) : kernels->glu(input, gate); };
-  const auto backward = [=](const Tensor& dy) {
-    return std::vector{is_gelu ? at::gelu_backward(dy, input) : kernels->glu_backward(dy, input, gate)};
-  };
+  const auto compute = [=] { return kernels->glu(input, gate); };
+  const auto backward = [=](const Tensor& dy) { return std::vector{kernels->glu_backward(dy, input, gate)}; };
   return recomputable(x, compute, backward, context);
 }
 
 Tensor activate(Activation activation, const ColumnLinear& linear, const Tensor& x, const Context& context) {
-  if (context.trace != nullptr || activation != Activation::gelu_new) {
+  if (context.trace != nullptr || !is_gelu(activation)) {
     return activate(activation, linear(x, context), context);
   }
   const Projection projection{
       .weight = linear.weight(), .bias = linear.bias(), .split = ProjectionSplit::column, .sums_bias = false};
-  return gelu_new(project(x, projection, context), linear.bias(), context);
+  return apply_gelu(activation, project(x, projection, context), linear.bias(), context);
 }
 
 Tensor add(const Tensor& a, const Tensor& b, const Context& context) {
