@@ -34,6 +34,7 @@ data::DatasetsConfig datasets_config(const Job& job) {
                     .target_sequence = model.target_sequence,
                     .pad_token = model.pad_token,
                     .classes = model.classes,
+                    .class_names = model.imported ? model.imported->graph.labels : std::vector<std::string>(),
                     .image = image_shape(model),
                     .options = model.options},
           .is_pretrained = job.model_folder || job.initial_weights,

@@ -68,6 +68,20 @@ struct ChatTemplateValue : PlainValue {
   }
 };
 
+// Empty if the format suits the task.
+std::optional<std::string> needed_data(Task task, data::DataFormat format) {
+  if (format == data::DataFormat::synthetic) {
+    return std::nullopt;
+  }
+  if (task == Task::text_classes && !data::has_records(format)) {
+    return fmt::format("records with a text and a label: {}", formats_with_records);
+  }
+  if (has_images(format) == reads_text(task)) {
+    return reads_text(task) ? "text or tokens" : R"(images: "cifar10", "cifar100" or "synthetic")";
+  }
+  return std::nullopt;
+}
+
 // A custom format overrides a built-in one of the same name.
 void read_format(const Section& section, const models::ModelConfig& model, data::SourceConfig& source) {
   std::vector<std::string> names(data::data_format_names.begin(), data::data_format_names.end());
@@ -82,21 +96,18 @@ void read_format(const Section& section, const models::ModelConfig& model, data:
     source.options = read_options(section, custom->options);
     return;
   }
-  const bool can_be_detected = section.has("train") && is_text(models::family_named(model.family).task);
+  const bool can_be_detected = section.has("train") && reads_text(models::task_of(model));
   const data::DataFormat format = source.corpus.format =
       !name && can_be_detected ? data::detect_format(section.paths("train"), section.has("dtype"))
                                : section.required("format", section.choice_of<data::DataFormat>(
                                                                 "format", data::data_format_names));
-  const Task task = models::family_named(model.family).task;
+  const Task task = models::task_of(model);
   if (task == Task::custom) {
     throw section.reject("format",
                          fmt::format("the {} model needs a format of its program's own", model.family));
   }
-  if (format != data::DataFormat::synthetic && has_images(format) == is_text(task)) {
-    throw section.reject(
-        "format",
-        fmt::format("the {} model needs {}", model.family,
-                    is_text(task) ? "text or tokens" : R"(images: "cifar10", "cifar100" or "synthetic")"));
+  if (const auto needed = needed_data(task, format)) {
+    throw section.reject("format", fmt::format("the {} model needs {}", models::model_name(model), *needed));
   }
 }
 
@@ -220,6 +231,18 @@ JobKeys<data::SourceConfig> source_keys(const models::ModelConfig& model) {
        .default_note = "detected",
        .manifest = InManifest::as_given,
        .resume = ResumeRule::branches},
+      {.name = "text_pair_field",
+       .value = {in_fields(&data::FieldNames::text_pair), TextValue()},
+       .help = "The field that holds a classifier's second text",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
+      {.name = "label_field",
+       .value = {in_fields(&data::FieldNames::label), TextValue()},
+       .help = "The field that holds a text's class",
+       .default_note = "detected",
+       .manifest = InManifest::as_given,
+       .resume = ResumeRule::branches},
       {.name = "prompt_field",
        .value = {in_fields(&data::FieldNames::prompt), TextValue()},
        .help = "The field that holds a prompt",
@@ -321,11 +344,22 @@ void refuse_keys_of_other_formats(const Section& own, const data::SourceConfig& 
                         fmt::format("format = \"{}\"", custom.name));
     }
   }
-  for (const char* key : {"text_field", "prompt_field", "completion_field", "messages_field", "role_field",
-                          "content_field", "chat_template", "pack", "overlong"}) {
+  for (const char* key :
+       {"text_field", "text_pair_field", "label_field", "prompt_field", "completion_field", "messages_field",
+        "role_field", "content_field", "chat_template", "pack", "overlong"}) {
     own.refuse_unless(data::has_records(format), key, formats_with_records);
   }
   own.refuse_unless(format == data::DataFormat::cifar100, "labels", R"(format = "cifar100")");
+}
+
+void refuse_record_keys_of_other_tasks(const Section& section, Task task) {
+  for (const char* key : {"text_pair_field", "label_field"}) {
+    section.refuse_unless(task == Task::text_classes, key, "sequence classification");
+  }
+  for (const char* key : {"prompt_field", "completion_field", "messages_field", "role_field", "content_field",
+                          "chat_template", "pack", "end_token"}) {
+    section.refuse_unless(task != Task::text_classes, key, "language models");
+  }
 }
 
 void refuse_keys_of_other_tasks(const Section& section, Task task) {
@@ -334,10 +368,11 @@ void refuse_keys_of_other_tasks(const Section& section, Task task) {
                         "BERT, RoBERTa and T5");
   section.refuse_unless(task == Task::source_to_target, "span_length", "T5");
   section.refuse_unless(task == Task::images, "augment", "images");
-  section.refuse_unless(is_text(task), "tokenizer", "text models");
+  section.refuse_unless(reads_text(task), "tokenizer", "text models");
 }
 
 data::SourceConfig read_source(const Section& section, const models::ModelConfig& model) {
+  refuse_record_keys_of_other_tasks(section, models::task_of(model));
   data::SourceConfig source;
   read_keys(section, source_keys(model), source);
   return source;
@@ -412,11 +447,10 @@ data::DataConfig read_data(const Settings& settings, const fs::path& file, const
                         .new_tokens = job.model.new_tokens,
                         .cache = user_cache("data").value_or(job.output_dir / "cache")};
   read_keys(section, data_keys(job.model), data);
-  refuse_keys_of_other_tasks(section, models::family_named(job.model.family).task);
-  const models::Family& family = models::family_named(job.model.family);
-  section.refuse_unless(
-      !data.isolates_documents || (family.is_transformer() && family.task == Task::next_token),
-      "isolate_documents", "Braid's causal language models");
+  refuse_keys_of_other_tasks(section, models::task_of(job.model));
+  section.refuse_unless(!data.isolates_documents ||
+                            (models::can_pack(job.model) && models::task_of(job.model) == Task::next_token),
+                        "isolate_documents", "Braid's causal language models");
   section.refuse_unless(false, "weight", "a corpus of a [[data.mix]]");
   if (section.has("mix")) {
     data.sources = read_mix(settings, file, job.model);

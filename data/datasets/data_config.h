@@ -53,8 +53,9 @@ struct SampleShape {
   int64_t target_sequence = 0;
   int64_t pad_token = -1;
   int64_t classes = 0;
-  std::vector<int64_t> image;  ///< [channels, height, width]
-  Options options;             ///< The model's own keys, for a user's data format.
+  std::vector<std::string> class_names;  ///< Empty if the model has none.
+  std::vector<int64_t> image;            ///< [channels, height, width]
+  Options options;                       ///< The model's own keys, for a user's data format.
 };
 
 /// All that opening a job's data depends on.

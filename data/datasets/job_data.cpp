@@ -9,6 +9,7 @@
 #include "data/datasets/file_lists.h"
 #include "data/datasets/images.h"
 #include "data/datasets/text.h"
+#include "data/datasets/text_classes.h"
 #include "data/readers/open.h"
 #include "support/checksum.h"
 #include "support/error.h"
@@ -221,6 +222,11 @@ class DataOpener {
                   part);
     }
     const Corpus& corpus = corpus_of(source, part.paths);
+    if (task_ == Task::text_classes) {
+      std::unique_ptr<Dataset> samples = take(labelled_samples(corpus.examples, rules(source)), part);
+      warn_of_one_class(corpus, part, samples->size());
+      return samples;
+    }
     if (corpus.examples) {
       return take(example_samples(corpus.examples, rules(source)), part);
     }
@@ -236,6 +242,20 @@ class DataOpener {
           part.subject(), corpus.images->classes(), Images::side, config_.model.classes, config_.model.image);
     }
     return take(image_samples(corpus.images, part.is_for_training && config_.data.augment), part);
+  }
+
+  // Files are often sorted by label, and a part is their start or their end.
+  void warn_of_one_class(const Corpus& corpus, const Part& part, int64_t samples) {
+    constexpr int64_t beyond_chance = 16;
+    const int64_t first = part.of(corpus.examples->size()).begin;
+    const auto label = only_label(*corpus.examples, {first, first + samples});
+    if (!label || samples < beyond_chance || corpus.tally.labels.size() == 1) {
+      return;
+    }
+    data_.warnings.push_back(
+        fmt::format("all {} that are used of {} have the label {}, so it seems to be sorted by label; "
+                    "shuffle its records",
+                    counted(samples, "sample"), part.subject(), *label));
   }
 
   static std::unique_ptr<Dataset> take(std::unique_ptr<Dataset> whole, const Part& part) {
@@ -260,6 +280,9 @@ class DataOpener {
     if (is_text(task_)) {
       return synthetic_text(samples, rules(source), key);
     }
+    if (task_ == Task::text_classes) {
+      return synthetic_labelled_samples(samples, rules(source), config_.model.classes, key);
+    }
     return synthetic_images(samples, config_.model.image, config_.model.classes, key);
   }
 
@@ -268,11 +291,12 @@ class DataOpener {
     if (!is_new) {
       return entry->second;
     }
-    const Corpus& corpus = entry->second = open_corpus(
-        lister_.expand(source, paths, data_.notes), source.corpus,
-        {objective(), config_.model.vocab, config_.model.sequence, config_.model.target_sequence, tokenizer_,
-         config_.data.end_token, config_.data.cache, share_.index == 0,
-         has_records(source.corpus.format) ? lister_.date() : "", config_.data.isolates_documents});
+    const Corpus& corpus = entry->second =
+        open_corpus(lister_.expand(source, paths, data_.notes), source.corpus,
+                    {objective(), config_.model.vocab, config_.model.sequence, config_.model.target_sequence,
+                     tokenizer_, config_.data.end_token, config_.data.cache, share_.index == 0,
+                     has_records(source.corpus.format) ? lister_.date() : "", config_.data.isolates_documents,
+                     config_.model.classes, config_.model.class_names});
     data_.warnings.insert(data_.warnings.end(), corpus.warnings.begin(), corpus.warnings.end());
     data_.notes.insert(data_.notes.end(), corpus.notes.begin(), corpus.notes.end());
     const DataFormat named = format_by_name(paths.front()).value_or(DataFormat::text);
@@ -296,6 +320,9 @@ class DataOpener {
   Objective objective() const {
     if (config_.has_pairs) {
       return Objective::preference;
+    }
+    if (task_ == Task::text_classes) {
+      return Objective::classification;
     }
     return task_ == Task::masked_tokens      ? Objective::masked_tokens
            : task_ == Task::source_to_target ? Objective::source_to_target

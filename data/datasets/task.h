@@ -12,8 +12,12 @@ enum class Task {
   custom,            ///< None: it needs a data format of its own.
 };
 
+/// Whether it predicts tokens.
 inline bool is_text(Task task) {
   return task == Task::next_token || task == Task::masked_tokens || task == Task::source_to_target;
 }
+
+/// Whether its input is tokens.
+inline bool reads_text(Task task) { return is_text(task) || task == Task::text_classes; }
 
 }  // namespace braid
