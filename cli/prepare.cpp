@@ -120,7 +120,27 @@ std::string with_brackets(const data::MaskedTokens& text, const data::Tokenizer&
   return shown;
 }
 
+// Its index, and its name if the model has one.
+std::string describe_class(int64_t label, const data::SampleShape& model) {
+  return label < std::ssize(model.class_names)
+             ? fmt::format("{} ({})", label, data::text::excerpt(model.class_names[label]))
+             : fmt::to_string(label);
+}
+
+void show_labelled(int64_t number, const Values& sample, const data::SampleShape& model,
+                   const data::Tokenizer& tokenizer) {
+  const std::vector<data::Token> tokens =
+      ids_in(sample.at("tokens").slice(0, 0, sample.at("length").item<int64_t>()).to(at::kLong));
+  print(fmt::format("--- Sample {}: {}, of class {}\n{}\n", number, counted(std::ssize(tokens), "token"),
+                    describe_class(sample.at("labels").item<int64_t>(), model),
+                    data::text::repair_utf8(tokenizer.decode(tokens, true))));
+}
+
 std::shared_ptr<const data::Tokenizer> decoder_for(const config::Job& job, const data::JobData& data) {
+  if (!reads_text(models::task_of(job.model))) {
+    throw bad_input("--decode needs text, but the {} model reads none; leave it out",
+                    models::model_name(job.model));
+  }
   if (data.tokenizer) {
     return data.tokenizer;
   }
@@ -142,6 +162,7 @@ void show_samples(const config::Job& job, const data::JobData& data, const Model
     tell_user(note);
   }
   const auto tokenizer = options.decodes ? decoder_for(job, data) : nullptr;
+  const data::SampleShape model = config::datasets_config(job).model;
   std::vector<int64_t> cursors(data.train.sources.size());
   for (int64_t sample = 1; sample <= options.shown; ++sample) {
     const data::Draw draw = data.train.draw(cursors, 1, job.data.shuffle, job.train.seed).front();
@@ -149,14 +170,32 @@ void show_samples(const config::Job& job, const data::JobData& data, const Model
       show(draw, spec);
       continue;
     }
+    if (model.task == Task::text_classes) {
+      show_labelled(sample, data::load_sample(draw, spec), model, *tokenizer);
+      continue;
+    }
     for (const auto& [side, fields] : sides_of(draw, spec)) {
-      const data::MaskedTokens text = joined(fields, models::family_named(job.model.family).task);
+      const data::MaskedTokens text = joined(fields, model.task);
       print(fmt::format("--- Sample {}{}: {}, of which {} in \u27E6brackets\u27E7 are trained\n{}\n", sample,
                         side.empty() ? "" : ", " + side, counted(std::ssize(text.tokens), "token"),
                         format_count(std::ranges::count(text.loss_mask, 1)),
                         with_brackets(text, *tokenizer)));
     }
   }
+}
+
+void describe_classes(const data::CorpusStats& tally, const data::SampleShape& model) {
+  constexpr size_t max_classes = 6;
+  std::vector<std::string> counts;
+  for (const auto& [label, count] : tally.labels) {
+    if (counts.size() == max_classes) {
+      counts.emplace_back("and more");
+      break;
+    }
+    counts.push_back(fmt::format("{} of {}", format_count(count), describe_class(label, model)));
+  }
+  print(fmt::format("  Classes: {} of the model's {} occur: {}\n", tally.labels.size(), model.classes,
+                    fmt::join(counts, ", ")));
 }
 
 void describe_source(const config::Job& job, const data::JobData& data, size_t index) {
@@ -173,7 +212,10 @@ void describe_source(const config::Job& job, const data::JobData& data, size_t i
                       format_count(tally.length_at(0.5)), format_count(tally.length_at(0.9)),
                       format_count(tally.length_at(0.99)), format_count(tally.length_at(1))));
   }
-  const Task task = models::family_named(job.model.family).task;
+  if (!tally.labels.empty()) {
+    describe_classes(tally, config::datasets_config(job).model);
+  }
+  const Task task = models::task_of(job.model);
   if (task == Task::next_token || (task == Task::source_to_target && tally.tokens > 0)) {
     const double share =
         tally.tokens > 0 ? static_cast<double>(tally.answer_tokens) / static_cast<double>(tally.tokens) : 1;

@@ -83,7 +83,7 @@ CacheEntry find_or_build(const CacheRequest& request, const CorpusRequirements& 
   const fs::path path = recipe.cache / (key + ".tokens");
   const fs::path partial = recipe.cache / (key + ".partial");
   const auto find = [&] {
-    return is_absent(path) ? std::nullopt : open_cache_file(path, key, recipe.vocab, request.has_documents);
+    return is_absent(path) ? std::nullopt : open_cache_file(path, key, recipe, request.has_documents);
   };
 
   // The entry may be there already, and its sources may have become private since.

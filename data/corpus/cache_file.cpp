@@ -50,15 +50,22 @@ struct Footer {
   int64_t body_bytes() const { return data_bytes + examples * end_bytes + tally_bytes; }
 };
 
-// An example is stored as its length, its ids, and its loss mask with one bit for each id.
+// An example is stored as its length, its ids, and its loss mask with one bit for each id. A
+// classifier's label follows.
 using Length = int32_t;
+using Label = int32_t;
 
 int64_t mark_bytes(int64_t length) { return (length + 7) / 8; }
 
 class StoredExamples final : public Examples {
  public:
-  StoredExamples(const fs::path& path, const Footer& footer, int64_t vocab)
-      : path_(path), file_(path), footer_(footer), vocab_(vocab) {
+  StoredExamples(const fs::path& path, const Footer& footer, const CorpusRequirements& recipe)
+      : path_(path),
+        file_(path),
+        footer_(footer),
+        vocab_(recipe.vocab),
+        classes_(recipe.classes),
+        label_bytes_(recipe.objective == Objective::classification ? sizeof(Label) : 0) {
     if (std::ssize(file_.bytes()) < footer.body_bytes()) {
       throw damaged(0);
     }
@@ -97,6 +104,19 @@ class StoredExamples final : public Examples {
     return count;
   }
 
+  int64_t label(int64_t index) const override {
+    if (label_bytes_ == 0) {
+      throw failure("the examples of {} have no labels", path_);
+    }
+    const Place place = place_of(index);
+    const auto label = value_at<Label>(place.marks_at + mark_bytes(place.length));
+    file_.drop_pages();
+    if (label < 0 || label >= classes_) {
+      throw damaged(index);
+    }
+    return label;
+  }
+
  private:
   struct Place {
     int64_t length = 0;
@@ -110,10 +130,10 @@ class StoredExamples final : public Examples {
       throw failure("{} has no example {}", path_, index);
     }
     const int64_t begin = index == 0 ? 0 : end_of(index - 1);
-    const int64_t end = end_of(index);
-    if (begin < 0 || end > footer_.data_bytes || end <= begin) {
+    if (begin < 0 || end_of(index) > footer_.data_bytes || end_of(index) <= begin) {
       throw damaged(index);
     }
+    const int64_t end = end_of(index) - label_bytes_;
     const int64_t ids_at = begin + int64_t{sizeof(Length)};
     const int64_t length = (end - ids_at) * 8 / (footer_.id_bytes * 8 + 1);
     const int64_t marks_at = ids_at + length * footer_.id_bytes;
@@ -140,6 +160,8 @@ class StoredExamples final : public Examples {
   MappedFile file_;
   Footer footer_;
   int64_t vocab_;
+  int64_t classes_;
+  int64_t label_bytes_;
 };
 
 DocumentIndex stored_documents(const fs::path& path, const Footer& footer) {
@@ -219,6 +241,12 @@ void TokenBatch::add_example(const MaskedTokens& example) {
   ends.push_back(std::ssize(bytes));
 }
 
+void TokenBatch::add_labelled_example(const std::vector<Token>& tokens, Label label) {
+  add_example({tokens, std::vector<uint8_t>(tokens.size())});
+  bytes += bytes_of(label);
+  ends.back() = std::ssize(bytes);
+}
+
 CacheFileWriter::CacheFileWriter(const fs::path& path, int64_t id_bytes) try
     : file_(path, File::Mode::create),
       ends_out_(path.string() + "-ends", File::Mode::create),
@@ -274,8 +302,8 @@ void CacheFileWriter::append(std::string_view bytes) {
   written_ += std::ssize(bytes);
 }
 
-std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::string& key, int64_t vocab,
-                                          bool has_documents) try {
+std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::string& key,
+                                          const CorpusRequirements& recipe, bool has_documents) try {
   const File file(path, File::Mode::read);
   const auto footer = verified_footer(file, key);
   if (!footer) {
@@ -284,11 +312,11 @@ std::optional<CacheEntry> open_cache_file(const fs::path& path, const std::strin
   const CorpusStats tally =
       tally_from(bytes_at(file, footer->body_bytes() - footer->tally_bytes, footer->tally_bytes));
   if (footer->examples > 0 && !has_documents) {
-    return CacheEntry{.examples = std::make_shared<StoredExamples>(path, *footer, vocab), .tally = tally};
+    return CacheEntry{.examples = std::make_shared<StoredExamples>(path, *footer, recipe), .tally = tally};
   }
   const IdArray ids{id_type(footer->id_bytes == 2 ? "uint16" : "int32"), 0,
                     footer->data_bytes / footer->id_bytes};
-  const auto tokens = map_ids(path, ids, vocab, rebuild_advice);
+  const auto tokens = map_ids(path, ids, recipe.vocab, rebuild_advice);
   return CacheEntry{
       .tokens = has_documents ? with_document_index(tokens, stored_documents(path, *footer)) : tokens,
       .tally = tally};

@@ -20,6 +20,8 @@ struct TokenBatch {
 
   void add_tokens(std::span<const Token> tokens);
   void add_example(const MaskedTokens& example);
+  /// Either all of an entry's examples have labels, or none has.
+  void add_labelled_example(const std::vector<Token>& tokens, int32_t label);
   /// Marks the end of a document, after the tokens so far.
   void end_document() { ends.push_back(std::ssize(bytes)); }
 };
@@ -55,9 +57,9 @@ struct CacheEntry {
 
 /// Empty if the file is damaged, or was not built for `key`. All of it is checked, unless it is over a
 /// gibibyte and nothing has written to it since it was made. `has_documents` says that its batches held
-/// tokens, and marked the ends of documents.
+/// tokens, and marked the ends of documents. Its examples have labels if the recipe's objective has.
 std::optional<CacheEntry> open_cache_file(const std::filesystem::path& path, const std::string& key,
-                                          int64_t vocab, bool has_documents);
+                                          const CorpusRequirements& recipe, bool has_documents);
 
 /// `error`, with the advice to set data.cache.
 Error cache_error(const Error& error);

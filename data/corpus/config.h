@@ -55,6 +55,8 @@ struct FieldNames {
   std::optional<std::string> messages;
   std::optional<std::string> role;
   std::optional<std::string> content;
+  std::optional<std::string> text_pair;
+  std::optional<std::string> label;
 };
 
 /// Each is a file, or a pattern such as `shards/*.bin`, whose matches are taken in order of name.

@@ -23,7 +23,7 @@ class TokenSource {
   }
 };
 
-/// Prompt/completion pairs, chats or single documents, each of which fits the model.
+/// Prompt/completion pairs, chats, single documents or labelled texts, each of which fits the model.
 class Examples {
  public:
   virtual ~Examples() = default;
@@ -34,6 +34,8 @@ class Examples {
   virtual int64_t length(int64_t index) const = 0;
   /// How many of its tokens after the first are in the loss mask. It reads only the mask.
   virtual int64_t target_count(int64_t index) const = 0;
+  /// Its class, under `Objective::classification`.
+  virtual int64_t label(int64_t index) const = 0;
 };
 
 /// Images of 32 × 32 pixels.
@@ -62,6 +64,8 @@ enum class Objective {
   /// Preference pairs, for DPO. Example 2i is pair i's prompt with the chosen answer, and 2i + 1 is the same
   /// with the rejected one. Each has up to `sequence` + 1 tokens, and at least one target.
   preference,
+  /// A text or two in the tokenizer's frame, of up to `sequence` tokens, and a label. The loss mask is empty.
+  classification,
 };
 
 /// What the model needs of a corpus, and where to prepare it.
@@ -76,6 +80,8 @@ struct CorpusRequirements {
   bool shows_progress = false;                 ///< On standard error.
   std::string date = todays_date();            ///< For chat templates.
   bool finds_documents = false;                ///< For `TokenSource::document_starts`.
+  int64_t classes = 0;                         ///< Of a classifier.
+  std::vector<std::string> class_names;        ///< One for each, or none.
 };
 
 /// One of the three is set.

@@ -1,8 +1,12 @@
 #include "data/corpus/corpus_stats.h"
 
+#include <fmt/ranges.h>
+
 #include <nlohmann/json.hpp>
 
 #include "data/tokenizers/characters/utf8.h"
+#include "support/text.h"
+#include "support/units.h"
 
 namespace braid::data {
 
@@ -10,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(CorpusStats, records, cut, dropp
                                                 had_no_target, had_own_frame, tied_pairs, empty_answers,
                                                 answers, added_ends, shortened_answers, emptied_answers,
                                                 lost_context, tokens, answer_tokens, largest_id, lengths,
-                                                stop_tokens, unused_fields)
+                                                labels, stop_tokens, unused_fields)
 
 void CorpusStats::add(const CorpusStats& other) {
   for (const auto count :
@@ -24,6 +28,9 @@ void CorpusStats::add(const CorpusStats& other) {
   largest_id = std::max(largest_id, other.largest_id);
   for (const auto& [length, count] : other.lengths) {
     lengths[length] += count;
+  }
+  for (const auto& [label, count] : other.labels) {
+    labels[label] += count;
   }
   stop_tokens.insert(other.stop_tokens.begin(), other.stop_tokens.end());
   for (const std::string& name : other.unused_fields) {
@@ -51,7 +58,22 @@ int64_t CorpusStats::length_at(double share) const {
   return 0;
 }
 
-std::string serialized(const CorpusStats& tally) { return nlohmann::json(tally).dump(); }
+std::string CorpusStats::describe(int64_t count, std::string_view noun, std::string_view outcome) const {
+  return fmt::format("{} of {} {} {}", format_count(count), counted(records, noun),
+                     count == 1 ? "was" : "were", outcome);
+}
+
+std::string CorpusStats::describe_unused_fields() const {
+  return fmt::format("these fields are unused: {:?}", fmt::join(unused_fields, ", "));
+}
+
+std::string serialized(const CorpusStats& tally) {
+  nlohmann::json members = tally;
+  if (tally.labels.empty()) {
+    members.erase("labels");
+  }
+  return members.dump();
+}
 
 CorpusStats tally_from(std::string_view text) { return nlohmann::json::parse(text); }
 

@@ -30,6 +30,7 @@ struct CorpusStats {
   int64_t answer_tokens = 0;
   int64_t largest_id = -1;
   std::map<int64_t, int64_t> lengths;   ///< How many records have each number of tokens, before truncation.
+  std::map<int64_t, int64_t> labels;    ///< How many of a classifier's examples have each.
   std::set<Token> stop_tokens;          ///< The tokens that end an answer.
   std::set<std::string> unused_fields;  ///< Up to a few dozen.
 
@@ -37,6 +38,10 @@ struct CorpusStats {
   void add_unused_field(const std::string& name);
   /// The quantile of the records' lengths, for a `share` from 0 to 1.
   int64_t length_at(double share) const;
+
+  /// For notes: "3 of 100 examples were OUTCOME"
+  std::string describe(int64_t count, std::string_view noun, std::string_view outcome) const;
+  std::string describe_unused_fields() const;
 };
 
 std::string serialized(const CorpusStats& tally);

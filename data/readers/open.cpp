@@ -69,6 +69,11 @@ Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const CorpusR
         R"({} has the format "{}", but DPO learns from records with "chosen" and "rejected"; give such records, or remove train.objective)",
         name_of(files), format_name(config.format));
   }
+  if (recipe.objective == Objective::classification) {
+    throw bad_input(
+        R"({} has the format "{}", but a classifier learns from records with a text and a label, as in JSONL, CSV or Parquet)",
+        name_of(files), format_name(config.format));
+  }
   const auto with_documents = [&](std::shared_ptr<const TokenSource> source) {
     return recipe.finds_documents
                ? with_documents_ended_by(std::move(source),

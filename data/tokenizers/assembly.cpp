@@ -75,6 +75,10 @@ class AssembledTokenizer final : public Tokenizer {
   std::string spelling(Token id) const override { return std::string(text_of(id)); }
   int64_t size() const override { return size_; }
   const SpecialTokens& specials() const override { return specials_; }
+  bool truncates_left() const override {
+    const JsonValue side = original_config_["truncation_side"];
+    return side.is_string() && side.string() == "left";
+  }
   std::optional<std::string> chat_template() const override { return chat_template_; }
 
   std::optional<std::string> special_text(const std::string& name) const override {
@@ -186,7 +190,8 @@ class AssembledTokenizer final : public Tokenizer {
                  .mask = named("mask_token"),
                  .first_sentinel = find("<extra_id_0>"),
                  .prefix = parts_.prefix,
-                 .suffix = parts_.suffix};
+                 .suffix = parts_.suffix,
+                 .pair = parts_.pair};
     for (const auto& [id, token] : added_) {
       if (token.is_special) {
         specials_.all.push_back(id);

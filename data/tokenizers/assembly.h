@@ -29,6 +29,7 @@ struct TokenizerParts {
   NewTokens new_tokens;  ///< They come after all that the files have.
   std::vector<Token> prefix;
   std::vector<Token> suffix;
+  std::optional<TextFrame> pair = TextFrame();
   /// What `Tokenizer::files` gives: the file, and the keys of tokenizer_config.json that make transformers
   /// read it.
   std::string file_name;

@@ -20,6 +20,18 @@ std::string tokenizer_file_in(const fs::path& folder, const Exists& exists) {
       folder.string());
 }
 
+text::TokenizerParts parts_from_merges(const std::string& vocab_json, const std::string& merges_txt,
+                                       text::TokenizerSettings& settings) {
+  text::TokenizerParts parts =
+      text::parts_from_tokenizer_json(text::convert_merges(vocab_json, merges_txt, settings));
+  // Between two texts, RoBERTa has its end token twice, and OPT its start token.
+  parts.pair = TextFrame{
+      .prefix = parts.prefix,
+      .separator = parts.suffix.empty() ? parts.prefix : std::vector<Token>(2, parts.suffix.front()),
+      .suffix = parts.suffix};
+  return parts;
+}
+
 text::TokenizerParts parts_for(const fs::path& file, const FileSet& files,
                                text::TokenizerSettings& settings) {
   std::string content = files.at(file.filename());
@@ -30,8 +42,9 @@ text::TokenizerParts parts_for(const fs::path& file, const FileSet& files,
     if (!files.contains("merges.txt")) {
       throw bad_input("it has no merges.txt beside it; download that too");
     }
-    content = text::convert_merges(content, files.at("merges.txt"), settings);
-  } else if (file.filename() == "vocab.txt") {
+    return parts_from_merges(content, files.at("merges.txt"), settings);
+  }
+  if (file.filename() == "vocab.txt") {
     content = text::convert_word_list(content, settings);
   } else if (file.extension() != ".json" && !content.starts_with('{')) {
     return text::parts_from_sentence_piece(std::move(content), settings);

@@ -205,6 +205,8 @@ TokenizerParts parts_from_sentence_piece(std::string file, TokenizerSettings& se
   if (ends) {
     parts.suffix = {id_of_named(*core, settings, "eos_token")};
   }
+  parts.pair = TextFrame{
+      .prefix = parts.prefix, .separator = ends ? parts.suffix : parts.prefix, .suffix = parts.suffix};
   // Of transformers' classes only this one runs the library itself. The others convert the model, inexactly.
   parts.config = {
       {"tokenizer_class", in_quotes("SentencePieceBackend")},

@@ -17,6 +17,15 @@ namespace braid::data {
 
 using Token = int32_t;
 
+/// The tokens before, between and after two texts, as in [CLS] first [SEP] second [SEP].
+struct TextFrame {
+  std::vector<Token> prefix;
+  std::vector<Token> separator;
+  std::vector<Token> suffix;
+
+  int64_t size() const { return std::ssize(prefix) + std::ssize(separator) + std::ssize(suffix); }
+};
+
 /// The tokens that stand for no text. A tokenizer may lack any of them.
 struct SpecialTokens {
   std::optional<Token> begin;
@@ -27,6 +36,8 @@ struct SpecialTokens {
   std::vector<Token> prefix;            ///< What the tokenizer puts before a whole input, such as [CLS].
   std::vector<Token> suffix;            ///< And after it.
   std::vector<Token> all;               ///< Sorted.
+  /// What it puts around a pair of texts. Empty if its template for pairs is of another form.
+  std::optional<TextFrame> pair = TextFrame();
 };
 
 /// Turns text into token ids and back. Any number of threads may use one at once.
@@ -44,6 +55,8 @@ class Tokenizer {
   /// One more than the largest id.
   virtual int64_t size() const = 0;
   virtual const SpecialTokens& specials() const = 0;
+  /// Whether a classifier's long texts lose their start instead of their end.
+  virtual bool truncates_left() const { return false; }
   /// The source of the chat template that came with it, if one did.
   virtual std::optional<std::string> chat_template() const = 0;
   /// The text of a special token by the name that templates know it by, such as "eos_token".

@@ -86,6 +86,24 @@ json preference_examples(const json& request, const std::shared_ptr<const data::
   return examples;
 }
 
+json labelled_examples(const json& request, const std::shared_ptr<const data::Tokenizer>& tokenizer) {
+  const std::filesystem::path path = request.at("path").get<std::string>();
+  const data::Corpus corpus =
+      data::open_corpus({path}, {.format = data::format_by_name(path).value_or(data::DataFormat::text)},
+                        {.objective = data::Objective::classification,
+                         .vocab = tokenizer->size(),
+                         .sequence = request.at("sequence"),
+                         .tokenizer = tokenizer,
+                         .cache = request.at("cache").get<std::string>(),
+                         .classes = std::ssize(request.at("classes")),
+                         .class_names = request.at("classes")});
+  json examples;
+  for (int64_t index = 0; index < corpus.examples->size(); ++index) {
+    examples.push_back(json::array({corpus.examples->read(index).tokens, corpus.examples->label(index)}));
+  }
+  return examples;
+}
+
 json encode_on_threads(const data::Tokenizer& tokenizer, const std::string& text) {
   std::array<std::future<std::vector<data::Token>>, 4> threads;
   for (auto& thread : threads) {
@@ -122,6 +140,9 @@ json answer(const json& request, std::shared_ptr<const data::Tokenizer>& tokeniz
   }
   if (verb == "pairs") {
     return preference_examples(request, tokenizer);
+  }
+  if (verb == "labelled") {
+    return labelled_examples(request, tokenizer);
   }
   if (verb == "time") {
     const std::string text = read_bytes(request.at("path").get<std::string>());

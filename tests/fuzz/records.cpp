@@ -1,5 +1,6 @@
 #include "../data/readers/fuzzing.h"
 #include "data/readers/records/encoder.h"
+#include "data/readers/records/labelled_encoder.h"
 
 namespace braid {
 namespace {
@@ -13,6 +14,17 @@ void try_as_preference(const data::RecordValue& value) {
   data::TokenBatch batch{.id_bytes = 2};
   data::RecordEncoder(converter.kind(), config, recipe, "input").add(converter.convert(value), batch);
   if (std::ssize(batch.ends) + 2 * (batch.tally.lost_target + batch.tally.had_no_target) != 2) {
+    std::abort();
+  }
+}
+
+void try_as_labelled(const data::RecordValue& value) {
+  const data::LabelledTextConverter converter(value, {}, data::ClassLabels(3, {"no", "yes", "Yes"}));
+  const data::CorpusRequirements recipe{data::Objective::classification, 256, 7, 0, data::byte_tokenizer()};
+  const data::LabelledText record = converter.convert(value);
+  data::TokenBatch batch{.id_bytes = 2};
+  data::LabelledTextEncoder(converter.has_pairs(), data::Overlong::cut, recipe, "input").add(record, batch);
+  if (record.label < 0 || record.label >= 3 || batch.tally.tokens > recipe.sequence) {
     std::abort();
   }
 }
@@ -39,6 +51,7 @@ bool try_to_encode(const data::RecordValue& value) {
     });
   }
   allow_bad_input([&] { try_as_preference(value); });
+  allow_bad_input([&] { try_as_labelled(value); });
   return true;
 }
 
@@ -51,7 +64,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string content(reinterpret_cast<const char*>(data), size);
   for (const data::DataFormat format : {data::DataFormat::jsonl, data::DataFormat::csv}) {
     allow_bad_input([&] {
-      const auto reader = data::read_records({fuzzed_file("records", content)}, {.format = format});
+      const auto reader =
+          data::read_records({fuzzed_file("records", content)}, format, data::main_columns({}));
       while (const auto block = reader->next()) {
         block->visit(try_to_encode);
       }

@@ -18,7 +18,7 @@ ChunkReader decompress(const std::filesystem::path& path, Compression /*compress
 }
 
 std::unique_ptr<RecordReader> read_csv_records(const std::filesystem::path& path,
-                                               const FieldNames& /*fields*/, char /*usual_separator*/) {
+                                               const MainColumns& /*columns*/, char /*usual_separator*/) {
   throw needs_arrow(path, "CSV");
 }
 

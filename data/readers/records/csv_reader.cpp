@@ -4,7 +4,7 @@
 
 #include "data/corpus/text_stream.h"
 #include "data/readers/records/arrow_support.h"
-#include "data/readers/records/schemas.h"
+#include "data/readers/records/reader.h"
 #include "support/text.h"
 
 namespace braid::data {
@@ -69,9 +69,9 @@ CsvRow first_row_in(std::string_view text, char separator, const fs::path& path)
 // line numbers. So this gives its parser a row at a time.
 class CsvReader final : public RecordReader {
  public:
-  CsvReader(const fs::path& path, const FieldNames& fields, char usual_separator)
+  CsvReader(const fs::path& path, const MainColumns& columns, char usual_separator)
       : stream_(path), separator_(usual_separator) {
-    find_header(fields);
+    find_header(columns);
   }
 
   std::optional<RecordBlock> next() override {
@@ -216,7 +216,7 @@ class CsvReader final : public RecordReader {
   }
 
   // Rows above it are a title, if each has fewer cells.
-  void find_header(const FieldNames& fields) {
+  void find_header(const MainColumns& columns) {
     const CsvRow first = widest_row();
     int64_t title_cells = 0;
     for (int above = 0; above <= max_title_rows; ++above) {
@@ -228,8 +228,9 @@ class CsvReader final : public RecordReader {
         break;
       }
       skip(row);
-      const bool is_header = std::ranges::any_of(
-          row.cells, [&](const std::string& cell) { return is_main_field(cell, fields); });
+      const bool is_header = std::ranges::any_of(row.cells, [&](const std::string& cell) {
+        return std::ranges::count(columns.names, lower_case(trimmed(cell))) > 0;
+      });
       if (is_header && title_cells < std::max<int64_t>(2, row.filled_cells())) {
         return adopt_header(row);
       }
@@ -242,9 +243,8 @@ class CsvReader final : public RecordReader {
       names += (column > 0 ? ", " : "") + text::excerpt(first.cells[column]);
     }
     throw bad_input(
-        R"({}:{}: the header has no column "text", "prompt", "instruction" or "messages" (it has {}); start the file )"
-        "with a row of names, or set data.text_field, or data.prompt_field and data.completion_field",
-        stream_.path().string(), first.line, names);
+        "{}:{}: the header has no column {} (it has {}); start the file with a row of names, or set {}",
+        stream_.path().string(), first.line, columns.examples, names, columns.keys);
   }
 
   void adopt_header(const CsvRow& row) {
@@ -279,9 +279,9 @@ class CsvReader final : public RecordReader {
 
 }  // namespace
 
-std::unique_ptr<RecordReader> read_csv_records(const fs::path& path, const FieldNames& fields,
+std::unique_ptr<RecordReader> read_csv_records(const fs::path& path, const MainColumns& columns,
                                                char usual_separator) {
-  return std::make_unique<CsvReader>(path, fields, usual_separator);
+  return std::make_unique<CsvReader>(path, columns, usual_separator);
 }
 
 }  // namespace braid::data

@@ -417,11 +417,9 @@ void RecordEncoder::report_on(Corpus& corpus) const {
   const char* noun = is_preference ? "pair" : "example";
   std::vector<std::string> findings;
   const auto report = [&](int64_t count, const std::string& outcome) {
-    if (count == 0) {
-      return;
+    if (count > 0) {
+      findings.push_back(tally.describe(count, noun, outcome));
     }
-    findings.push_back(fmt::format("{} of {} {} {}", format_count(count), counted(tally.records, noun),
-                                   count == 1 ? "was" : "were", outcome));
   };
   report(tally.cut, "cut to fit " + limit);
   report(tally.dropped, "dropped as too long for " + limit);
@@ -455,7 +453,7 @@ void RecordEncoder::report_on(Corpus& corpus) const {
         R"(pairs are trained without the model's chat template; data.chat_template = "tokenizer" makes them chats)");
   }
   if (!tally.unused_fields.empty()) {
-    findings.push_back(fmt::format("these fields are unused: {:?}", fmt::join(tally.unused_fields, ", ")));
+    findings.push_back(tally.describe_unused_fields());
   }
   for (const std::string& finding : findings) {
     corpus.notes.push_back(fmt::format("{}: {}", subject_, finding));

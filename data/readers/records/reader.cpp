@@ -7,24 +7,25 @@
 namespace braid::data {
 namespace {
 
-std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, const CorpusConfig& config) {
+std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, DataFormat usual,
+                                         const MainColumns& columns) {
   const File file(path, File::Mode::read);
   std::optional<DataFormat> format = format_by_magic(file);
   if (!format || !has_records(*format)) {
     if (!compression_of(file)) {
-      refuse_if_suspect(file, config.format);
+      refuse_if_suspect(file, usual);
     }
     format = format_by_name(path);
   }
-  switch (format && has_records(*format) ? *format : config.format) {
+  switch (format && has_records(*format) ? *format : usual) {
     case DataFormat::parquet:
       return read_parquet_records(path);
     case DataFormat::arrow:
       return read_arrow_records(path);
     case DataFormat::csv:
-      return read_csv_records(path, config.fields, config.format == DataFormat::tsv ? '\t' : ',');
+      return read_csv_records(path, columns, usual == DataFormat::tsv ? '\t' : ',');
     case DataFormat::tsv:
-      return read_csv_records(path, config.fields, '\t');
+      return read_csv_records(path, columns, '\t');
     default:
       return read_json_records(path);
   }
@@ -32,7 +33,8 @@ std::unique_ptr<RecordReader> reader_for(const std::filesystem::path& path, cons
 
 class MultiFileReader final : public RecordReader {
  public:
-  MultiFileReader(Paths files, CorpusConfig config) : files_(std::move(files)), config_(std::move(config)) {}
+  MultiFileReader(Paths files, DataFormat format, MainColumns columns)
+      : files_(std::move(files)), format_(format), columns_(std::move(columns)) {}
 
   std::optional<RecordBlock> next() override {
     while (true) {
@@ -42,21 +44,22 @@ class MultiFileReader final : public RecordReader {
       if (opened_ == files_.size()) {
         return std::nullopt;
       }
-      reader_ = reader_for(files_[opened_++], config_);
+      reader_ = reader_for(files_[opened_++], format_, columns_);
     }
   }
 
  private:
   Paths files_;
-  CorpusConfig config_;
+  DataFormat format_;
+  MainColumns columns_;
   size_t opened_ = 0;
   std::unique_ptr<RecordReader> reader_;
 };
 
 }  // namespace
 
-std::unique_ptr<RecordReader> read_records(Paths files, const CorpusConfig& config) {
-  return std::make_unique<MultiFileReader>(std::move(files), config);
+std::unique_ptr<RecordReader> read_records(Paths files, DataFormat format, MainColumns columns) {
+  return std::make_unique<MultiFileReader>(std::move(files), format, std::move(columns));
 }
 
 }  // namespace braid::data

@@ -33,15 +33,22 @@ class RecordReader {
   virtual std::optional<RecordBlock> next() = 0;
 };
 
+/// How a CSV file's header is told from the titles above it.
+struct MainColumns {
+  std::vector<std::string> names;  ///< In lower case. The header has at least one.
+  std::string examples;            ///< For the message if it has none: some of the names,
+  std::string keys;                ///< and the job's keys that add others.
+};
+
 /// Reads the records of all the files, in order. Each file's container is detected from its first bytes, or
-/// else its name, or else the config's format.
-std::unique_ptr<RecordReader> read_records(Paths files, const CorpusConfig& config);
+/// else its name, or else `format`.
+std::unique_ptr<RecordReader> read_records(Paths files, DataFormat format, MainColumns columns);
 
 /// JSON Lines, objects on several lines each, or arrays of objects.
 std::unique_ptr<RecordReader> read_json_records(const std::filesystem::path& path);
 
 /// These three are bad input in a build without Arrow.
-std::unique_ptr<RecordReader> read_csv_records(const std::filesystem::path& path, const FieldNames& fields,
+std::unique_ptr<RecordReader> read_csv_records(const std::filesystem::path& path, const MainColumns& columns,
                                                char usual_separator);
 std::unique_ptr<RecordReader> read_parquet_records(const std::filesystem::path& path);
 std::unique_ptr<RecordReader> read_arrow_records(const std::filesystem::path& path);

@@ -33,15 +33,17 @@ std::string keys_for_chosen(const Fields& fields) {
 
 }  // namespace
 
-bool is_main_field(std::string_view name, const FieldNames& fields) {
-  const std::string plain = lower_case(trimmed(name));
-  const auto is_named = [&](const std::optional<std::string>& field) {
-    return field && lower_case(*field) == plain;
-  };
-  constexpr std::array usual = {"text",          "prompt",       "instruction", "messages",
-                                "conversations", "conversation", "chosen"};
-  return std::ranges::count(usual, plain) > 0 || is_named(fields.text) || is_named(fields.prompt) ||
-         is_named(fields.messages);
+MainColumns main_columns(const FieldNames& names) {
+  MainColumns columns{
+      .names = {"text", "prompt", "instruction", "messages", "conversations", "conversation", "chosen"},
+      .examples = R"("text", "prompt", "instruction" or "messages")",
+      .keys = "data.text_field, or data.prompt_field and data.completion_field"};
+  for (const auto& name : {names.text, names.prompt, names.messages}) {
+    if (name) {
+      columns.names.push_back(lower_case(*name));
+    }
+  }
+  return columns;
 }
 
 void check_field_names(const FieldNames& names) {

@@ -22,8 +22,8 @@ struct DataRecord {
   std::vector<std::string> unused_fields;
 };
 
-/// Whether a table with a column of this name could be read.
-bool is_main_field(std::string_view name, const FieldNames& fields);
+/// The columns by which the header of a table of such records is found.
+MainColumns main_columns(const FieldNames& names);
 
 /// What the model can take, which decides what an instruction and its answer become.
 enum class InstructionForm { chat = 0, chat_even_of_pairs = 1, one_text = 2, source_and_target = 3 };

@@ -1,5 +1,6 @@
 #include "data/tokenizers/assembly.h"
 #include "data/tokenizers/pipeline/stages.h"
+#include "support/first_error.h"
 
 namespace braid::data::text {
 namespace {
@@ -62,12 +63,18 @@ class Pipeline final : public TokenizerCore {
   Decoder decoder_;
 };
 
-void apply_template(const JsonValue& processor, TokenizerParts& parts) {
-  std::vector<Token> prefix;
-  int texts = 0;
-  for (const JsonValue& part : processor["single"].items()) {
+// A template's special tokens before, between and after its texts, and those texts' names in order.
+struct TemplateRuns {
+  std::vector<std::vector<Token>> runs{1};
+  std::string texts;
+};
+
+TemplateRuns runs_of(const JsonValue& processor, const char* key) {
+  TemplateRuns found;
+  for (const JsonValue& part : processor[key].items()) {
     if (part["Sequence"]) {
-      ++texts;
+      found.texts += part["Sequence"]["id"].string_or("A");
+      found.runs.emplace_back();
       continue;
     }
     const JsonValue ids = processor["special_tokens"][part["SpecialToken"]["id"].string()]["ids"];
@@ -75,22 +82,44 @@ void apply_template(const JsonValue& processor, TokenizerParts& parts) {
       throw ids.error("the template uses that token");
     }
     for (const JsonValue& id : ids.items()) {
-      (texts == 0 ? prefix : parts.suffix).push_back(token_id_from(id));
+      found.runs.back().push_back(token_id_from(id));
     }
   }
-  if (texts != 1) {
-    throw processor["single"].error("it must hold the text exactly once");
+  return found;
+}
+
+// Few jobs need it, so one that cannot be used is an error only for those.
+std::optional<TextFrame> pair_template(const JsonValue& processor) {
+  TemplateRuns pair;
+  FirstError().attempt([&] { pair = runs_of(processor, "pair"); });
+  if (pair.texts != "AB" || pair.runs.size() != 3) {
+    return std::nullopt;
   }
-  parts.prefix.insert(parts.prefix.begin(), prefix.begin(), prefix.end());
+  return TextFrame{.prefix = pair.runs[0], .separator = pair.runs[1], .suffix = pair.runs[2]};
+}
+
+void add_frames(const TextFrame& single, std::optional<TextFrame> pair, TokenizerParts& parts) {
+  parts.prefix.insert(parts.prefix.begin(), single.prefix.begin(), single.prefix.end());
+  parts.suffix.insert(parts.suffix.end(), single.suffix.begin(), single.suffix.end());
+  const bool is_only_frame = parts.pair && parts.pair->size() == 0;
+  parts.pair = is_only_frame ? std::move(pair) : std::nullopt;
 }
 
 void apply_post_processor(const JsonValue& processor, TokenizerParts& parts) {
   const std::string type = processor["type"].string();
   if (type == "TemplateProcessing") {
-    apply_template(processor, parts);
+    const TemplateRuns single = runs_of(processor, "single");
+    if (single.runs.size() != 2) {
+      throw processor["single"].error("it must hold the text exactly once");
+    }
+    add_frames({.prefix = single.runs[0], .suffix = single.runs[1]}, pair_template(processor), parts);
   } else if (type == "BertProcessing" || type == "RobertaProcessing") {
-    parts.prefix.insert(parts.prefix.begin(), token_id_from(processor["cls"].at(1)));
-    parts.suffix.push_back(token_id_from(processor["sep"].at(1)));
+    const Token start = token_id_from(processor["cls"].at(1));
+    const Token end = token_id_from(processor["sep"].at(1));
+    const TextFrame frame{.prefix = {start},
+                          .separator = std::vector<Token>(type == "BertProcessing" ? 1 : 2, end),
+                          .suffix = {end}};
+    add_frames(frame, frame, parts);
   } else if (type != "ByteLevel") {
     throw unsupported_value(processor["type"],
                             "TemplateProcessing, BertProcessing, RobertaProcessing and ByteLevel");

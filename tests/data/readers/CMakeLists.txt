@@ -1,5 +1,5 @@
-add_executable(corpus_tests binary_test.cpp cache_test.cpp documents_test.cpp fixture.cpp preferences_test.cpp
-               records_test.cpp schemas_test.cpp text_test.cpp thread_pool_test.cpp)
+add_executable(corpus_tests binary_test.cpp cache_test.cpp documents_test.cpp fixture.cpp labelled_test.cpp
+               preferences_test.cpp records_test.cpp schemas_test.cpp text_test.cpp thread_pool_test.cpp)
 target_compile_definitions(corpus_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_include_directories(corpus_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(corpus_tests PRIVATE braid_corpus GTest::gtest_main)

@@ -1,8 +1,11 @@
 """Published tokenizers, SentencePiece models, and what `save` writes, against their own libraries."""
 
+import json
+
 import pytest
 import sentencepiece
 from text_driver import (  # noqa: F401
+    PROSE,
     TEXTS,
     download,
     driver_fixture,
@@ -14,6 +17,7 @@ from tokenizers import Tokenizer
 
 GPT2 = "distilbert/distilgpt2"
 BERT = "google-bert/bert-base-uncased"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 ROBERTA = "FacebookAI/roberta-base"
 T5 = "google-t5/t5-small"
@@ -153,3 +157,38 @@ def test_saved_bytes_keep_their_ids(driver, tmp_path):
     assert driver.decode([0, 104, 3, -1, 256, 26, 0xC3, 0xA9]) == "hé"
     write_json(tmp_path / "config.json", {"model_type": "gpt2"})
     assert roles(assert_saves(driver, tmp_path, texts)) == roles(facts)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "side"),
+    [
+        (DISTILBERT, ["tokenizer.json"], "right"),
+        (DISTILBERT, ["vocab.txt"], "left"),
+        (ROBERTA, ["tokenizer.json"], "right"),
+        (ROBERTA, OLD_FILES[ROBERTA], "right"),
+        (GPT2, ["tokenizer.json"], "right"),
+        (T5, ["spiece.model"], "right"),
+    ],
+    ids=str,
+)
+def test_a_classifiers_texts_are_framed_and_cut_as_in_transformers(driver, tmp_path, name, files, side):
+    from transformers import AutoTokenizer
+
+    config = published(name, tmp_path, *files) / "tokenizer_config.json"
+    write_json(config, json.loads(config.read_text()) | {"truncation_side": side})
+    driver.open(tmp_path)
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    texts = [" ".join(PROSE.split()[10 * count :][:count]) for count in range(1, 14)]
+    singles = [{"sentence": text} for text in texts]
+    pairs = [{"premise": first, "hypothesis": second} for first in texts for second in texts]
+    classes = ["entailment", "neutral", "contradiction"]
+    for records, sequence in [(singles, 9), (pairs, 13), (pairs, 14)]:
+        labelled = [record | {"label": classes[index % 3]} for index, record in enumerate(records)]
+        path = write_json(tmp_path / f"{sequence}.json", labelled)
+        examples = driver.ask(
+            "labelled", path=path, sequence=sequence, classes=classes, cache=tmp_path / "cache"
+        )
+        assert examples == [
+            [reference(*record.values(), truncation=True, max_length=sequence).input_ids, index % 3]
+            for index, record in enumerate(records)
+        ]
