@@ -34,6 +34,8 @@ struct LoraConfig {
   double dropout = 0;
   bool rslora = false;
   LoraTargets targets = all_linear;
+  /// The modules of an imported model that train in full. By default, a classifier's head does.
+  std::optional<std::vector<std::string>> modules_to_save;
 
   double scale() const {
     return alpha / (rslora ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
