@@ -30,7 +30,56 @@ constexpr std::array<StoredType, 4> stored_types = {{{Precision::fp64, "F64"},
 
 int64_t bytes_of(const TensorEntry& entry) { return element_count(entry.shape) * element_bytes(entry.type); }
 
+void check_header_length(int64_t length, int64_t file_bytes, const std::string& damaged) {
+  if (length < 0 || length > std::min(max_checkpoint_json_bytes, file_bytes - length_bytes)) {
+    throw bad_input("{}: it does not start with the length of a header, which is at most {} bytes", damaged,
+                    max_checkpoint_json_bytes);
+  }
+}
+
+// Where in the file a tensor of `size` bytes is.
+Range locate_tensor(const std::string& name, const JsonValue& fields, int64_t size, Range data,
+                    const std::string& damaged) {
+  const Range bytes = read_range(fields["data_offsets"]);
+  if (bytes.end > data.size() || bytes.size() != size) {
+    throw bad_input("{}: the data of {:?} is cut short or misplaced", damaged, name);
+  }
+  return {data.begin + bytes.begin, data.begin + bytes.end};
+}
+
+int64_t raw_element_bytes(const JsonValue& type) {
+  static const std::map<std::string, int64_t> sizes = {{"BOOL", 1}, {"U8", 1},  {"I8", 1},   {"I16", 2},
+                                                       {"I32", 4},  {"I64", 8}, {"BF16", 2}, {"F16", 2},
+                                                       {"F32", 4},  {"F64", 8}};
+  const auto found = sizes.find(type.string());
+  if (found == sizes.end()) {
+    throw type.error("it must be BOOL, U8, I8, I16, I32, I64, BF16, F16, F32 or F64");
+  }
+  return found->second;
+}
+
 }  // namespace
+
+std::map<std::string, RawTensor> parse_safetensors(std::string_view content, const std::string& subject) {
+  int64_t length = 0;
+  content.copy(reinterpret_cast<char*>(&length), length_bytes);
+  check_header_length(length, std::ssize(content), subject);
+  const Range data{length_bytes + length, std::ssize(content)};
+  std::map<std::string, RawTensor> tensors;
+  const JsonValue header =
+      JsonValue::parse(content.substr(length_bytes, length), checkpoint_json_options(subject));
+  header.each_member([&](const std::string& name, const JsonValue& fields) {
+    if (name == "__metadata__") {
+      return;
+    }
+    const Shape shape = read_shape(fields["shape"]);
+    const int64_t size = element_count(shape) * raw_element_bytes(fields["dtype"]);
+    tensors[name] = {.type = fields["dtype"].string(),
+                     .shape = shape,
+                     .bytes = locate_tensor(name, fields, size, data, subject)};
+  });
+  return tensors;
+}
 
 std::string safetensors_header(const std::vector<std::pair<std::string, TensorEntry>>& tensors,
                                const Metadata& metadata) {
@@ -52,10 +101,7 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
   const std::string damaged = path.string() + " is damaged";
   int64_t length = 0;
   file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
-  if (length < 0 || length > std::min(max_checkpoint_json_bytes, file_.size() - length_bytes)) {
-    throw bad_input("{}: it does not start with the length of a header, which is at most {} bytes", damaged,
-                    max_checkpoint_json_bytes);
-  }
+  check_header_length(length, file_.size(), damaged);
   std::string text(length, '\0');
   file_.read(length_bytes, std::as_writable_bytes(std::span(text)));
   const Range data{length_bytes + length, file_.size()};
@@ -72,12 +118,8 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
       other_types_[name] = type;
       return;
     }
-    const Range bytes = read_range(fields["data_offsets"]);
-    const TensorEntry found{
-        .type = known->precision, .shape = read_shape(fields["shape"]), .offset = data.begin + bytes.begin};
-    if (bytes.end > data.size() || bytes.size() != bytes_of(found)) {
-      throw bad_input("{}: the data of {:?} is cut short or misplaced", damaged, name);
-    }
+    TensorEntry found{.type = known->precision, .shape = read_shape(fields["shape"])};
+    found.offset = locate_tensor(name, fields, bytes_of(found), data, damaged).begin;
     entries_[name] = found;
   });
 }

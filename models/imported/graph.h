@@ -54,6 +54,8 @@ struct GraphBlock {
   std::vector<std::string> inputs;  ///< They are its first values, and each node gives one more.
   std::vector<GraphNode> nodes;
   std::map<std::string, int> outputs;
+
+  size_t value_count() const { return inputs.size() + nodes.size(); }
 };
 
 struct GraphField {
@@ -88,6 +90,10 @@ struct GraphParameter {
   int axis = 0;
   ParameterRole role = ParameterRole::trained;
   double momentum = 0.1;
+
+  bool shares_bucket_with(const GraphParameter& other) const {
+    return block == other.block && shared_bucket == other.shared_bucket;
+  }
 };
 
 /// A layer that tensor ranks do not divide.
