@@ -30,6 +30,11 @@ target_link_options(braid_library INTERFACE LINKER:--allow-shlib-undefined ${sta
 install(TARGETS braid)
 install(TARGETS braid_library EXPORT Braid INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${include_folder})
 
+# The program finds the workers of Python datasets here, whichever interpreter runs them.
+install(DIRECTORY python/braid DESTINATION share/braid/python PATTERN __pycache__ EXCLUDE)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/braid)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/braid/python SYMBOLIC)
+
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Braid)
 install(EXPORT Braid NAMESPACE Braid:: FILE BraidTargets.cmake DESTINATION ${package_folder})
 configure_file(cmake/BraidConfig.cmake.in BraidConfig.cmake @ONLY)

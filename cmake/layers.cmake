@@ -9,7 +9,7 @@ set(layers
   planner/cost planner/search planner/calibration planner
   checkpoints/format checkpoints/storage checkpoints
   data/tokenizers/characters data/tokenizers data/tokenizers/pipeline data/chat/jinja data/chat
-    data/corpus data/readers/records data/readers data/datasets data
+    data/corpus data/readers/records data/readers data/python data/datasets data
   models models/imported models/hugging_face models/hugging_face/hub models/common models/families
   config/toml config/schema config/deepspeed config
   runtime/optimizer runtime/engine runtime/autotune runtime/metrics runtime/resume runtime

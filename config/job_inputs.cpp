@@ -23,6 +23,15 @@ Shape image_shape(const models::ModelConfig& model) {
   return images != fields.end() ? images->shape : Shape();
 }
 
+std::vector<std::string> field_names(const models::ModelConfig& model) {
+  std::vector<std::string> names;
+  if (model.imported) {
+    std::ranges::transform(model.imported->graph.fields, std::back_inserter(names),
+                           &models::GraphField::name);
+  }
+  return names;
+}
+
 }  // namespace
 
 data::DatasetsConfig datasets_config(const Job& job) {
@@ -36,7 +45,8 @@ data::DatasetsConfig datasets_config(const Job& job) {
                     .classes = model.classes,
                     .class_names = model.imported ? model.imported->graph.labels : std::vector<std::string>(),
                     .image = image_shape(model),
-                    .options = model.options},
+                    .options = model.options,
+                    .field_names = field_names(model)},
           .is_pretrained = job.model_folder || job.initial_weights,
           .model_folder = job.model_folder,
           .seed = job.train.seed,

@@ -27,7 +27,8 @@ endif()
 
 # Datasets and the data loader. Only images have a loop that is worth optimizing.
 braid_library(data
-  FOLDERS . datasets
-  PUBLIC braid_corpus braid_parallel)
+  FOLDERS . datasets python
+  PUBLIC braid_corpus braid_parallel
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_compile_options(braid_data PRIVATE -O1)
 set_source_files_properties(datasets/images.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -8,6 +8,7 @@
 #include "support/encoding.h"
 #include "support/files.h"
 #include "support/machine.h"
+#include "support/text.h"
 
 namespace braid::config {
 namespace {
@@ -68,6 +69,42 @@ struct ChatTemplateValue : PlainValue {
   }
 };
 
+// A bare name is left for the PATH, as a shell does.
+struct InterpreterValue : PlainValue {
+  static std::optional<std::string> read(const Section& section, const std::string& key) {
+    const auto path = section.path(key);
+    const auto name = section.text(key);
+    return path && name && name->find('/') != std::string::npos ? fs::absolute(*path).string() : name;
+  }
+};
+
+bool is_python(const data::SourceConfig& source) { return source.corpus.format == data::DataFormat::python; }
+
+// Python says whether the parts are valid names, when it looks for them.
+bool names_python_object(const fs::path& path) {
+  const std::vector<std::string> parts = split_at(path.filename().string(), ":");
+  return parts.size() == 2 && std::ranges::none_of(parts, [](const std::string& part) {
+           return part.empty() || part.starts_with('.') || part.ends_with('.');
+         });
+}
+
+data::Paths dataset_paths(const Section& section, const std::string& key, const data::SourceConfig& source) {
+  data::Paths paths = section.paths(key);
+  if (!is_python(source)) {
+    return paths;
+  }
+  if (paths.size() != 1) {
+    throw section.reject(key, "it must name one Python dataset; give each a [[data.mix]] table");
+  }
+  if (!names_python_object(paths.front()) ||
+      paths.front().filename().string().find(".py:") != std::string::npos) {
+    throw section.reject(
+        key,
+        R"(it must be "module:name", such as "my_data:train_set" for a dataset or function in my_data.py)");
+  }
+  return paths;
+}
+
 // Empty if the format suits the task.
 std::optional<std::string> needed_data(Task task, data::DataFormat format) {
   if (format == data::DataFormat::synthetic) {
@@ -77,7 +114,7 @@ std::optional<std::string> needed_data(Task task, data::DataFormat format) {
     return fmt::format("records with a text and a label: {}", formats_with_records);
   }
   if (has_images(format) == reads_text(task)) {
-    return reads_text(task) ? "text or tokens" : R"(images: "cifar10", "cifar100" or "synthetic")";
+    return reads_text(task) ? "text or tokens" : R"(images: "cifar10", "cifar100", "python" or "synthetic")";
   }
   return std::nullopt;
 }
@@ -101,10 +138,14 @@ void read_format(const Section& section, const models::ModelConfig& model, data:
       !name && can_be_detected ? data::detect_format(section.paths("train"), section.has("dtype"))
                                : section.required("format", section.choice_of<data::DataFormat>(
                                                                 "format", data::data_format_names));
+  if (is_python(source)) {
+    return;
+  }
   const Task task = models::task_of(model);
   if (task == Task::custom) {
-    throw section.reject("format",
-                         fmt::format("the {} model needs a format of its program's own", model.family));
+    throw section.reject("format", fmt::format("the {} model needs {}", models::model_name(model),
+                                               model.imported ? R"(a Python dataset; set format = "python")"
+                                                              : "a format of its program's own"));
   }
   if (const auto needed = needed_data(task, format)) {
     throw section.reject("format", fmt::format("the {} model needs {}", models::model_name(model), *needed));
@@ -123,13 +164,13 @@ void read_training_files(const Section& section, const std::string& key, data::S
   if (source.corpus.format != data::DataFormat::custom) {
     section.require(key);
   }
-  source.train = section.paths(key);
+  source.train = dataset_paths(section, key, source);
 }
 
 void read_validation(const Section& section, const std::string& key, data::SourceConfig& source) {
   if (source.corpus.format != data::DataFormat::synthetic &&
       (section.has_string(key) || section.has_strings(key))) {
-    source.validation = section.paths(key);
+    source.validation = dataset_paths(section, key, source);
   } else {
     source.validation_fraction = section.number(key, below_one).value_or(0);
   }
@@ -190,6 +231,19 @@ JobKeys<data::DataConfig> data_keys(const models::ModelConfig& model) {
        .value = {&data::DataConfig::cache, PathValue()},
        .help = "The folder for tokenized text",
        .default_note = "~/.cache/braid/data",
+       .path = PathKind::per_node,
+       .manifest = InManifest::never,
+       .resume = ResumeRule::no_effect},
+      {.name = "workers",
+       .value = {[](auto& config) -> auto& { return config.python.workers; }, IntegerValue(1, 256)},
+       .help = "The processes that load each Python dataset, on each rank",
+       .path = PathKind::per_node,
+       .manifest = InManifest::never,
+       .resume = ResumeRule::no_effect},
+      {.name = "python",
+       .value = {[](auto& config) -> auto& { return config.python.interpreter; }, InterpreterValue()},
+       .help = "The interpreter for Python datasets",
+       .default_note = "found",
        .path = PathKind::per_node,
        .manifest = InManifest::never,
        .resume = ResumeRule::no_effect},
@@ -450,13 +504,18 @@ data::DataConfig read_data(const Settings& settings, const fs::path& file, const
   refuse_keys_of_other_tasks(section, models::task_of(job.model));
   section.refuse_unless(!data.isolates_documents ||
                             (models::can_pack(job.model) && models::task_of(job.model) == Task::next_token),
-                        "isolate_documents", "Braid's causal language models");
+                        "isolate_documents", "a causal language model whose samples can be packed");
   section.refuse_unless(false, "weight", "a corpus of a [[data.mix]]");
   if (section.has("mix")) {
     data.sources = read_mix(settings, file, job.model);
   } else {
     data.sources = {read_source(section, job.model)};
     refuse_keys_of_other_formats(section, data.sources.front());
+  }
+  for (const char* key :
+       {"augment", "mask_token", "mask_rate", "span_length", "end_token", "isolate_documents"}) {
+    section.refuse_unless(!std::ranges::all_of(data.sources, is_python), key,
+                          "formats other than Python datasets");
   }
   return data;
 }

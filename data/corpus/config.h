@@ -22,14 +22,21 @@ enum class DataFormat {
   megatron,
   cifar10,
   cifar100,
+  python,
   custom
 };
-inline constexpr std::array data_format_names = {"text",  "tokens",   "synthetic", "jsonl",
-                                                 "json",  "csv",      "tsv",       "parquet",
-                                                 "arrow", "megatron", "cifar10",   "cifar100"};
+inline constexpr std::array data_format_names = {"text",    "tokens",   "synthetic", "jsonl", "json",
+                                                 "csv",     "tsv",      "parquet",   "arrow", "megatron",
+                                                 "cifar10", "cifar100", "python"};
 
 inline const char* format_name(DataFormat format) {
   return data_format_names.at(static_cast<size_t>(format));
+}
+
+/// Whether Braid itself reads it from files.
+inline bool has_files(DataFormat format) {
+  using enum DataFormat;
+  return format != synthetic && format != python && format != custom;
 }
 
 /// Whether its files hold documents, pairs or chats.

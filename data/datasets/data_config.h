@@ -19,7 +19,7 @@ inline constexpr int64_t largest_byte_vocab = 1024;
 /// One corpus.
 struct SourceConfig {
   CorpusConfig corpus;
-  Paths train;
+  Paths train;  ///< A Python dataset is one path: a folder, and in it "module:attribute".
   Paths validation;
   double validation_fraction = 0;
   std::optional<int64_t> samples;  ///< Train on only the first N.
@@ -28,6 +28,12 @@ struct SourceConfig {
   Options options;                 ///< The keys of that format.
 
   bool has_text() const { return data::has_text(corpus.format); }
+};
+
+/// How Python datasets are loaded.
+struct PythonConfig {
+  int64_t workers = 2;                     ///< For each dataset, on each rank.
+  std::optional<std::string> interpreter;  ///< A path, or a name to look for on the PATH.
 };
 
 struct DataConfig {
@@ -43,6 +49,7 @@ struct DataConfig {
   bool augment = true;
   bool isolates_documents = false;
   std::filesystem::path cache;
+  PythonConfig python;
 };
 
 /// What the samples must fit.
@@ -56,6 +63,7 @@ struct SampleShape {
   std::vector<std::string> class_names;  ///< Empty if the model has none.
   std::vector<int64_t> image;            ///< [channels, height, width]
   Options options;                       ///< The model's own keys, for a user's data format.
+  std::vector<std::string> field_names;  ///< An imported model's, in the order of its `forward`.
 };
 
 /// All that opening a job's data depends on.

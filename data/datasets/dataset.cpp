@@ -43,4 +43,24 @@ std::string Dataset::fingerprint() const {
   return checksum.text();
 }
 
+std::vector<Values> Dataset::load_all(const std::vector<SampleUse>& samples) const {
+  std::vector<Values> all;
+  all.reserve(samples.size());
+  for (const SampleUse& sample : samples) {
+    all.push_back(load(sample.index, sample.key));
+  }
+  return all;
+}
+
+std::vector<Lengths> Dataset::lengths_of_all(const std::vector<SampleUse>& samples) const {
+  std::vector<Lengths> all;
+  all.reserve(samples.size());
+  for (const SampleUse& sample : samples) {
+    all.push_back(lengths(sample.index, sample.key));
+  }
+  return all;
+}
+
+std::string Dataset::describe_sample(int64_t index) const { return "sample " + std::to_string(index); }
+
 }  // namespace braid

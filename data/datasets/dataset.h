@@ -6,6 +6,12 @@
 
 namespace braid {
 
+/// A sample, and the key of one use of it.
+struct SampleUse {
+  int64_t index = 0;
+  RandomKey key;
+};
+
 /// Samples that any rank can load by index, from two threads at once.
 ///
 /// Whatever is random in a sample, such as a crop, must come from `key`. It depends on the seed and on the
@@ -26,6 +32,13 @@ class Dataset {
   virtual std::optional<LengthLimits> length_limits() const { return std::nullopt; }
   /// Identifies the data. It covers all of a small dataset, and samples from throughout a large one.
   virtual std::string fingerprint() const;
+
+  /// The data loader asks through these, so that a dataset can work on several samples in parallel. By
+  /// default they call `load` or `lengths` for each.
+  virtual std::vector<Values> load_all(const std::vector<SampleUse>& samples) const;
+  virtual std::vector<Lengths> lengths_of_all(const std::vector<SampleUse>& samples) const;
+  /// For messages: "sample 17"
+  virtual std::string describe_sample(int64_t index) const;
 };
 
 /// Whether `Dataset::fingerprint` reads all of it.

@@ -104,7 +104,7 @@ FileLists list_data_files(const DataConfig& data, const FileLists& pinned) {
   FileLister lister(data, pinned);
   std::vector<std::string> ignored;
   for (const SourceConfig& source : data.sources) {
-    if (source.corpus.format == DataFormat::custom) {
+    if (!has_files(source.corpus.format)) {
       continue;
     }
     lister.expand(source, source.train, ignored);

@@ -8,6 +8,7 @@
 #include "data/datasets/custom_formats.h"
 #include "data/datasets/file_lists.h"
 #include "data/datasets/images.h"
+#include "data/datasets/python_dataset.h"
 #include "data/datasets/text.h"
 #include "data/datasets/text_classes.h"
 #include "data/readers/open.h"
@@ -15,6 +16,7 @@
 #include "support/error.h"
 #include "support/first_error.h"
 #include "support/heartbeat.h"
+#include "support/terminal.h"
 #include "support/text.h"
 
 namespace braid::data {
@@ -40,8 +42,24 @@ class Subset final : public Dataset {
   std::string fingerprint() const override {
     return checksum_of(fmt::format("{} {}", whole_->fingerprint(), samples_.begin));
   }
+  std::vector<Values> load_all(const std::vector<SampleUse>& samples) const override {
+    return whole_->load_all(within_whole(samples));
+  }
+  std::vector<Lengths> lengths_of_all(const std::vector<SampleUse>& samples) const override {
+    return whole_->lengths_of_all(within_whole(samples));
+  }
+  std::string describe_sample(int64_t index) const override {
+    return whole_->describe_sample(samples_.begin + index);
+  }
 
  private:
+  std::vector<SampleUse> within_whole(std::vector<SampleUse> samples) const {
+    for (SampleUse& sample : samples) {
+      sample.index += samples_.begin;
+    }
+    return samples;
+  }
+
   std::unique_ptr<Dataset> whole_;
   Range samples_;
 };
@@ -207,8 +225,7 @@ class DataOpener {
   }
 
   std::unique_ptr<Dataset> open(const SourceConfig& source, const Part& part) {
-    if (config_.has_pairs &&
-        (source.corpus.format == DataFormat::synthetic || source.corpus.format == DataFormat::custom)) {
+    if (config_.has_pairs && !has_files(source.corpus.format)) {
       throw bad_input(
           R"(train.objective is "dpo", but {} has no preference pairs; give records with "chosen" and "rejected")",
           part.subject());
@@ -220,6 +237,9 @@ class DataOpener {
       const auto format = std::ranges::find(custom_formats(), source.custom_format, &CustomData::name);
       return take(format->open({part.paths, part.is_for_training, source.options, config_.model.options}),
                   part);
+    }
+    if (source.corpus.format == DataFormat::python) {
+      return take(python_samples(part.paths.front()), part);
     }
     const Corpus& corpus = corpus_of(source, part.paths);
     if (task_ == Task::text_classes) {
@@ -265,6 +285,14 @@ class DataOpener {
     }
     samples.end = samples.begin + std::min(samples.size(), part.most.value_or(INT64_MAX));
     return std::make_unique<Subset>(std::move(whole), samples);
+  }
+
+  std::unique_ptr<Dataset> python_samples(const std::filesystem::path& name) {
+    std::optional<WaitNotice> notice;
+    if (share_.index == 0) {
+      notice.emplace([&] { return fmt::format("the Python dataset {} to open", name.filename().string()); });
+    }
+    return open_python_dataset(name, config_.model, config_.data.python, data_.notes);
   }
 
   std::unique_ptr<Dataset> synthetic(const SourceConfig& source, const Part& part) const {

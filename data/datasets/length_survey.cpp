@@ -37,12 +37,9 @@ std::optional<LengthProfile> survey_lengths(const JobData& data) {
     return std::nullopt;
   }
   std::vector<int64_t> cursors(data.train.sources.size());
-  std::vector<Lengths> drawn;
   const int64_t count = std::min(data.train.size(), most_surveyed_samples);
-  for (const Draw& draw : data.train.draw(cursors, count, /*shuffle=*/true, /*seed=*/0)) {
-    drawn.push_back(draw.data->lengths(draw.index, draw.key));
-  }
-  return LengthProfile(std::move(drawn), *limits);
+  return LengthProfile(lengths_of_all(data.train.draw(cursors, count, /*shuffle=*/true, /*seed=*/0)),
+                       *limits);
 }
 
 }  // namespace braid::data

@@ -1,6 +1,7 @@
 #include "data/datasets/mix.h"
 
 #include <numeric>
+#include <set>
 
 namespace braid::data {
 namespace {
@@ -38,7 +39,41 @@ size_t source_furthest_behind(const std::vector<int64_t>& cursors, const std::ve
   return furthest;
 }
 
+template <class Answer>
+std::vector<Answer> ask_each_dataset(std::span<const Draw> draws,
+                                     std::vector<Answer> (Dataset::*ask)(const std::vector<SampleUse>&)
+                                         const) {
+  std::vector<Answer> answers(draws.size());
+  std::set<const Dataset*> asked;
+  for (const Draw& first : draws) {
+    if (!asked.insert(first.data).second) {
+      continue;
+    }
+    std::vector<size_t> places;
+    std::vector<SampleUse> samples;
+    for (size_t place = 0; place < draws.size(); ++place) {
+      if (draws[place].data == first.data) {
+        places.push_back(place);
+        samples.push_back({.index = draws[place].index, .key = draws[place].key});
+      }
+    }
+    std::vector<Answer> own = (first.data->*ask)(samples);
+    for (size_t index = 0; index < places.size(); ++index) {
+      answers[places[index]] = std::move(own.at(index));
+    }
+  }
+  return answers;
+}
+
 }  // namespace
+
+std::vector<Values> load_all(std::span<const Draw> draws) {
+  return ask_each_dataset(draws, &Dataset::load_all);
+}
+
+std::vector<Lengths> lengths_of_all(std::span<const Draw> draws) {
+  return ask_each_dataset(draws, &Dataset::lengths_of_all);
+}
 
 double Mix::share_of(size_t source) const {
   const auto weight = [](const Source& each) { return each.weight.value_or(each.data->size()); };

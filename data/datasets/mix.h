@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "data/datasets/dataset.h"
 
@@ -18,6 +19,10 @@ struct Draw {
     return data == other.data && index == other.index && key.bits() == other.key.bits();
   }
 };
+
+/// The samples and the lengths of these draws. Each dataset is asked once, for all of its own.
+std::vector<Values> load_all(std::span<const Draw> draws);
+std::vector<Lengths> lengths_of_all(std::span<const Draw> draws);
 
 /// Corpora that are trained on together. Each is an endless sequence of epochs, with a cursor of its own.
 struct Mix {

@@ -57,7 +57,7 @@ Corpus open_mapped(const Paths& names, DataFormat format, const CorpusRequiremen
 }  // namespace
 
 Corpus open_corpus(const Paths& paths, const CorpusConfig& config, const CorpusRequirements& recipe) {
-  if (config.format == DataFormat::synthetic || config.format == DataFormat::custom) {
+  if (!has_files(config.format)) {
     throw failure("synthetic and custom data have no files to open");
   }
   const Paths files = find_files(paths, config.format);

@@ -56,17 +56,6 @@ void prepare_child(const Process::Spec& spec) {
 
 }  // namespace
 
-OwnedDescriptor& OwnedDescriptor::operator=(OwnedDescriptor other) noexcept {
-  std::swap(number_, other.number_);
-  return *this;
-}
-
-OwnedDescriptor::~OwnedDescriptor() {
-  if (number_ >= 0) {
-    ::close(number_);
-  }
-}
-
 PipeEnds make_pipe() {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) {

@@ -9,27 +9,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "launch/net/event_loop.h"
+#include "support/descriptor.h"
 
 namespace braid::launch {
-
-/// A file descriptor that is closed on destruction.
-class OwnedDescriptor {
- public:
-  explicit OwnedDescriptor(int number = -1) : number_(number) {}
-  OwnedDescriptor(OwnedDescriptor&& other) noexcept : number_(other.release()) {}
-  OwnedDescriptor& operator=(OwnedDescriptor other) noexcept;
-  ~OwnedDescriptor();
-
-  int number() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
-
- private:
-  int number_;
-};
 
 struct PipeEnds {
   OwnedDescriptor reader;
