@@ -1,0 +1,160 @@
+"""The exporter's passes, in order."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from braid.exporter import checks, linear, simplify, sizes
+from braid.exporter.activations import lower_activations
+from braid.exporter.attention import lower_attention
+from braid.exporter.blocks import cut_into_blocks
+from braid.exporter.capture import Capture, capture
+from braid.exporter.details import TASKS, Details
+from braid.exporter.document import FORMAT_VERSION, ParameterTable, block_entry, module_of
+from braid.exporter.folder import check_destination, write_folder
+from braid.exporter.fusion import fuse_within_block, stack_projections
+from braid.exporter.graph import Graph, Split
+from braid.exporter.layers import lower_layers, name_sites
+from braid.exporter.loss import add_loss
+from braid.exporter.norms import lower_norms
+from braid.exporter.precision import choose_types
+from braid.exporter.probe import Probe
+from braid.exporter.report import Report
+from braid.exporter.source import Batch, Source, Weights
+from braid.exporter.tensor_parallel import derive_tensor_parallelism
+
+
+def _lower(graph: Graph, probe: Probe, task: str) -> None:
+    """Replaces plain operators with Braid's layers."""
+    simplify.find_positions(graph, probe)
+    simplify.merge_equal_constants(graph)
+    linear.separate_sliced_weights(graph)
+    linear.lower_linear_layers(graph)
+    simplify.merge_views(graph, probe)
+    lower_norms(graph, probe)
+    lower_activations(graph, probe)
+    lower_attention(graph, probe, has_lengths=task in TASKS and "length" in TASKS[task][0])
+    lower_layers(graph)
+    simplify.merge_views(graph, probe)
+    linear.separate_fused_layers(graph)
+    name_sites(graph)
+
+
+def _expected_loss(source: Source, captured: Capture, probe: Probe) -> tuple[Batch, Tensor]:
+    """The sample, with targets if the task has them, and the module's loss on it."""
+    batch = dict(source.batch)
+    if source.is_streamed:
+        result = checks.reference_on(batch, probe.tensor, source.dtype).value(captured.graph.outputs["result"])
+    else:
+        with torch.enable_grad(), checks.without_training(source):
+            result = source.run(batch)
+    targets = None
+    if source.task in TASKS:
+        targets = torch.randint(result.shape[-1], result.shape[:-1], generator=torch.Generator().manual_seed(0))
+        batch[TASKS[source.task][1]] = targets
+    with torch.enable_grad():
+        return batch, checks.summed_loss(result, targets)
+
+
+def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
+    details, task, result = source.details, source.task, captured.graph.outputs["result"]
+    fields = dict(captured.fields)
+    entries: dict[str, Any] = {"name": details.name or type(source.module).__name__, "task": task}
+    if task in TASKS:
+        fields[TASKS[task][1]] = result.shape[1:-1], False
+        entries["vocab" if task.endswith("_lm") else "classes"] = result.shape[-1]
+    if task == "sequence_classification":
+        tables = [node for node in captured.graph.nodes if node.name == "embedding" and "tokens" in node.fields]
+        entries["vocab"] = max((node.args["weight"].shape[0] for node in tables), default=1 << 31)
+    if details.pad_token is not None:
+        entries["pad_token"] = details.pad_token
+    if details.labels:
+        entries["labels"] = list(details.labels)
+    is_text = captured.positions is not None
+    entries["fields"] = [
+        {"name": name, "shape": ["positions"] if is_text and shape else list(shape), "real": is_real}
+        for name, (shape, is_real) in fields.items()
+    ]
+    return entries
+
+
+def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]:
+    graph = captured.graph
+    checks.check_result(graph, source.task)
+    document = {"format": "braid-graph", "version": FORMAT_VERSION, **_describe_task(source, captured)}
+    batch, expected = _expected_loss(source, captured, probe)
+
+    _lower(graph, probe, source.task)
+    checks.check_independence(graph, source, probe)
+    packs = checks.can_pack(graph, source, probe)
+    splits: list[Split] = []
+    add_loss(graph, source.task, probe, splits)
+    replicated = derive_tensor_parallelism(graph, splits)
+    stack_projections(graph)
+    blocks = cut_into_blocks(graph, source, packs)
+    for block in blocks:
+        fuse_within_block(block.graph, probe)
+        choose_types(block.graph)
+    checks.check_blocks(blocks, splits, source, batch, expected, probe)
+
+    table = ParameterTable(blocks)
+    if probe.positions:
+        document["positions"] = [probe.positions[0], probe.positions[-1]]
+    first_names = {name: source.tensor_names[id(value)] for name, value in source.state.items()}
+    return document | {
+        "packs": packs,
+        "splits": [{key: value for key, value in asdict(split).items() if key != "index"} for split in splits],
+        "parameters": [table.entry(parameter) for parameter in table.names],
+        "aliases": {name: first for name, first in first_names.items() if name != first},
+        "blocks": [block_entry(block, table) for block in blocks],
+        "replicated": [
+            {"name": module_of(parameter), "elements": math.prod(parameter.shape), "reason": reason}
+            for parameter, reason in replicated.items()
+        ],
+    }
+
+
+def export(
+    module: nn.Module,
+    sample: Mapping[str, Tensor],
+    folder: str | os.PathLike[str],
+    *,
+    task: str = "custom",
+    details: Details | None = None,
+    weights: Weights | None = None,
+) -> Report:
+    """Writes `module` into `folder`, for a job's `model.from`. The module is left as it was.
+
+    `sample` has tensors whose first dimension counts samples, and `module(**sample)` returns each one's loss. With
+    another `task`, the module takes the sample's tensors in order and returns logits, and Braid adds the loss.
+
+    If `weights` is given, it reads each parameter by its name in the `state_dict`, and the module's own need no values.
+
+    Raises `ExportError` for a module whose result could depend on the parallel plan, or that Braid cannot run.
+    """
+    path = Path(folder)
+    check_destination(path)
+    source = Source(module, sample, task, details or Details(), weights)
+    with source.working_copy():
+        if not source.is_streamed:
+            checks.check_forward(source)
+        captured = capture(source)
+
+        def tensor(name: str) -> Tensor:
+            return captured.constants[name] if name in captured.constants else source.tensor(name)
+
+        with torch.no_grad():
+            document = _document(source, captured, Probe(tensor, captured.positions))
+
+    trained = list(dict.fromkeys(each["tensor"] for each in document["parameters"]))
+    nodes = (node for block in document["blocks"] for node in block["nodes"])
+    read = [node["args"]["name"] for node in nodes if node["op"] == "braid.constant"]
+    unchanged = [name for name in source.state if name not in {*trained, *document["aliases"]}]
+    write_folder(path, document, trained, list(dict.fromkeys([*read, *unchanged])), tensor)
+    return Report(path, document)

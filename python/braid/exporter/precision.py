@@ -1,0 +1,69 @@
+"""Chooses each real value's type, so that one graph serves every precision.
+
+The rules are those of autocast. Products and Braid's layers take the model's type. Data, constants and the operators
+that need the range are wide, which is fp32 unless the run is in fp64. Any other operator is wide if an input is.
+"""
+
+import torch
+
+from braid.exporter import nodes
+from braid.exporter.convert import WIDE_TYPES
+from braid.exporter.graph import Graph, Node, leaves
+
+_PRODUCTS = ("linear", "matmul", "addmm", "addbmm", "addmv", "bilinear", "einsum", "tensordot", "mv", "conv")
+_PRODUCTS += ("scaled_dot_product_attention", "lstm", "gru", "rnn_", "prelu")
+_WIDE = ("exp", "log", "pow", "square", "sqrt", "rsqrt", "reciprocal", "softmax", "softplus", "sum", "prod", "cum")
+_WIDE += ("var", "std", "norm", "linalg_", "cdist", "cosine_", "pairwise_", "kl_div", "binary_cross", "nll_loss")
+_WIDE += ("grid_sampler", "avg_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "upsample_bicubic")
+_OF_ANY_TYPE = ("item", "shard", "all_reduce", "all_reduce_gradient")
+_LARGEST_NARROW = torch.finfo(torch.float16).max
+
+
+def _needs_range(node: Node) -> bool:
+    numbers = [value for value in leaves(list(node.args.values())) if isinstance(value, float)]
+    is_listed = node.name.startswith(_WIDE) and not node.name.startswith(("expand", "logical_"))
+    return is_listed or node.name.endswith("_loss") or any(_LARGEST_NARROW < abs(x) < torch.inf for x in numbers)
+
+
+def _type_of(node: Node, inputs: set[str]) -> str:
+    """That of its real inputs and of its result."""
+    if node.name in ("field", "constant"):
+        return "wide"
+    if not node.is_aten and node.name not in _OF_ANY_TYPE:
+        return "model"
+    if node.dtype.is_floating_point and node.dtype not in WIDE_TYPES:
+        return str(node.dtype).removeprefix("torch.")
+    if node.is_learned and node.name.startswith(_PRODUCTS):
+        return "model"
+    return "model" if inputs == {"model"} and not _needs_range(node) else "wide"
+
+
+def choose_types(graph: Graph) -> None:
+    """For one block."""
+    types: dict[Node, str] = {}
+    casts: dict[tuple[Node, str], Node] = {}
+
+    def as_type(x: Node, wanted: str) -> Node:
+        if not x.dtype.is_floating_point or types[x] == wanted:
+            return x
+        if (x, wanted) not in casts:
+            casts[x, wanted] = nodes.like(x, "aten._to_copy.default", self=x, dtype=wanted)
+            types[casts[x, wanted]] = wanted
+        return casts[x, wanted]
+
+    def typed(node: Node) -> Node | None:
+        inputs = {types[x] for x in node.inputs if x.dtype.is_floating_point}
+        own = types[node] = _type_of(node, inputs)
+        if node.name not in ("_to_copy", "item"):
+            node.args = node.map_inputs(lambda x: as_type(x, own))
+        if isinstance(node.args.get("dtype"), torch.dtype) and node.dtype.is_floating_point:
+            node.args["dtype"] = own
+        elif node.is_aten and node.dtype.is_floating_point and not inputs:
+            # Integers were promoted to PyTorch's default type.
+            types[node] = "float32"
+            return as_type(node, own)
+        return None
+
+    graph.rewrite(typed)
+    graph.outputs = {name: as_type(x, "model") if x.shape else x for name, x in graph.outputs.items()}
+    graph.refresh()
