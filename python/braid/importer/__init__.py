@@ -1,0 +1,1 @@
+"""`python -m braid import`: turns a transformers model into a folder for `model.from`."""
