@@ -65,7 +65,7 @@ Attention attention_by_length(const Kernels& kernels, const Tensor& qkv, const A
             AttentionGradients all{
                 .qkv = at::empty_like(qkv),
                 .memory = options.memory.defined() ? at::empty_like(options.memory) : Tensor(),
-                .bias = options.bias.defined() ? at::zeros_like(options.bias) : Tensor()};
+                .bias = options.trains_bias() ? at::zeros_like(options.bias) : Tensor()};
             for (const auto& [run, backward] : runs) {
               const AttentionGradients part = backward(run.queries_in(dy));
               run.queries_in(all.qkv).copy_(part.qkv);

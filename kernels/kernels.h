@@ -59,7 +59,9 @@ struct AttentionOptions {
   /// bias is for the longest. They must outlive the backward pass.
   const Sequences* sequences = nullptr;
   const Sequences* memory_sequences = nullptr;
+  bool is_bias_constant = false;  ///< Backward then gives no gradient for it.
 
+  bool trains_bias() const { return bias.defined() && !is_bias_constant; }
   double scale() const {
     return scales ? multiplier / std::sqrt(static_cast<double>(head_size)) : multiplier;
   }

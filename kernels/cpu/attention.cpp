@@ -486,11 +486,11 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
             if (options.memory.defined()) {
               gradients.memory = at::empty_like(options.memory);
             }
-            if (options.bias.defined()) {
+            if (options.trains_bias()) {
               gradients.bias = at::zeros({sequence_count(qkv, options), options.bias.numel()}, at::kFloat);
             }
             for_each_group(qkv, options, [&](const auto& group) { group.backward(dy, gradients); });
-            if (options.bias.defined()) {
+            if (options.trains_bias()) {
               gradients.bias = gradients.bias.sum(0).view(options.bias.sizes());
             }
             return gradients;

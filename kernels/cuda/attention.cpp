@@ -167,14 +167,14 @@ Attention efficient_attention(const Tensor& qkv, const AttentionOptions& options
             const auto [dq, dk, dv, doffsets] = at::_efficient_attention_backward(
                 dy.view(y.sizes()), parts[0], parts[1], parts[2], mask.offsets, y, {}, {}, parts[0].size(1),
                 parts[1].size(1), log_sums, options.dropout.rate, seed, offset, mask.is_causal,
-                options.bias.defined(), options.scale(), key_splits, mask.window, writes_in_place);
+                options.trains_bias(), options.scale(), key_splits, mask.window, writes_in_place);
             const auto for_keys = [&](const Tensor& x) {
               return (group == 1 ? x : x.unflatten(2, {-1, group}).sum(3)).transpose(1, 2);
             };
             AttentionGradients gradients =
                 writes_in_place ? AttentionGradients{dq.as_strided(qkv.sizes(), qkv.strides())}
                                 : join_gradients({dq.transpose(1, 2), for_keys(dk), for_keys(dv)}, options);
-            if (options.bias.defined()) {
+            if (options.trains_bias()) {
               gradients.bias = score_bias_gradient(doffsets, options);
             }
             return gradients;

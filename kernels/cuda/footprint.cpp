@@ -57,7 +57,7 @@ AttentionBytes GpuFootprint::attention_bytes(const Tensor& qkv, const AttentionO
     // A bias is stored for every score, and its gradient comes for each sample.
     const int64_t scores = rows * options.keys(qkv);
     bytes.saved += (options.key_counts.defined() ? scores : scores / qkv.size(0)) * qkv.element_size();
-    bytes.scratch += scores * wide;
+    bytes.scratch += options.trains_bias() ? scores * wide : 0;
   }
   return bytes;
 }

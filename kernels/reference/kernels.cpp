@@ -223,7 +223,7 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
     const Tensor dout = split_heads(wide(dy), options.head_size);
     const Tensor dweights = dout.matmul(a.v.mT()).mul_(kept);
     const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights);
-    const Tensor dbias = options.bias.defined() ? score_bias_gradient(dscores, options) : Tensor();
+    const Tensor dbias = options.trains_bias() ? score_bias_gradient(dscores, options) : Tensor();
     if (a.slopes.defined()) {
       dscores.mul_(a.slopes);
     }

@@ -23,7 +23,7 @@ struct ValueNumber {
   int index = 0;
 };
 
-enum class ElementType { model, wide, float64, boolean, uint8, int8, int16, int32, int64 };
+enum class ElementType { model, wide, float64, bfloat16, float16, boolean, uint8, int8, int16, int32, int64 };
 
 struct RankDevice {};
 

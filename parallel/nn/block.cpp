@@ -17,6 +17,9 @@ at::Tensor Context::weight(ParameterRef parameter) const {
   if (trace != nullptr) {
     return trace->weight(parameter);
   }
+  if (!parameters->is_trained(parameter)) {
+    return untracked(parameters->weight(parameter));
+  }
   return with_backward({}, untracked(parameters->weight(parameter)),
                        [parameter, all = parameters](const at::Tensor& dy) {
                          all->gradient(parameter).add_(dy);

@@ -1,7 +1,6 @@
 #include "parallel/nn/cost_tracer.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
@@ -26,7 +25,7 @@ at::Tensor CostTracer::record(const Operation& operation) {
     if (!input.defined()) {
       continue;
     }
-    check_type(input);
+    consume(input);
     input_bytes += static_cast<int64_t>(input.nbytes());
     if (operation.saves_inputs && operation.is_linear) {
       save_or_recompute(input);
@@ -60,23 +59,11 @@ at::Tensor CostTracer::record(const Operation& operation) {
       std::max(description_.scratch_bytes,
                gradient_bytes + temporaries + operation.scratch_bytes + operation.collective_scratch_bytes);
 
-  for (const ParameterRef parameter : {operation.weight, operation.bias}) {
-    if (parameter) {
-      buckets_.insert(parameters_.bucket_of(parameter));
-    }
-  }
-  if (tensor_.parts > 1) {
-    std::vector<Collective>& backward = description_.backward_collectives;
-    if (operation.forward_collective) {
-      description_.forward_collectives.push_back(*operation.forward_collective);
-    }
-    for (const auto& collective :
-         {operation.adapter_collective, operation.backward_collective, operation.backward_gather}) {
-      if (collective) {
-        backward.insert(backward.begin(), *collective);
-      }
-    }
-  }
+  use(operation.weight);
+  use(operation.bias);
+  record_collectives(operation.forward_collective, operation.adapter_collective);
+  record_collectives({}, operation.backward_collective);
+  record_collectives({}, operation.backward_gather);
   at::Tensor output = activation(operation.output);
   if (operation.saves_output) {
     save(output);
@@ -85,6 +72,16 @@ at::Tensor CostTracer::record(const Operation& operation) {
     recomputable_.emplace_back(output, operand_bytes);
   }
   return output;
+}
+
+void CostTracer::record_collectives(const std::optional<Collective>& forward,
+                                    const std::optional<Collective>& backward) {
+  if (tensor_.parts > 1 && forward) {
+    description_.forward_collectives.push_back(*forward);
+  }
+  if (tensor_.parts > 1 && backward) {
+    description_.backward_collectives.insert(description_.backward_collectives.begin(), *backward);
+  }
 }
 
 void CostTracer::within_backward(const std::function<void()>& operations, int64_t extra_bytes) {
@@ -107,14 +104,22 @@ void CostTracer::within_backward(const std::function<void()>& operations, int64_
   now.deferred_bytes = before.deferred_bytes;
 }
 
-void CostTracer::check_type(const at::Tensor& input) const {
-  if (input.scalar_type() == kernels::scalar_type(precision_)) {
-    return;
+void CostTracer::consume(const at::Tensor& input) {
+  if (input.scalar_type() != kernels::scalar_type(precision_)) {
+    throw bad_input(
+        "a layer was given a tensor of {}, but the model is in {}; convert it to the type of the block's "
+        "inputs",
+        c10::toString(input.scalar_type()), name_of(precision_));
   }
-  throw bad_input(
-      "a layer was given a tensor of {}, but the model is in {}; convert it to the type of the block's "
-      "inputs",
-      c10::toString(input.scalar_type()), name_of(precision_));
+  if (operator_profiler_) {
+    graphs_.push_back(with_backward({input}, activation({}), nullptr));
+  }
+}
+
+void CostTracer::use(ParameterRef parameter) {
+  if (parameter) {
+    buckets_.insert(parameters_.bucket_of(parameter));
+  }
 }
 
 void CostTracer::exclude(const at::Tensor& tensor) {
@@ -133,7 +138,7 @@ at::Tensor CostTracer::weight(ParameterRef parameter) {
   if (!operator_profiler_) {
     throw bad_input("only a PlainBlock may use a weight directly; derive it from that");
   }
-  buckets_.insert(parameters_.bucket_of(parameter));
+  use(parameter);
   const Shape shape = parameters_.shape(parameter);
   description_.streamed_bytes += bytes(shape);
   exclude(weights_.emplace_back(activation(shape)));
@@ -166,9 +171,9 @@ BlockDescription CostTracer::finish(const Values& outputs) {
   return description_;
 }
 
-at::Tensor CostTracer::activation(const Shape& shape) const {
+at::Tensor CostTracer::activation(const Shape& shape) {
   if (operator_profiler_) {
-    return with_backward({}, at::zeros(shape, kernels::scalar_type(precision_)), nullptr);
+    return with_backward({}, operator_profiler_->placeholder(shape, kernels::scalar_type(precision_)), nullptr);
   }
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(kernels::scalar_type(precision_)));
 }

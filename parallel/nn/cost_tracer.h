@@ -47,12 +47,18 @@ class CostTracer {
   /// Counts an operation, and returns a placeholder for its output.
   at::Tensor record(const Operation& operation);
 
+  /// Counts collectives over the tensor group that belong to no layer.
+  void record_collectives(const std::optional<Collective>& forward, const std::optional<Collective>& backward);
+
   /// Counts operations whose forward is deferred until just before their backward, so that what they save is
   /// only scratch, as are `extra_bytes`.
   void within_backward(const std::function<void()>& operations, int64_t extra_bytes);
 
-  /// Throws bad input unless the kernels could take it.
-  void check_type(const at::Tensor& input) const;
+  /// Takes a tensor as a layer's input, as `record` does with those of its operation. It throws bad input
+  /// unless the kernels could take it.
+  void consume(const at::Tensor& input);
+  /// Records that the block needs a parameter's bucket, as `record` does for those of its operation.
+  void use(ParameterRef parameter);
 
   /// Placeholders for one of the block's inputs, and for a parameter.
   at::Tensor input(const Shape& shape);
@@ -76,7 +82,7 @@ class CostTracer {
   const std::vector<ParameterRef>& adaptable() const { return adaptable_; }
 
  private:
-  at::Tensor activation(const Shape& shape) const;
+  at::Tensor activation(const Shape& shape);
   void save(const at::Tensor& tensor);
   void save_or_recompute(const at::Tensor& tensor);
 
@@ -89,6 +95,7 @@ class CostTracer {
   std::vector<at::Tensor> saved_;                             // Saved until backward. Each is here once.
   std::vector<std::pair<at::Tensor, int64_t>> recomputable_;  // With the bytes moved to recompute each.
   std::vector<at::Tensor> weights_;
+  std::vector<at::Tensor> graphs_;  // They hold what LibTorch's operations before a layer have saved.
   std::vector<std::pair<at::Tensor, Range>> limits_;
   std::vector<std::string> used_once_;
   std::vector<ParameterRef> adaptable_;

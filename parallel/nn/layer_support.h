@@ -37,6 +37,11 @@ inline at::Tensor constant(const std::string& name, const std::function<at::Tens
   return cached;
 }
 
+/// A host tensor on `device`. Any other copy would make the host wait for a GPU.
+inline at::Tensor to_device(const at::Tensor& x, at::Device device) {
+  return device.is_cpu() ? x : x.pin_memory().to(device, x.scalar_type(), /*non_blocking=*/true);
+}
+
 /// Starts an all-reduce of `partial` over the tensor group.
 inline parallel::Work sum_over_tensor_group(const at::Tensor& partial, const Context& context) {
   return context.tensor_group != nullptr ? context.tensor_group->all_reduce(partial) : parallel::Work();

@@ -15,7 +15,10 @@ namespace {
 using at::Tensor;
 
 at::ScalarType field_type(const FieldSpec& field, const ModelSpec& spec) {
-  return field.is_real ? kernels::scalar_type(spec.precision) : at::kLong;
+  if (!field.is_real) {
+    return at::kLong;
+  }
+  return kernels::scalar_type(field.is_wide ? master_of(spec.precision) : spec.precision);
 }
 
 template <class Number>

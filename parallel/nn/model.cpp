@@ -1,6 +1,7 @@
 #include "parallel/nn/model.h"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "kernels/device.h"
@@ -30,6 +31,9 @@ void check_output(const std::string& name, const at::Tensor& output, int64_t sam
   }
 }
 
+constexpr std::array memory_costs = {&BlockDescription::input_bytes, &BlockDescription::saved_bytes,
+                                     &BlockDescription::scratch_bytes, &BlockDescription::deferred_bytes};
+
 // A block's costs at `samples`, on the line through those at one sample and at two.
 BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, int64_t samples) {
   const auto extend = [&]<class Number>(Number& first, Number second) {
@@ -56,14 +60,18 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
 
 ParameterRef Scope::parameter(const std::string& name, Shape shape, Initializer initializer,
                               std::optional<TensorSplit> split) const {
-  if (std::ranges::any_of(shape, [](int64_t size) { return size < 1; })) {
-    throw bad_input("the parameter {}.{} has no elements", name_, name);
+  return declare({.name = (*this / name).name(),
+                  .shape = std::move(shape),
+                  .initializer = initializer,
+                  .split = std::move(split)});
+}
+
+ParameterRef Scope::declare(ParameterSpec parameter) const {
+  if (std::ranges::any_of(parameter.shape, [](int64_t size) { return size < 1; })) {
+    throw bad_input("the parameter {} has no elements", parameter.name);
   }
-  spec_->parameters.push_back({.name = (*this / name).name(),
-                               .shape = std::move(shape),
-                               .initializer = initializer,
-                               .split = std::move(split),
-                               .bucket = spec_->bucket_count() - 1});
+  parameter.bucket = spec_->bucket_count() - 1;
+  spec_->parameters.push_back(std::move(parameter));
   return {spec_->buckets.back().parameters.emplace_back(static_cast<int>(spec_->parameters.size()) - 1)};
 }
 
@@ -81,8 +89,8 @@ Model::Model(Precision precision) : device_(&kernels::cpu_device()), kernels_(&d
 
 void Model::add_field(const std::string& name, const FieldSpec& field) {
   spec_.fields[name] = field;
-  spec_.sample_bytes +=
-      element_count(field.shape) * static_cast<int64_t>(field.is_real ? sizeof(float) : sizeof(int64_t));
+  const int64_t real_bytes = element_bytes(field.is_wide ? master_of(spec_.precision) : Precision::fp32);
+  spec_.sample_bytes += element_count(field.shape) * (field.is_real ? real_bytes : int64_t{sizeof(int64_t)});
 }
 
 void Model::keep_samples_in_groups_of(int64_t samples) {
@@ -183,8 +191,8 @@ Scope Model::open_bucket(const std::string& name) {
   return {spec_, name};
 }
 
-void Model::append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block) {
-  if (spec_.buckets.back().parameters.empty()) {
+void Model::add_block(const std::string& name, const std::string& kind, std::unique_ptr<Block> block) {
+  if (!spec_.buckets.empty() && spec_.buckets.back().parameters.empty()) {
     spec_.buckets.pop_back();
   }
   spec_.blocks.push_back({.name = name,
@@ -196,7 +204,7 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
   TracedBlock traced = trace(spec_.block_count() - 1, {.samples = 2});
   spec_.blocks.back().outputs = std::move(traced.outputs);
   spec_.blocks.back().buckets = std::move(traced.buckets);
-  linear_weights_.insert(linear_weights_.end(), traced.linear_weights.begin(), traced.linear_weights.end());
+  add_linear_weights(traced.linear_weights);
   for (const auto& [field, limit] : traced.limits) {
     spec_.fields[field].allowed = intersect(spec_.fields[field].allowed, limit);
   }
@@ -207,6 +215,30 @@ void Model::append(const std::string& name, const std::string& kind, std::unique
     throw bad_input(
         "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use",
         name, layer);
+  }
+}
+
+void Model::add_repeat(const std::string& name, int original, std::unique_ptr<Block> block,
+                       const std::vector<ParameterRef>& parameters,
+                       const std::vector<ParameterRef>& linear_weights) {
+  std::set<int> buckets;
+  for (const ParameterRef parameter : parameters) {
+    buckets.insert(spec_.parameters[parameter.first].bucket);
+  }
+  BlockSpec repeated = spec_.blocks[original];
+  repeated.name = name;
+  repeated.buckets.assign(buckets.begin(), buckets.end());
+  spec_.blocks.push_back(std::move(repeated));
+  blocks_.push_back(std::move(block));
+  add_linear_weights(linear_weights);
+}
+
+// A layer may be used several times.
+void Model::add_linear_weights(const std::vector<ParameterRef>& weights) {
+  for (const ParameterRef weight : weights) {
+    if (std::ranges::count(linear_weights_, weight.first, &ParameterRef::first) == 0) {
+      linear_weights_.push_back(weight);
+    }
   }
 }
 
@@ -297,18 +329,35 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape,
 BlockDescription Model::describe_packed(int block, BlockShape shape) const {
   BlockDescription typical = trace(block, shape, spec_.lengths->typical(shape.samples)).description;
   const BlockDescription largest = trace(block, shape, spec_.lengths->largest(shape.samples)).description;
-  using Costs = BlockDescription;
-  for (const auto memory :
-       {&Costs::input_bytes, &Costs::saved_bytes, &Costs::scratch_bytes, &Costs::deferred_bytes}) {
+  for (const auto memory : memory_costs) {
     typical.*memory = largest.*memory;
   }
   return typical;
 }
 
+BlockDescription Model::describe_by_extrapolation(int block, BlockShape shape) const {
+  const BlockDescription two = describe(block, {2, shape.tensor});
+  BlockDescription costs = extrapolate(describe(block, {1, shape.tensor}), two, shape.samples);
+  if (!spec_.lengths) {
+    return costs;
+  }
+  // The room in a packed row does not grow in step with its samples, as it always holds the longest.
+  const auto room = [&](int64_t samples) {
+    return static_cast<double>(spec_.lengths->largest(samples).tokens().total());
+  };
+  const double growth = room(shape.samples) / room(2);
+  for (const auto memory : memory_costs) {
+    costs.*memory = std::llround(static_cast<double>(two.*memory) * growth);
+  }
+  return costs;
+}
+
 BlockDescription Model::describe(int block, BlockShape shape) const {
-  if (is_plain(block) && shape.samples > 2) {
-    return extrapolate(describe(block, {1, shape.tensor, shape.activation_memory}),
-                       describe(block, {2, shape.tensor, shape.activation_memory}), shape.samples);
+  if (is_plain(block)) {
+    if (shape.samples > 2) {
+      return describe_by_extrapolation(block, shape);
+    }
+    shape.activation_memory = {};  // None of the options applies, so one run on zeros serves them all.
   }
   const std::scoped_lock lock(mutex_);
   const auto [entry, is_new] =

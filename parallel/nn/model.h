@@ -28,6 +28,8 @@ class Scope {
   /// A running mean that starts at `initial`. See `ParameterSpec::is_statistic`.
   ParameterRef statistic(const std::string& name, Shape shape, float initial,
                          std::optional<TensorSplit> split = {}) const;
+  /// Adds a parameter to this scope's bucket as it is, without the scope's name before its own.
+  ParameterRef declare(ParameterSpec parameter) const;
 
  private:
   ModelSpec* spec_;
@@ -59,8 +61,15 @@ class Model {
   /// shapes, as only one of them is measured.
   template <class BlockType, class... Arguments>
   void add(const std::string& name, const std::string& kind, const Arguments&... arguments) {
-    append(name, kind, std::make_unique<BlockType>(open_bucket(name), arguments...));
+    add_block(name, kind, std::make_unique<BlockType>(open_bucket(name), arguments...));
   }
+
+  /// Appends a block whose parameters are all declared already, in shared scopes.
+  void add_block(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
+  /// The same for a block that has the kind, the inputs and the outputs of the block `original`. It is not
+  /// traced, which saves running a `PlainBlock` on zeros, so the caller says what it uses.
+  void add_repeat(const std::string& name, int original, std::unique_ptr<Block> block,
+                  const std::vector<ParameterRef>& parameters, const std::vector<ParameterRef>& linear_weights);
 
   /// Where to declare a layer that several blocks will use, before adding any more of them.
   Scope shared_scope(const std::string& name) { return open_bucket(name); }
@@ -100,11 +109,12 @@ class Model {
   };
 
   Scope open_bucket(const std::string& name);
-  void append(const std::string& name, const std::string& kind, std::unique_ptr<Block> block);
+  void add_linear_weights(const std::vector<ParameterRef>& weights);
   bool is_plain(int block) const;
   TracedBlock trace(int block, BlockShape shape, const std::optional<Lengths>& lengths = {}) const;
   TracedBlock run_traced(int block, BlockShape shape, const std::optional<Lengths>& lengths) const;
   BlockDescription describe_packed(int block, BlockShape shape) const;
+  BlockDescription describe_by_extrapolation(int block, BlockShape shape) const;
   BlockDescription describe(int block, BlockShape shape) const;
 
   ModelSpec spec_;

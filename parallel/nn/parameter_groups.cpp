@@ -28,7 +28,9 @@ int add_factor(ModelSpec& spec, int bucket, ParameterSpec factor) {
   return spec.buckets[bucket].parameters.emplace_back(static_cast<int>(spec.parameters.size()) - 1);
 }
 
-std::string layer_of(const ParameterSpec& weight) { return weight.name.substr(0, weight.name.rfind('.')); }
+std::string layer_of(const ParameterSpec& weight) {
+  return weight.name.ends_with(".weight") ? weight.name.substr(0, weight.name.rfind('.')) : weight.name;
+}
 
 std::optional<TensorSplit> split_if_along(int axis, const ParameterSpec& weight) {
   return weight.split && weight.split->axis == axis ? weight.split : std::nullopt;

@@ -90,7 +90,7 @@ void Updater::apply(const Update& update) {
       for (const Range run : runs_in(piece, is_offloaded_ ? parallel::offload_run / 2 : piece.area.size())) {
         const kernels::UpdateTarget kept = target_of(bucket, run);
         if (parameter.is_statistic) {
-          update_statistic(kept);
+          update_statistic(kept, parameter.momentum);
           continue;
         }
         const kernels::UpdateTarget target = on_device(kept);
@@ -110,8 +110,7 @@ void Updater::apply(const Update& update) {
   }
 }
 
-void Updater::update_statistic(const kernels::UpdateTarget& target) const {
-  constexpr double momentum = 0.1;
+void Updater::update_statistic(const kernels::UpdateTarget& target, double momentum) const {
   const auto groups = static_cast<double>(ceil_div(batch_, layout_.spec().sample_group));
   target.master.mul_(1 - momentum).add_(target.gradient, momentum / groups);
   if (target.working.defined()) {

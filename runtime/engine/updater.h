@@ -26,7 +26,7 @@ class Updater {
  private:
   kernels::UpdateTarget target_of(int bucket, Range run) const;
   kernels::UpdateTarget on_device(kernels::UpdateTarget target) const;
-  void update_statistic(const kernels::UpdateTarget& target) const;
+  void update_statistic(const kernels::UpdateTarget& target, double momentum) const;
 
   const config::OptimizerConfig& optimizer_;
   int64_t batch_;

@@ -1,6 +1,7 @@
 #include "parallel/nn/layers/attention.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
 
 #include <cmath>
@@ -71,14 +72,32 @@ Operation cost_of(const Tensor& qkv, const kernels::AttentionOptions& options,
   return operation;
 }
 
-// `memory` may be undefined.
-Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& config, const std::string& site,
-              const Context& context) {
-  const Range kv_heads = split(config.kv_heads, context.tensor);
+LocalHeads local_heads(const AttentionConfig& config, Share tensor) {
+  const Range kv_heads = split(config.kv_heads, tensor);
   const int64_t group = config.heads / config.kv_heads;
+  return {.queries = {kv_heads.begin * group, kv_heads.end * group}, .kv_heads = kv_heads.size()};
+}
+
+// For each of `heads`, its term at each distance within a sequence like `x`.
+Tensor alibi_bias(const std::vector<double>& slopes, Range heads, const std::string& site, const Tensor& x,
+                  const Context& context) {
+  const PackedRow* row = context.packed_row();
+  const int64_t length = row != nullptr ? row->sequences.longest : x.size(1);
+  if (context.trace != nullptr) {
+    return context.trace->record({.output = {heads.size(), 2 * length - 1}});
+  }
+  const auto upload = [&] { return to_device(at::tensor(slopes, at::kDouble), x.device()); };
+  const Tensor own = constant("slopes " + site, upload, context.constants).slice(0, heads.begin, heads.end);
+  return own.outer(at::arange(1 - length, length, own.options())).to(kernels::wide_type(x));
+}
+
+}  // namespace
+
+Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& config, LocalHeads heads,
+              const std::string& site, const Context& context) {
   const Tensor bias = config.bias ? (*config.bias)(qkv, config.causal, context) : Tensor();
-  kernels::AttentionOptions options{.heads = kv_heads.size() * group,
-                                    .kv_heads = kv_heads.size(),
+  kernels::AttentionOptions options{.heads = heads.queries.size(),
+                                    .kv_heads = heads.kv_heads,
                                     .head_size = config.head_size,
                                     .dropout = dropout_mask(config.dropout, site, context),
                                     .causal = config.causal,
@@ -88,7 +107,11 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
                                     .bias = operand(bias),
                                     .multiplier = config.score_multiplier,
                                     .soft_cap = config.soft_cap};
-  options.dropout.first_head = kv_heads.begin * group;
+  options.dropout.first_head = heads.queries.begin;
+  if (!config.slopes.empty()) {
+    options.bias = operand(alibi_bias(config.slopes, heads.queries, site, qkv, context));
+    options.is_bias_constant = true;
+  }
   if (const Packing* packing = context.packing) {
     options.sequences = &(*packing)[context.stream].sequences;
     options.memory_sequences = &(*packing)[Stream::input].sequences;
@@ -128,8 +151,6 @@ Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& co
                          return std::vector{gradients.qkv, gradients.memory, gradients.bias};
                        });
 }
-
-}  // namespace
 
 RelativeBias::RelativeBias(const Scope& scope, int64_t heads, int64_t buckets, int64_t max_distance,
                            float deviation)
@@ -183,7 +204,7 @@ Tensor SelfAttention::operator()(const Tensor& x, const Context& context) const 
   if (head_norm_) {
     qkv = (*head_norm_)(qkv, context);
   }
-  return out_(attend(qkv, {}, config_, site_, context), context);
+  return out_(attend(qkv, {}, config_, local_heads(config_, context.tensor), site_, context), context);
 }
 
 CrossAttention::CrossAttention(const Scope& scope, const AttentionConfig& config)
@@ -197,7 +218,7 @@ Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const C
   const Tensor queries = q_(x, context);
   const auto project = [&] { return kv_(memory, context.in_stream(Stream::input)); };
   const Tensor keys_and_values = context.cache != nullptr ? context.cache->memory(site_, project) : project();
-  return out_(attend(queries, keys_and_values, config_, site_, context), context);
+  return out_(attend(queries, keys_and_values, config_, local_heads(config_, context.tensor), site_, context), context);
 }
 
 }  // namespace braid

@@ -40,7 +40,21 @@ struct AttentionConfig {
   double soft_cap = 0;          ///< If over 0, a scaled score s becomes cap × tanh(s / cap).
   /// In self-attention, an RMSNorm of each query and key head (QK norm), before any rotation.
   std::optional<NormOptions> head_norm;
+  /// ALiBi, in place of `bias`: each head adds its slope × (key − query position) to the scaled scores.
+  std::vector<double> slopes;
 };
+
+/// The heads that one tensor rank has.
+struct LocalHeads {
+  Range queries;
+  int64_t kv_heads = 0;
+};
+
+/// Attention without its projections. Each row of `qkv` has the query, key and value heads, and rotary
+/// positions overwrite it. If `memory` is defined, that has the keys and values instead. `site` keys the
+/// dropout and the key/value cache.
+at::Tensor attend(const at::Tensor& qkv, const at::Tensor& memory, const AttentionConfig& config,
+                  LocalHeads heads, const std::string& site, const Context& context);
 
 /// Attention with its four projections. A tensor rank takes whole key/value heads, with the query heads that
 /// use them.

@@ -1,5 +1,6 @@
 #include "parallel/nn/layers/image.h"
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/native_batch_norm.h>
 
@@ -34,6 +35,13 @@ Convolution::Convolution(const Scope& scope, Channels inputs, Channels outputs, 
       weight_(scope.parameter("weight", {outputs.count, inputs.count, size, size},
                               {.deviation = std::sqrt(2 / static_cast<float>(outputs.count * size * size))},
                               inputs.is_divided ? split_of(inputs, 1) : split_of(outputs, 0))) {}
+
+Convolution::Convolution(ParameterRef weight, const ParameterSpec& filters, int64_t stride)
+    : inputs_{filters.shape[1], filters.split && filters.split->axis == 1},
+      outputs_{filters.shape[0], filters.split && filters.split->axis == 0},
+      size_(filters.shape[2]),
+      stride_(stride),
+      weight_(weight) {}
 
 Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const Shape filters = context.parameters->shape(weight_);
@@ -118,26 +126,34 @@ Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
 Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& context) const {
   if (CostTracer* trace = context.trace) {
     const ModelSpec& spec = context.parameters->spec();
-    require_images(x, context.parameters->shape(weight_)[0]);
+    require_images(x, context.parameters->shape(mean_)[0]);
     trace->use_once(spec.parameters[mean_.first].name);
     const int64_t statistics = 2 * x.size(1) * ceil_div(x.size(0), spec.sample_group);
     return trace->record({.inputs = {x},
                           .output = x.sizes().vec(),
                           .saves_inputs = true,
-                          .weight = weight_,
+                          .weight = mean_,
                           .saved_bytes = statistics * element_bytes(master_of(spec.precision)),
                           .scratch_bytes = trace->bytes(x.sizes().vec())});
   }
   const Parameters* parameters = context.parameters;
   const auto value = [=](ParameterRef parameter) { return kernels::wide(parameters->weight(parameter)); };
+  const auto filled = [channels = x.size(1), type = x.options().dtype(kernels::wide_type(x))](double number) {
+    return at::full({channels}, number, type);
+  };
+  const auto weight = [=, *this] { return weight_ ? value(weight_) : filled(1); };
+  const auto gradient = [=](ParameterRef parameter) {
+    return parameter ? parameters->gradient(parameter) : filled(0);
+  };
+  const Tensor bias = bias_ ? value(bias_) : filled(0);
   if (!context.training) {
-    return std::get<0>(at::native_batch_norm(x, value(weight_), value(bias_), value(mean_), value(variance_),
+    return std::get<0>(at::native_batch_norm(x, weight(), bias, value(mean_), value(variance_),
                                              false, 0, epsilon_));
   }
 
   const kernels::BatchNormOptions options{parameters->spec().sample_group, epsilon_, with_relu};
   const Tensor input = operand(x);
-  const auto [y, statistics] = context.kernels->batch_norm(input, value(weight_), value(bias_), options);
+  const auto [y, statistics] = context.kernels->batch_norm(input, weight(), bias, options);
   // The statistics are added in backward, which runs once however often forward does.
   return with_backward(
       {x}, y,
@@ -150,9 +166,7 @@ Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& cont
               saved.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
               count / std::max(1.0, count - 1));
         }
-        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, value(weight_),
-                                                                parameters->gradient(weight_),
-                                                                parameters->gradient(bias_), options)};
+        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, weight(), gradient(weight_), gradient(bias_), options)};
       });
 }
 

@@ -18,6 +18,9 @@ struct Channels {
 class Convolution {
  public:
   Convolution(const Scope& scope, Channels inputs, Channels outputs, int64_t size, int64_t stride = 1);
+  /// Uses filters that are declared elsewhere, as `filters`. The channels that those divide are divided.
+  Convolution(ParameterRef weight, const ParameterSpec& filters, int64_t stride);
+
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
  private:
@@ -29,10 +32,15 @@ class Convolution {
 };
 
 /// In training it normalises each of the model's groups of samples separately, so that no split of the batch
-/// changes the result. Once a step, the running statistics move a tenth of the way to the groups' mean.
+/// changes the result. Once a step, the running statistics move towards the groups' mean by their
+/// `ParameterSpec::momentum`.
 class BatchNorm {
  public:
   BatchNorm(const Scope& scope, Channels channels, double epsilon = 1e-5);
+  /// Uses parameters that are declared elsewhere. `weight` and `bias` may be empty.
+  BatchNorm(ParameterRef weight, ParameterRef bias, ParameterRef mean, ParameterRef variance, double epsilon)
+      : epsilon_(epsilon), weight_(weight), bias_(bias), mean_(mean), variance_(variance) {}
+
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
   /// With a ReLU after it, in the same pass. Backward reads the result, so do not change that in place.
   at::Tensor rectified(const at::Tensor& x, const Context& context) const;

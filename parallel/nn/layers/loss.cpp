@@ -25,7 +25,7 @@ struct Classes {
 };
 
 Tensor record_loss(const Tensor& logits, const Tensor& targets, const Classes& classes, CostTracer& trace) {
-  trace.check_type(logits);
+  trace.consume(logits);
   if (targets.is_floating_point() || targets.numel() * logits.size(-1) != logits.numel()) {
     throw bad_input("the loss needs one integer target for each row of logits");
   }

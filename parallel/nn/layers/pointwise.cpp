@@ -94,7 +94,7 @@ NormedStream Norm::branch_from_sum(const Tensor& residual, const Tensor& x, cons
 }
 
 bool Norm::sums_over_ranks(const Context& context) const {
-  return context.divided_positions > 0 &&
+  return (context.divided_positions > 0 || (has_divided_rows_ && context.tensor.parts > 1)) &&
          (context.parameters->is_trained(weight_) || context.parameters->is_trained(bias_));
 }
 
@@ -144,7 +144,7 @@ Tensor Dropout::add_to(const Tensor& residual, const Tensor& x, const Context& c
       throw bad_input("{} was given two shapes to add", site_);
     }
     if (residual.defined()) {
-      trace->check_type(residual);
+      trace->consume(residual);
     }
     return trace->record({.inputs = {x}, .output = x.sizes().vec()});
   }

@@ -23,6 +23,11 @@ struct NormedStream {
 class Norm {
  public:
   Norm(const Scope& scope, int64_t features, NormOptions options = {});
+  /// Uses parameters that are declared elsewhere, and `bias` may be empty. With `has_divided_rows` each tensor
+  /// rank normalises different rows, such as its own heads, so backward sums the parameters' gradients.
+  Norm(ParameterRef weight, ParameterRef bias, NormOptions options, bool has_divided_rows)
+      : options_(options), weight_(weight), bias_(bias), has_divided_rows_(has_divided_rows) {}
+
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
 
   /// Use the result's `stream` from here on in place of `x`. Backward then adds its gradient to the norm's in
@@ -41,6 +46,7 @@ class Norm {
   NormOptions options_;
   ParameterRef weight_;
   ParameterRef bias_;
+  bool has_divided_rows_ = false;
 };
 
 /// Its mask is keyed by its scope's name.
@@ -48,7 +54,9 @@ class Dropout {
  public:
   /// `divided` is for an input of which each tensor rank has a part: of each row, or of an image's channels.
   Dropout(const Scope& scope, double rate, std::optional<Features> divided = {})
-      : site_(scope.name()), rate_(rate), divided_(std::move(divided)) {}
+      : Dropout(scope.name(), rate, std::move(divided)) {}
+  Dropout(std::string site, double rate, std::optional<Features> divided = {})
+      : site_(std::move(site)), rate_(rate), divided_(std::move(divided)) {}
 
   at::Tensor operator()(const at::Tensor& x, const Context& context) const;
   /// `residual` + dropout(`x`), in one pass.

@@ -11,6 +11,7 @@
 #include <numbers>
 
 #include "parallel/nn/layer_support.h"
+#include "support/checksum.h"
 #include "support/error.h"
 
 namespace braid {
@@ -43,6 +44,9 @@ double unscaled_share(const Rotary& rotary, double pair, double pairs, double de
 
 // In radians a position, for each pair.
 std::vector<double> rotary_frequencies(const Rotary& rotary, int64_t pairs) {
+  if (rotary.frequencies) {
+    return rotary.frequencies->values();
+  }
   const double decay = std::log(rotary.base) / static_cast<double>(pairs);
   std::vector<double> frequencies(pairs);
   for (int64_t pair = 0; pair < pairs; ++pair) {
@@ -55,11 +59,7 @@ std::vector<double> rotary_frequencies(const Rotary& rotary, int64_t pairs) {
 }
 
 Tensor make_rotary_table(const Rotary& rotary, int64_t pairs, int64_t positions, const Tensor& like) {
-  Tensor frequencies = at::tensor(rotary_frequencies(rotary, pairs), at::kDouble);
-  if (!like.is_cpu()) {
-    // Any other copy would make the host wait for the GPU.
-    frequencies = frequencies.pin_memory().to(like.device(), at::kDouble, /*non_blocking=*/true);
-  }
+  const Tensor frequencies = to_device(at::tensor(rotary_frequencies(rotary, pairs), at::kDouble), like.device());
   const Tensor angles = at::arange(positions, frequencies.options()).outer(frequencies);
   const auto finished = [&](const Tensor& x) {
     return x.mul_(rotary.attention_factor).to(kernels::wide_type(like));
@@ -68,7 +68,22 @@ Tensor make_rotary_table(const Rotary& rotary, int64_t pairs, int64_t positions,
   return at::stack({finished(angles.cos()), sines, sines.neg()});
 }
 
+std::string rotary_table_name(const Rotary& rotary, int64_t head_size, int64_t positions) {
+  // The binding stops compiling when a member is added, which the name must then include.
+  const auto& [base, factor, original_positions, low_turns, high_turns, ramp, pair_factors, attention_factor,
+               fraction, frequencies] = rotary;
+  if (frequencies) {
+    return fmt::format("rotary {} {} {}", positions, frequencies->checksum(), attention_factor);
+  }
+  return fmt::format("rotary {} {} {} {} {} {} {} {} {} {} {}", positions, head_size, base, factor,
+                     original_positions, low_turns, high_turns, static_cast<int>(ramp), pair_factors,
+                     attention_factor, fraction);
+}
+
 }  // namespace
+
+RotaryFrequencies::RotaryFrequencies(std::vector<double> values)
+    : values_(std::move(values)), checksum_(checksum_of(fmt::format("{}", values_))) {}
 
 void check_rotary(const Rotary& rotary, int64_t head_size) {
   if (rotary.fraction == 1 && head_size % 2 != 0) {
@@ -94,12 +109,7 @@ Tensor rotary_table(const Rotary& rotary, int64_t head_size, const Tensor& x, co
   // Packed rows of many lengths share a few tables.
   const auto positions =
       row != nullptr ? static_cast<int64_t>(std::bit_ceil<uint64_t>(row->sequences.longest)) : x.size(1);
-  // The binding stops compiling when a member is added, which the name must then include.
-  const auto& [base, factor, original_positions, low_turns, high_turns, ramp, pair_factors, attention_factor,
-               fraction] = rotary;
-  const std::string name = fmt::format("rotary {} {} {} {} {} {} {} {} {} {} {}", positions, head_size, base,
-                                       factor, original_positions, low_turns, high_turns,
-                                       static_cast<int>(ramp), pair_factors, attention_factor, fraction);
+  const std::string name = rotary_table_name(rotary, head_size, positions);
   const auto compute = [&] {
     return make_rotary_table(rotary, rotary.features(head_size) / 2, positions, x);
   };

@@ -13,6 +13,20 @@ enum class RotaryRamp {
   yarn_untruncated  ///< The same without the rounding.
 };
 
+/// Each pair's frequency, in radians a position.
+class RotaryFrequencies {
+ public:
+  explicit RotaryFrequencies(std::vector<double> values);
+
+  const std::vector<double>& values() const { return values_; }
+  /// It names their tables in a cache.
+  const std::string& checksum() const { return checksum_; }
+
+ private:
+  std::vector<double> values_;
+  std::string checksum_;
+};
+
 struct Rotary {
   double base = 10000;
   double factor = 1;  ///< RoPE scaling: it divides the frequencies, for a longer context.
@@ -25,10 +39,13 @@ struct Rotary {
   std::vector<double> pair_factors;  ///< LongRoPE: if given, a further divisor of each pair's frequency.
   double attention_factor = 1;       ///< Multiplies the cosines and the sines.
   double fraction = 1;               ///< Partial rotary: only this much of each head turns, from its start.
+  /// If set, they replace all of the above but `attention_factor`.
+  std::optional<RotaryFrequencies> frequencies;
 
   /// How many of a head's features turn.
   int64_t features(int64_t head_size) const {
-    return static_cast<int64_t>(static_cast<double>(head_size) * fraction);
+    return frequencies ? 2 * std::ssize(frequencies->values())
+                       : static_cast<int64_t>(static_cast<double>(head_size) * fraction);
   }
 };
 

@@ -42,8 +42,7 @@ Tensor with_token_rows(const Tensor& y, const Tensor& tokens, const TokenRows& t
 }  // namespace
 
 TokenEmbedding::TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options)
-    : vocab_(vocab),
-      options_(options),
+    : frozen_row_(options.frozen_row),
       weight_(scope.parameter(
           "weight", {vocab, hidden}, {.deviation = options.deviation},
           options.is_divided ? std::optional(vocabulary_features(vocab).split_along(0)) : std::nullopt)) {}
@@ -51,11 +50,13 @@ TokenEmbedding::TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden
 Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) const {
   Shape shape = tokens.sizes().vec();
   shape.push_back(context.parameters->shape(weight_).back());
-  const bool is_split = options_.is_divided && context.tensor.parts > 1;
+  const ParameterSpec& table = context.parameters->spec().parameters[weight_.first];
+  const int64_t vocab = table.shape[0];
+  const bool is_split = table.split && table.split->axis == 0 && context.tensor.parts > 1;
   const bool is_trained = context.parameters->is_trained(weight_);
   const TokenRows token_rows(weight_, context);
   if (CostTracer* trace = context.trace) {
-    trace->limit_ids(tokens, {0, vocab_});
+    trace->limit_ids(tokens, {0, vocab});
     const int64_t kept = is_trained || token_rows.is_trained(context)
                              ? tokens.numel() * static_cast<int64_t>(sizeof(int64_t) + sizeof(bool))
                              : 0;
@@ -68,7 +69,7 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
   }
 
   // A token of another rank's range reads any row here, and is then zeroed.
-  const Range local = is_split ? vocabulary_features(vocab_).share(context.tensor) : Range{0, vocab_};
+  const Range local = is_split ? split(vocab, context.tensor, table.split->granule) : Range{0, vocab};
   const Tensor shifted = tokens.flatten().sub(local.begin);
   const Tensor rows = shifted.clamp(0, local.size() - 1);
   const Tensor elsewhere = rows.ne(shifted).unsqueeze(1);
@@ -77,15 +78,15 @@ Tensor TokenEmbedding::operator()(const Tensor& tokens, const Context& context) 
     sum_over_tensor_group(y.masked_fill_(elsewhere, 0), context).wait();
   }
   if (token_rows) {
-    return with_token_rows(y.view(shape), tokens, token_rows, options_.frozen_row, context);
+    return with_token_rows(y.view(shape), tokens, token_rows, frozen_row_, context);
   }
   if (!is_trained) {
     return y.view(shape);
   }
 
-  const bool has_frozen = local.contains(options_.frozen_row);
+  const bool has_frozen = local.contains(frozen_row_);
   if (has_frozen) {
-    elsewhere.logical_or_(tokens.eq(options_.frozen_row).view({-1, 1}));
+    elsewhere.logical_or_(tokens.eq(frozen_row_).view({-1, 1}));
   }
   return with_backward({}, y.view(shape), [=, *this](const Tensor& dy) {
     Tensor terms = kernels::wide(dy.flatten(0, -2));

@@ -17,14 +17,16 @@ struct EmbeddingOptions {
 class TokenEmbedding {
  public:
   TokenEmbedding(const Scope& scope, int64_t vocab, int64_t hidden, EmbeddingOptions options = {});
+  /// Uses a table that is declared elsewhere. See `EmbeddingOptions::frozen_row`.
+  TokenEmbedding(ParameterRef weight, int64_t frozen_row) : frozen_row_(frozen_row), weight_(weight) {}
+
   at::Tensor operator()(const at::Tensor& tokens, const Context& context) const;
 
   /// The table, for an output layer that is tied to it.
   ParameterRef weight() const { return weight_; }
 
  private:
-  int64_t vocab_;
-  EmbeddingOptions options_;
+  int64_t frozen_row_;
   ParameterRef weight_;
 };
 
