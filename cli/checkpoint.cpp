@@ -214,7 +214,8 @@ struct ExportArguments {
     };
     command
         .add_option_function<std::string>("--precision", set_precision,
-                                          "The data type of the exported weights (default: fp32)")
+                                          "The data type of the exported weights (default: fp32, or fp64 for "
+                                          "an imported model that was trained in it)")
         ->check(CLI::IsMember({"fp64", "fp32", "bf16", "fp16"}));
     const auto set_size = [this](const std::string& text) {
       options.shard_bytes = parse_bytes(text).value_or(0);

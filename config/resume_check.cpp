@@ -22,6 +22,9 @@ checkpoints::Manifest with_canonical_model_keys(checkpoints::Manifest saved) {
   const auto is_setting = [](const auto& entry) {
     return entry.first.starts_with("model.") && entry.first != "model.from" && entry.first != "model.weights";
   };
+  if (describes_imported_model(saved.job)) {
+    return saved;
+  }
   try {
     auto settings = model_settings(model_from_settings(saved.job, checkpoints::manifest_name));
     std::erase_if(saved.job, is_setting);
@@ -220,6 +223,16 @@ parallel::Progress carry_over(const checkpoints::Manifest& saved, const checkpoi
   };
   if (is_another_model(saved, now)) {
     throw refusal("another model", afresh);
+  }
+  for (const auto& [key, subject] :
+       {std::pair(graph_checksum_key, "another graph.json in model.from"),
+        {constants_checksum_key, "another constants.safetensors in model.from"}}) {
+    if (saved_value(saved, key) != saved_value(now, key)) {
+      throw refusal(subject,
+                    "To start a new job from its weights, set model.weights to it, and give the job folders "
+                    "of its own. " +
+                        afresh);
+    }
   }
   if (const auto keys = changed_keys(saved.job, now.job, ResumeRule::refused); !keys.empty()) {
     throw refusal(fmt::format("a change of {}", fmt::join(keys, " and ")), afresh);

@@ -5,30 +5,44 @@
 #include "checkpoints/storage/load.h"
 #include "config/schema/model_table.h"
 #include "config/schema/new_tokens.h"
+#include "models/common/pretrained.h"
 #include "models/families.h"
-#include "models/hugging_face/config.h"
 #include "models/hugging_face/peft_config.h"
+#include "models/imported/imported_model.h"
 #include "models/new_tokens.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/resume/reference_model.h"
+#include "runtime/resume/saved_config.h"
 #include "runtime/startup.h"
 
 namespace braid::runtime {
 namespace {
 
+void require_length_in_range(int64_t sequence, const models::Graph& graph,
+                             const std::filesystem::path& path) {
+  const int64_t nearest = std::clamp(sequence, graph.min_positions, graph.max_positions);
+  if (nearest != sequence) {
+    throw bad_input(
+        "model.sequence is {}, but the model in {} takes {} to {} positions; add --set model.sequence={}",
+        sequence, path.string(), graph.min_positions, graph.max_positions, nearest);
+  }
+}
+
 // The job still decides the samples, and so their length.
 void replace_model(config::Job& job, const models::ModelConfig& other, const std::filesystem::path& path) {
   const models::ModelConfig own = models::completed(job.model);
-  const models::Family& family = models::family_named(other.family);
-  if (family.task != models::family_named(own.family).task) {
+  const models::Family& family = models::family_of(other);
+  if (family.task != models::task_of(own)) {
     throw bad_input(
         "--model is {}, whose family {} does not learn from the same samples as the job's {}; name another "
         "model",
-        path.string(), other.family, own.family);
+        path.string(), models::model_name(other), models::model_name(own));
   }
   job.model = models::completed(other);
   job.data.new_tokens = other.new_tokens;
-  if (!family.is_transformer()) {
+  if (other.imported && other.positions > 0) {
+    require_length_in_range(own.sequence, other.imported->graph, path);
+  } else if (!family.is_transformer()) {
     return;
   }
   if (family.has_position_table && own.sequence > job.model.positions) {
@@ -44,7 +58,7 @@ void replace_model(config::Job& job, const models::ModelConfig& other, const std
 void use_model_folder(config::Job& job, const std::filesystem::path& folder) {
   // Only the folder's own tokenizer can tell whether that model has the job's added tokens.
   const bool keeps_tokenizer = job.data.is_tokenizer_given && job.model.new_tokens.empty();
-  replace_model(job, models::read_hugging_face_config(folder), folder);
+  replace_model(job, models::read_pretrained(folder, folder, "give OUT to --model"), folder);
   job.model_folder = folder;
   job.hub_model.reset();
   job.initial_weights.reset();
@@ -78,6 +92,14 @@ EvaluatedModel starting_model(const config::Job& job) {
   return {.description = description, .path = job.adapter_folder.value_or(base)};
 }
 
+models::ModelFiles files_of(CheckpointReader& checkpoint) {
+  models::ModelFiles files;
+  checkpoint.read([&](const checkpoints::CheckpointInfo& found, const checkpoints::StorageView& storage) {
+    files = models::ModelFiles(checkpoints::load_files(found, storage));
+  });
+  return files;
+}
+
 // Whether the checkpoint's weights would mean something else in the job's model.
 bool has_model_changed(const checkpoints::Manifest& saved, const checkpoints::Manifest& now) {
   const auto differs = [&](const char* key) {
@@ -85,7 +107,8 @@ bool has_model_changed(const checkpoints::Manifest& saved, const checkpoints::Ma
            (now.job.contains(key) && saved.job.at(key) != now.job.at(key));
   };
   return config::fixed_model_keys_differ(saved.job, now.job) || differs("lora.alpha") ||
-         differs("lora.rslora") || differs(config::add_tokens_key);
+         differs("lora.rslora") || differs(config::add_tokens_key) || differs(config::graph_checksum_key) ||
+         differs(config::constants_checksum_key);
 }
 
 }  // namespace
@@ -168,23 +191,21 @@ void Evaluator::choose_model(const std::optional<std::filesystem::path>& path) {
   }
   const auto has = [&](const char* name) { return on_any_rank(world, !is_absent(*path / name)); };
   const bool is_adapter = has(models::adapter_config_file);
-  if (!has(checkpoints::manifest_name) && (is_adapter || has("config.json"))) {
+  if (!has(checkpoints::manifest_name) && (is_adapter || has("config.json") || has(models::graph_file))) {
     with_synced_errors(world, [&] { (is_adapter ? use_adapter : use_model_folder)(job, *path); });
     model_ = starting_model(job);
     return;
   }
   checkpoint_ = std::make_unique<CheckpointReader>(*session_, *path);
+  const models::ModelFiles files = files_of(*checkpoint_);
   with_synced_errors(world, [&] {
-    const std::filesystem::path file = checkpoint_->folder() / checkpoints::manifest_name;
-    replace_model(job, config::model_from_settings(checkpoint_->manifest()->job, file), *path);
+    const NamedBase base{.folder = job.model_folder, .option = "model.from"};
+    replace_model(job, saved_config(*checkpoint_->manifest(), files, checkpoint_->folder(), base), *path);
   });
 }
 
 void Evaluator::require_usable_checkpoint(const checkpoints::Manifest& now, bool is_jobs_own) {
-  models::ModelFiles files;
-  checkpoint_->read([&](const checkpoints::CheckpointInfo& found, const checkpoints::StorageView& storage) {
-    files = models::ModelFiles(checkpoints::load_files(found, storage));
-  });
+  const models::ModelFiles files = files_of(*checkpoint_);
   const checkpoints::Manifest& saved = *checkpoint_->manifest();
   const std::string folder = checkpoint_->folder();
   with_synced_errors(session_->world(), [&] {

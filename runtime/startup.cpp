@@ -9,6 +9,8 @@
 #include "config/schema/resolved.h"
 #include "data/chat/chat.h"
 #include "models/families.h"
+#include "models/imported/imported_model.h"
+#include "models/imported/summary.h"
 #include "parallel/comm/agreement.h"
 #include "runtime/optimizer/optimizer.h"
 #include "support/checksum.h"
@@ -152,6 +154,29 @@ checkpoints::Manifest describe_job(const config::Job& job, const ModelSpec& spec
   return manifest;
 }
 
+std::shared_ptr<FileSet> files_to_carry(const Session& session, const models::ModelFiles& inherited,
+                                        Reporter& reporter) {
+  const config::Job& job = session.job;
+  models::ModelFiles files = models::ModelFiles::of(config::datasets_config(job), session.data, inherited);
+  if (job.model.imported && !files.try_add(*job.model.imported)) {
+    reporter.emit(
+        Note{fmt::format("the graph and the constants in {} are too large for checkpoints to carry, so keep "
+                         "that folder to export or sample them",
+                         job.model.imported->origin)});
+  }
+  return std::make_shared<FileSet>(files.all());
+}
+
+void require_trained_parameters(const models::ModelConfig& config, const ModelSpec& spec) {
+  if (config.imported && spec.trained_parameter_count() == 0) {
+    throw bad_input(
+        "every parameter of {} was exported with requires_grad = False, which leaves nothing to train; "
+        "export "
+        "it again with some that have a gradient, or add a [lora] table",
+        models::model_name(config));
+  }
+}
+
 void freeze_all(Model& model) {
   std::vector<int> parameters(model.spec().parameters.size());
   std::iota(parameters.begin(), parameters.end(), 0);
@@ -185,6 +210,8 @@ checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::M
     session.model = models::build_model(session.job.model, choose_precision(session, saved));
     if (purpose == parallel::Purpose::evaluate) {
       freeze_all(*session.model);
+    } else {
+      require_trained_parameters(session.job.model, session.model->spec());
     }
     session.model->place_on(*session.placement.device);
     const auto open = purpose == parallel::Purpose::train ? data::open_data : data::open_evaluation_data;
@@ -237,9 +264,7 @@ Startup start_up(const config::JobFile& file, const checkpoints::StartOptions& s
   }
   if (startup.checkpoints) {
     with_synced_errors(session->world(), [&] {
-      const models::ModelFiles files = models::ModelFiles::of(
-          config::datasets_config(session->job), session->data, startup.loader->inherited_files());
-      manifest.files = std::make_shared<FileSet>(files.all());
+      manifest.files = files_to_carry(*session, startup.loader->inherited_files(), reporter);
       startup.validation_data = checksum_of(session->data.describe_validation());
     });
     startup.loader->describe_base(manifest);
@@ -278,20 +303,24 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
     reporter.emit(GenerationStarted{
         .number = generation.number, .reason = generation.reason, .nodes = nodes, .ranks = ranks});
   }
-  reporter.emit(
-      TrainingStarted{.family = job.model.family,
-                      .parameters = session.model->spec().parameter_count(),
-                      .trained_parameters = session.model->spec().trained_parameter_count(),
-                      .precision = session.model->spec().precision,
-                      .steps = steps,
-                      .batch = job.train.batch,
-                      .ranks = ranks,
-                      .nodes = static_cast<int>(nodes.size()),
-                      .threads = resources.threads,
-                      .gpu = device.is_gpu() ? std::optional(device.name()) : std::nullopt,
-                      .counts_tokens = models::family_named(job.model.family).task == Task::next_token,
-                      .has_fixed_loss_scale = job.train.loss_scale_window == 0,
-                      .print_every = job.print_every});
+  reporter.emit(TrainingStarted{.family = models::model_name(job.model),
+                                .parameters = session.model->spec().parameter_count(),
+                                .trained_parameters = session.model->spec().trained_parameter_count(),
+                                .precision = session.model->spec().precision,
+                                .steps = steps,
+                                .batch = job.train.batch,
+                                .ranks = ranks,
+                                .nodes = static_cast<int>(nodes.size()),
+                                .threads = resources.threads,
+                                .gpu = device.is_gpu() ? std::optional(device.name()) : std::nullopt,
+                                .counts_tokens = models::task_of(job.model) == Task::next_token,
+                                .has_fixed_loss_scale = job.train.loss_scale_window == 0,
+                                .print_every = job.print_every});
+  if (job.model.imported) {
+    for (const std::string& sentence : models::parallelism_summary(job.model.imported->graph)) {
+      reporter.emit(Note{sentence});
+    }
+  }
   if (!session.placement.why_no_gpu.empty()) {
     reporter.emit(Note{"training on CPUs, as " + session.placement.why_no_gpu});
   }

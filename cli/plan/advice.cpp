@@ -5,6 +5,9 @@
 #include "cli/plan/measured_network.h"
 #include "cli/plan/models.h"
 #include "config/cluster_file.h"
+#include "models/families.h"
+#include "models/imported/imported_model.h"
+#include "models/imported/summary.h"
 #include "runtime/autotune/profile_store.h"
 #include "runtime/optimizer/optimizer.h"
 #include "support/files.h"
@@ -157,7 +160,7 @@ std::string heading_of(const config::Job& job, const ModelSpec& spec, const plan
   }
   const int64_t trained = spec.trained_parameter_count();
   return fmt::format(
-      "{} ({}{}) in {}, batch {}{}, on {} in {}", job.model.family,
+      "{} ({}{}) in {}, batch {}{}, on {} in {}", models::model_name(job.model),
       counted(spec.parameter_count(), "parameter"),
       trained < spec.parameter_count() ? fmt::format(", {} trained", format_count(trained)) : "",
       name_of(spec.precision), format_count(job.train.batch),
@@ -205,6 +208,10 @@ void advise(const config::JobFile& file, const AdviceOptions& options) {
   job = resolved.job;
   for (const auto* remarks : {&resolved.warnings, &resolved.notes}) {
     target.notes.insert(target.notes.end(), remarks->begin(), remarks->end());
+  }
+  if (job.model.imported) {
+    std::ranges::copy(models::parallelism_summary(job.model.imported->graph),
+                      std::back_inserter(target.notes));
   }
   if (options.lengths.note) {
     target.notes.push_back(*options.lengths.note);

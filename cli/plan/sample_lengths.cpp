@@ -46,13 +46,12 @@ std::optional<LengthProfile> surveyed_lengths(config::Job job, Task task) {
 }  // namespace
 
 SampleLengths sample_lengths(const config::Job& job, const std::function<config::Job()>& with_data) {
-  const models::Family& family = models::family_named(job.model.family);
   const bool has_data = std::ranges::any_of(
       job.settings, [](const auto& setting) { return setting.first.starts_with("data."); });
   SampleLengths found;
   try {
-    if (has_data && family.is_transformer()) {
-      found.profile = surveyed_lengths(with_data(), family.task);
+    if (has_data && models::can_pack(job.model)) {
+      found.profile = surveyed_lengths(with_data(), models::task_of(job.model));
     }
   } catch (const Error& error) {
     if (error.status() != ExitStatus::bad_input) {

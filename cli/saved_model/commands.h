@@ -23,7 +23,7 @@ struct ModelChoice {
 
 struct ExportOptions {
   std::filesystem::path folder;
-  Precision precision = Precision::fp32;
+  std::optional<Precision> precision;  ///< By default fp32, but an imported model keeps fp64.
   int64_t shard_bytes = 5'000'000'000;
   bool is_adapter = false;  ///< Only LoRA's adapters, in PEFT's format. Otherwise they are merged.
 };

@@ -7,6 +7,7 @@
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
+#include "models/hugging_face/graph_modules.h"
 #include "models/hugging_face/peft.h"
 #include "models/hugging_face/weights.h"
 #include "parallel/comm/agreement.h"
@@ -131,10 +132,18 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
   }
   const std::vector<int64_t> source_ends = models::end_tokens_in(details.source.value_or("{}"));
   // An encoder generates nothing, so its config is left without an end token.
-  const bool generates = models::family_named(saved.config().family).task != Task::masked_tokens;
+  const Task task = models::task_of(saved.config());
+  const bool generates = task == Task::next_token || task == Task::source_to_target;
   details.end_tokens = generates || !details.source ? saved.stop_tokens(source_ends, tokenizer) : source_ends;
   if (models::has_hugging_face_form(saved.config())) {
     write_text(folder / "config.json", models::hugging_face_config(saved.config(), details));
+  }
+  if (const auto& imported = saved.config().imported) {
+    write_text(folder / models::graph_file, imported->graph_text);
+    write_text(folder / models::constants_file, imported->constants_bytes);
+    if (details.source) {
+      write_text(folder / "config.json", models::imported_hugging_face_config(details));
+    }
   }
   write_generation_config(saved, tokenizer, details.end_tokens, folder);
 }
@@ -153,18 +162,51 @@ void write_tensor(File& file, const models::HuggingFaceTensor& tensor, const std
   file.write({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
 }
 
+using RawTensors = std::vector<std::pair<std::string, checkpoints::RawTensor>>;
+
+// The entries of an imported model's `state_dict` that are no parameters. They keep their types, so they lie
+// around the weights, with wider types first, which aligns every tensor.
+struct ExportedConstants {
+  RawTensors before;
+  RawTensors after;
+};
+
+ExportedConstants constants_to_export(const models::ModelConfig& config, Precision precision) {
+  if (!config.imported) {
+    return {};
+  }
+  const auto by_name = models::state_dict_constants(*config.imported);
+  RawTensors all(by_name.begin(), by_name.end());
+  const auto width = [](const auto& entry) {
+    return entry.second.bytes.size() / std::max<int64_t>(1, element_count(entry.second.shape));
+  };
+  std::ranges::stable_sort(all, std::greater(), width);
+  const auto narrow = std::ranges::upper_bound(all, element_bytes(precision), std::greater(), width);
+  return {.before = {all.begin(), narrow}, .after = {narrow, all.end()}};
+}
+
+void write_constants(File& file, const RawTensors& constants, const models::ModelConfig& config) {
+  for (const auto& [name, constant] : constants) {
+    file.write(std::as_bytes(std::span(config.imported->constants_bytes))
+                   .subspan(constant.bytes.begin, constant.bytes.size()));
+  }
+}
+
 // `path` matters only on rank 0.
 void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceTensor>& tensors,
-                 Precision precision, const fs::path& path, parallel::Communicator& world) {
+                 const ExportedConstants& constants, Precision precision, const fs::path& path,
+                 parallel::Communicator& world) {
   std::unique_ptr<File> file;
   on_first_rank(world, [&] {
-    std::vector<std::pair<std::string, checkpoints::TensorEntry>> entries;
-    entries.reserve(tensors.size());
+    RawTensors entries = constants.before;
     for (const models::HuggingFaceTensor& tensor : tensors) {
-      entries.push_back({tensor.name, {precision, tensor.shape(saved.trained_spec())}});
+      entries.emplace_back(tensor.name,
+                           checkpoints::raw_tensor({precision, tensor.shape(saved.trained_spec())}));
     }
+    entries.insert(entries.end(), constants.after.begin(), constants.after.end());
     file = std::make_unique<File>(path, File::Mode::create);
-    file->write(checkpoints::safetensors_header(entries, {{"format", "pt"}}));
+    file->write(checkpoints::raw_safetensors_header(entries, {{"format", "pt"}}));
+    write_constants(*file, constants.before, saved.config());
   });
   // Each read parses the checkpoint's headers, which hold the tokenizer, so small tensors are read together.
   constexpr int64_t bytes_per_read = 32 * mebibyte;
@@ -183,18 +225,24 @@ void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceT
       }
     });
   }
-  on_first_rank(world, [&] { file->sync(); });
+  on_first_rank(world, [&] {
+    write_constants(*file, constants.after, saved.config());
+    file->sync();
+  });
 }
 
-void report_export(const std::string& what, int64_t bytes, const ExportOptions& options,
+void report_export(const std::string& what, int64_t bytes, Precision precision, const ExportOptions& options,
                    const parallel::Communicator& world) {
   print(fmt::format("Exported {} to {}{}: {} in {}\n", what, options.folder.string(),
-                    world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes),
-                    name_of(options.precision)));
+                    world.size() > 1 ? " on " + node_name() : "", format_bytes(bytes), name_of(precision)));
 }
 
 std::string adapter_config_text(const SavedModel& saved) {
   models::PeftConfig config = models::peft_config_of(saved.trained_config());
+  // PEFT's tasks need one of transformers' classes.
+  if (saved.config().imported && !saved.files().config()) {
+    config.task.clear();
+  }
   if (const std::optional<fs::path>& moved = saved.given_base()) {
     config.base_model = fs::absolute(*moved).lexically_normal();
   } else if (const checkpoints::FrozenSource* base = saved.base_folder()) {
@@ -205,7 +253,8 @@ std::string adapter_config_text(const SavedModel& saved) {
   return models::peft_config_text(config);
 }
 
-void export_adapter(const SavedModel& saved, const ExportOptions& options, parallel::Communicator& world) {
+void export_adapter(const SavedModel& saved, const ExportOptions& options, Precision precision,
+                    parallel::Communicator& world) {
   std::unique_ptr<StagingFolder> staging;
   on_first_rank(world, [&] {
     if (!saved.trained_config().lora) {
@@ -219,12 +268,12 @@ void export_adapter(const SavedModel& saved, const ExportOptions& options, paral
   });
   const std::vector<models::HuggingFaceTensor> tensors =
       models::peft_tensors(saved.trained_config(), saved.trained_spec());
-  write_shard(saved, tensors, options.precision,
+  write_shard(saved, tensors, {}, precision,
               staging ? staging->path() / models::adapter_weights_file : fs::path(), world);
   on_first_rank(world, [&] {
     const auto bytes = static_cast<int64_t>(fs::file_size(staging->path() / models::adapter_weights_file));
     staging->finish();
-    report_export(fmt::format("the adapter of step {}", saved.step()), bytes, options, world);
+    report_export(fmt::format("the adapter of step {}", saved.step()), bytes, precision, options, world);
     if (saved.base_folder() == nullptr && !saved.given_base()) {
       print(
           "Note: the job did not take its base model from a Hugging Face folder, so the adapter names "
@@ -233,26 +282,35 @@ void export_adapter(const SavedModel& saved, const ExportOptions& options, paral
   });
 }
 
-void export_weights(const SavedModel& saved, const ExportOptions& options, parallel::Communicator& world) {
+void export_weights(const SavedModel& saved, const ExportOptions& options, Precision precision,
+                    parallel::Communicator& world) {
   std::unique_ptr<StagingFolder> staging;
   on_first_rank(world, [&] {
     staging = std::make_unique<StagingFolder>(options.folder);
-    write_configs_and_tokenizer(saved, options.precision, staging->path());
+    write_configs_and_tokenizer(saved, precision, staging->path());
   });
 
   const auto shards = split_by_size(models::hugging_face_tensors(saved.config(), saved.model().spec()),
-                                    saved.model().spec(), options.precision, options.shard_bytes);
+                                    saved.model().spec(), precision, options.shard_bytes);
   nlohmann::json files;
   int64_t bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const std::string name = shards.size() == 1
                                  ? models::single_weights_file
                                  : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
-    write_shard(saved, shards[shard], options.precision, staging ? staging->path() / name : fs::path(),
+    const ExportedConstants constants =
+        shard == 0 ? constants_to_export(saved.config(), precision) : ExportedConstants();
+    for (const RawTensors* some : {&constants.before, &constants.after}) {
+      for (const auto& [tensor, constant] : *some) {
+        files[tensor] = name;
+        bytes += constant.bytes.size();
+      }
+    }
+    write_shard(saved, shards[shard], constants, precision, staging ? staging->path() / name : fs::path(),
                 world);
     for (const models::HuggingFaceTensor& tensor : shards[shard]) {
       files[tensor.name] = name;
-      bytes += bytes_of(tensor, saved.model().spec(), options.precision);
+      bytes += bytes_of(tensor, saved.model().spec(), precision);
     }
   }
   on_first_rank(world, [&] {
@@ -261,8 +319,8 @@ void export_weights(const SavedModel& saved, const ExportOptions& options, paral
       write_text(staging->path() / models::weights_index_file, index.dump(2) + "\n");
     }
     staging->finish();
-    report_export(fmt::format("step {}", saved.step()), bytes, options, world);
-    if (models::has_hugging_face_form(saved.config())) {
+    report_export(fmt::format("step {}", saved.step()), bytes, precision, options, world);
+    if (models::has_hugging_face_form(saved.config()) || saved.config().imported) {
       return;
     }
     print(fmt::format(
@@ -276,7 +334,9 @@ void export_weights(const SavedModel& saved, const ExportOptions& options, paral
 void export_model(const ModelChoice& choice, const ExportOptions& options, parallel::Communicator& world) {
   const SavedModel saved(choice, world);
   saved.protect(options.folder);
-  (options.is_adapter ? export_adapter : export_weights)(saved, options, world);
+  const Precision usual = saved.config().imported ? saved.trained_spec().precision : Precision::fp32;
+  (options.is_adapter ? export_adapter : export_weights)(saved, options, options.precision.value_or(usual),
+                                                         world);
 }
 
 }  // namespace braid::cli

@@ -26,7 +26,7 @@ data::Token draw_token(const Tensor& logits, const SampleOptions& options, Rando
 
 Generator::Generator(const models::ModelConfig& config, TextConventions conventions, SampleOptions options)
     : config_(config),
-      task_(models::family_named(config.family).task),
+      task_(models::task_of(config)),
       conventions_(std::move(conventions)),
       options_(std::move(options)) {
   if (task_ == Task::next_token) {

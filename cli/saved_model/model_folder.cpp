@@ -4,6 +4,7 @@
 
 #include "data/chat/chat.h"
 #include "data/tokenizers/input_checks.h"
+#include "models/common/pretrained.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
 #include "models/hugging_face/model_files.h"
@@ -30,7 +31,7 @@ bool holds_pretrained_model(const fs::path& folder) {
         std::array{models::single_weights_file, models::weights_index_file, models::adapter_weights_file},
         [&](const char* name) { return folder_has(folder, name); });
   }
-  return folder_has(folder, "config.json") || folder_has(folder, models::adapter_config_file);
+  return models::has_model_config(folder) || folder_has(folder, models::adapter_config_file);
 }
 
 void refuse_checkpoint_flags(const ModelChoice& choice) {
@@ -68,7 +69,8 @@ ModelFolder::ModelFolder(const ModelChoice& choice) : choice_(choice) {
     adapter_ = choice.checkpoints;
   }
   base_ = adapter_ ? find_base(*adapter_) : find(choice.checkpoints, choice.checkpoints);
-  config_ = models::completed(models::read_hugging_face_config(base_.folder));
+  config_ = models::completed(
+      models::read_pretrained(base_.folder, base_.name, adapter_ ? "give OUT to --base" : "sample from OUT"));
   if (adapter_) {
     config_.lora = models::inspect_adapter(*adapter_, config_).lora;
   }
@@ -76,8 +78,8 @@ ModelFolder::ModelFolder(const ModelChoice& choice) : choice_(choice) {
 
 // A local folder of that name takes precedence.
 ModelFolder::Place ModelFolder::find(const std::string& name, const std::string& subject) {
-  if (folder_has(name, "config.json")) {
-    return {.folder = name};
+  if (models::has_model_config(name)) {
+    return {.name = name, .folder = name};
   }
   if (!is_absent(name) || !models::is_hub_name(name)) {
     throw bad_input("{} is not a Hugging Face folder with a config.json", subject);
@@ -87,7 +89,7 @@ ModelFolder::Place ModelFolder::find(const std::string& name, const std::string&
     if (!model.note.empty()) {
       print_error(model.note + "\n");
     }
-    return {.folder = model.folder, .hub_model = model};
+    return {.name = name, .folder = model.folder, .hub_model = model};
   } catch (const Error& error) {
     throw Error(error.status(), fmt::format("{} is not a folder, and {}", subject, error.what()));
   }
@@ -97,11 +99,11 @@ ModelFolder::Place ModelFolder::find_base(const fs::path& adapter) const {
   if (choice_.base) {
     return find(*choice_.base, "--base " + choice_.base->string());
   }
-  if (folder_has(adapter, "config.json")) {
-    return {.folder = adapter};
+  if (models::has_model_config(adapter)) {
+    return {.name = adapter, .folder = adapter};
   }
   const fs::path file = adapter / models::adapter_config_file;
-  const models::PeftConfig peft = models::parse_peft_config(read_bytes(file), file);
+  const models::PeftConfig peft = models::parse_peft_config(read_bytes(file), file, /*is_for_imported=*/true);
   if (peft.base_model.empty()) {
     throw bad_input("{} names no base model; name it with --base", file.string());
   }

@@ -36,6 +36,7 @@ class ModelFolder {
  private:
   // A folder, which for a Hub model lacks the weights until they are needed.
   struct Place {
+    std::string name;  // As it was given.
     std::filesystem::path folder;
     std::optional<models::HubModel> hub_model;
   };

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/decoding.h"
 #include "models/families.h"
+#include "models/imported/imported_model.h"
 #include "parallel/nn/autograd.h"
 #include "parallel/nn/micro_batch.h"
 #include "support/heartbeat.h"
@@ -34,21 +35,23 @@ Packing packing_of(const ModelSpec& spec, Range positions, int64_t source_length
 
 }  // namespace
 
+int64_t min_context(const models::ModelConfig& config) {
+  return config.imported ? config.imported->graph.min_positions : 1;
+}
+
 Predictor::Predictor(const Model& model, const models::ModelConfig& config, const parallel::Shards& weights)
     : model_(model),
       parameters_(model.spec(), {}),
-      can_cache_(models::family_named(config.family).is_transformer()),
-      max_context_(config.positions > 0 ? config.positions : config.sequence) {
+      can_cache_(models::can_pack(config)),
+      min_context_(min_context(config)),
+      max_context_(config.positions > 0 ? config.positions : config.sequence),
+      pad_token_(static_cast<data::Token>(std::max<int64_t>(0, config.pad_token))) {
   for (int bucket = 0; bucket < model.spec().bucket_count(); ++bucket) {
     parameters_.buffers(bucket).weights = weights[bucket];
   }
 }
 
-Tensor Predictor::masked_logits(const Tokens& tokens) const {
-  Values fields = fields_for(tokens);
-  fields["length"] = at::tensor({std::ssize(tokens)});
-  return unpacked_logits(fields);
-}
+Tensor Predictor::masked_logits(const Tokens& tokens) const { return unpacked_logits(tokens); }
 
 void Predictor::encode(const Tokens& source) {
   source_ = source;
@@ -66,7 +69,7 @@ Tensor Predictor::next_logits(std::span<const data::Token> tokens) {
     cache_ = {};
   }
   if (!can_cache_) {
-    return unpacked_logits(fields_for(tokens))[-1];
+    return unpacked_logits(tokens)[-1];
   }
   if (is_cut) {
     return packed_logits(tokens, 0, nullptr);
@@ -90,7 +93,13 @@ Context Predictor::context_for(const Values& fields) const {
   return {.kernels = &model_.kernels(), .parameters = &parameters_, .fields = &fields};
 }
 
-Tensor Predictor::unpacked_logits(const Values& fields) const { return run_from(0, {}, context_for(fields)); }
+Tensor Predictor::unpacked_logits(std::span<const data::Token> tokens) const {
+  Tokens padded(tokens.begin(), tokens.end());
+  padded.resize(std::max(std::ssize(tokens), min_context_), pad_token_);
+  Values fields = fields_for(padded);
+  fields.try_emplace("length", at::tensor({std::ssize(tokens)}));
+  return run_from(0, {}, context_for(fields)).narrow(0, 0, std::ssize(tokens));
+}
 
 // It runs the positions from `first` on. The cache has those before.
 Tensor Predictor::packed_logits(std::span<const data::Token> tokens, int64_t first, KeyValueCache* cache) {
@@ -118,7 +127,8 @@ Tensor Predictor::run_from(int first_block, Values values, Context context) cons
   if (!logits.defined()) {
     throw bad_input("the model does not end in one of Braid's losses, so it gives no logits");
   }
-  return logits[0];
+  // An imported model may have flattened them.
+  return logits.reshape({-1, logits.size(-1)});
 }
 
 }  // namespace braid::cli

@@ -14,8 +14,11 @@ namespace braid::cli {
 
 using Tokens = std::vector<data::Token>;
 
-/// It follows one sequence. The built-in families keep a key/value cache. A custom model's blocks may mix
-/// positions in any way, so each of its tokens costs a pass over all before it.
+/// The fewest positions that a model runs on. Shorter sequences are padded.
+int64_t min_context(const models::ModelConfig& config);
+
+/// It follows one sequence. A model that can pack its samples keeps a key/value cache. Any other's blocks may
+/// mix positions in any way, so each of its tokens costs a pass over all before it.
 class Predictor {
  public:
   /// `config` is completed, and `weights` has each bucket in full. The model must outlive it.
@@ -35,14 +38,16 @@ class Predictor {
  private:
   Values fields_for(std::span<const data::Token> tokens) const;
   Context context_for(const Values& fields) const;
-  at::Tensor unpacked_logits(const Values& fields) const;
+  at::Tensor unpacked_logits(std::span<const data::Token> tokens) const;
   at::Tensor packed_logits(std::span<const data::Token> tokens, int64_t first, KeyValueCache* cache);
   at::Tensor run_from(int first_block, Values values, Context context) const;
 
   const Model& model_;
   Parameters parameters_;
   bool can_cache_;
+  int64_t min_context_;
   int64_t max_context_;
+  data::Token pad_token_;
 
   Tokens source_;
   int encoder_blocks_ = 0;  // Those that have run on the source, and need not run again.

@@ -17,10 +17,11 @@ namespace {
 
 void require_suitable_family(const models::ModelConfig& config, const ModelChoice& choice,
                              const SampleOptions& options) {
-  const Task task = models::family_named(config.family).task;
-  if (!is_text(task) || (options.is_chat && task != Task::next_token)) {
-    throw bad_input("{} holds a {} model, which cannot {}", choice.checkpoints.string(), config.family,
-                    is_text(task) ? "chat" : "write text");
+  const Task task = models::task_of(config);
+  const bool writes_text = is_text(task) && task != Task::text_classes;
+  if (!writes_text || (options.is_chat && task != Task::next_token)) {
+    throw bad_input("{} holds a {} model, which cannot {}", choice.checkpoints.string(),
+                    models::model_name(config), writes_text ? "chat" : "write text");
   }
 }
 
@@ -109,7 +110,7 @@ void sample_folder(const ModelChoice& choice, const SampleOptions& options) {
   require_suitable_family(config, choice, options);
   const Generator generator(config, conventions_of(folder, options.is_chat), options);
   // No job has set a length, and LongRoPE chooses its factors by it.
-  config.sequence = std::min(config.sequence, generator.max_length());
+  config.sequence = std::max(std::min(config.sequence, generator.max_length()), min_context(config));
   const std::unique_ptr<Model> model = models::build_model(config, Precision::fp32);
   Predictor predictor(*model, config, folder.load(model->spec()));
   generator.run(predictor);

@@ -3,10 +3,11 @@
 #include <fmt/ranges.h>
 
 #include "checkpoints/storage/load.h"
-#include "config/schema/model_table.h"
 #include "data/chat/chat.h"
 #include "models/families.h"
+#include "models/hugging_face/graph_modules.h"
 #include "parallel/comm/agreement.h"
+#include "runtime/resume/saved_config.h"
 #include "support/encoding.h"
 #include "support/first_error.h"
 #include "support/machine.h"
@@ -57,9 +58,10 @@ SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
     if (const auto origin = setting("model.from"); origin && files_.all().empty()) {
       files_ = models::ModelFiles::configs_in(*origin);
     }
-    const std::filesystem::path path = found_.folder_in(location_.storage) / checkpoints::manifest_name;
+    const std::filesystem::path folder = found_.folder_in(location_.storage);
     const Precision precision = found_.manifest.precision == "fp64" ? Precision::fp64 : Precision::fp32;
-    trained_config_ = config::model_from_settings(found_.manifest.job, path);
+    trained_config_ =
+        runtime::saved_config(found_.manifest, files_, folder, {.folder = choice.base, .option = "--base"});
     trained_model_ = models::build_model(trained_config_, precision);
     config_ = models::base_of(trained_config_);
     model_ = models::build_model(config_, precision);
@@ -68,7 +70,8 @@ SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
       shapes[parameter.name] = parameter.shape;
     }
     if (shapes != found_.manifest.shapes) {
-      throw bad_input("the tensors in {} are not those of the model that it describes", path.string());
+      throw bad_input("the tensors in {} are not those of the model that it describes",
+                      (folder / checkpoints::manifest_name).string());
     }
   });
   weights_ =
@@ -78,8 +81,12 @@ SavedModel::SavedModel(const ModelChoice& choice, parallel::Communicator& world)
 
 const checkpoints::FrozenSource* SavedModel::base_folder() const {
   const checkpoints::FrozenSource* source = nullptr;
-  for (const ParameterSpec& parameter : model_->spec().parameters) {
-    source = found_.manifest.frozen_source_of(parameter.name);
+  const std::vector<std::string> saved = models::saved_modules(trained_config_);
+  for (int index = 0; index < std::ssize(model_->spec().parameters); ++index) {
+    if (config_.imported && models::is_within(config_.imported->graph.parameters[index].tensor, saved)) {
+      continue;
+    }
+    source = found_.manifest.frozen_source_of(model_->spec().parameters[index].name);
     if (source == nullptr || source->kind != checkpoints::FrozenSource::Kind::model_folder) {
       return nullptr;
     }

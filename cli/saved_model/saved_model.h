@@ -23,7 +23,7 @@ class SavedModel {
   /// As it was trained, with its adapters, whose parameters follow the plain model's.
   const models::ModelConfig& trained_config() const { return trained_config_; }
   const ModelSpec& trained_spec() const { return trained_model_->spec(); }
-  /// The Hugging Face folder that holds all of the base model's weights, if there is one.
+  /// The folder that holds all of the base model's weights that an adapter lacks, if there is one.
   const checkpoints::FrozenSource* base_folder() const;
   int64_t step() const { return found_.manifest.progress.step; }
   /// Where the user says that the base model is now.

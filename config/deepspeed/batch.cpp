@@ -6,6 +6,7 @@
 
 #include "config/deepspeed/elastic.h"
 #include "config/deepspeed/sections.h"
+#include "models/common/imported_family.h"
 #include "models/families.h"
 #include "support/text.h"
 
@@ -34,6 +35,9 @@ int64_t replicas_on(int ranks, ConfigTranslator& translator) {
 }
 
 bool has_batch_norm(const ConfigTranslator& translator) {
+  if (const auto folder = translator.job_path("model.from"); folder && models::is_imported_folder(*folder)) {
+    return models::has_batch_norm(models::open_imported(*folder)->graph);
+  }
   std::string name = translator.job_word("model.family");
   for (const auto& [preset, model] : models::presets()) {
     if (name.empty() && preset == translator.job_word("model.preset")) {

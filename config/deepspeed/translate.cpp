@@ -60,7 +60,8 @@ Translation translate(const JobSources& sources, const StartupInfo& startup_info
   const std::string source = sources.config_file->string();
   Settings given;
   apply_assignments(given, sources.assignments);
-  ConfigTranslator translator(parse_hjson(sources.config_text, source), source, written, given);
+  ConfigTranslator translator(parse_hjson(sources.config_text, source), source, written, sources.job_file,
+                              given);
   translate_all(translator, startup_info);
 
   translation.settings = translator.job();

@@ -163,6 +163,12 @@ std::optional<int64_t> ConfigTranslator::job_count(const std::string& job_key) c
   return Bounds{1, INT32_MAX}.contains(value) ? std::optional(static_cast<int64_t>(value)) : std::nullopt;
 }
 
+std::optional<std::filesystem::path> ConfigTranslator::job_path(const std::string& job_key) const {
+  const Setting* setting = in_job(job_key);
+  const auto* path = setting != nullptr ? std::get_if<std::string>(&setting->value) : nullptr;
+  return path != nullptr ? std::optional(job_file_.parent_path() / *path) : std::nullopt;
+}
+
 std::string ConfigTranslator::job_word(const std::string& job_key) const {
   return word_of(in_job(job_key)).value_or("");
 }

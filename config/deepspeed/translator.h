@@ -12,10 +12,12 @@ namespace braid::config::deepspeed {
 class ConfigTranslator {
  public:
   /// `given` are the keys that --set will put over the result.
-  ConfigTranslator(Settings config, std::string source, Settings job, Settings given)
+  ConfigTranslator(Settings config, std::string source, Settings job, std::filesystem::path job_file,
+                   Settings given)
       : config_(std::move(config)),
         source_(std::move(source)),
         job_(std::move(job)),
+        job_file_(std::move(job_file)),
         given_(std::move(given)) {}
 
   // The config's side. Each reader returns nothing for a key that is absent, null or "auto". A value of the
@@ -57,6 +59,7 @@ class ConfigTranslator {
   std::optional<int64_t> job_count(const std::string& job_key) const;
   /// In lower case. Empty if there is none.
   std::string job_word(const std::string& job_key) const;
+  std::optional<std::filesystem::path> job_path(const std::string& job_key) const;
   bool is_given(const std::string& job_key) const { return given_.contains(job_key); }
   const Settings& job() const { return job_; }
 
@@ -70,6 +73,7 @@ class ConfigTranslator {
   Settings config_;
   std::string source_;
   Settings job_;
+  std::filesystem::path job_file_;
   Settings given_;
   std::set<std::string> read_;
 };

@@ -11,7 +11,9 @@
 #include "config/schema/schema.h"
 #include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
+#include "models/common/imported_family.h"
 #include "models/families.h"
+#include "models/hugging_face/graph_modules.h"
 #include "support/files.h"
 #include "support/machine.h"
 
@@ -34,11 +36,18 @@ TrainConfig read_train(const Section& section, JobUse use) {
 // Dropout would make the model differ from its reference before any training, so a job must ask for it.
 void prepare_for_dpo(const Section& train, const Section& model, const Section& lora,
                      models::ModelConfig& config) {
-  const models::Family& family = models::family_named(config.family);
-  if (!family.is_transformer() || family.task != Task::next_token) {
-    throw train.reject(
-        "objective",
-        fmt::format("DPO needs one of Braid's causal language models, and {} is not one", family.name));
+  if (!models::can_pack(config) || models::task_of(config) != Task::next_token) {
+    throw train.reject("objective", fmt::format("DPO needs one of Braid's causal language models, or an "
+                                                "imported one whose samples can be packed, and {} is not one",
+                                                models::model_name(config)));
+  }
+  if (!models::saved_modules(config).empty()) {
+    throw train.reject("objective",
+                       "DPO's reference is the model without its adapters, so no module may train in full; "
+                       "remove lora.modules_to_save");
+  }
+  if (config.imported) {
+    config.imported = models::without_dropout(*config.imported);
   }
   if (!model.has("dropout")) {
     config.dropout = 0;
@@ -192,10 +201,11 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   const auto section = [&](const char* name) { return Section(settings, name, file); };
   Job job;
   job.hub_model = hub_model_of(section("model"));
+  const std::optional<std::string> hub_name = job.hub_model ? section("model").text("from") : std::nullopt;
   if (job.hub_model) {
     settings["model.from"].value = job.hub_model->folder.string();
   }
-  job.model = read_model(section("model"), named_tokenizer(section("data")));
+  job.model = read_model(section("model"), named_tokenizer(section("data")), hub_name);
   job.model_folder = section("model").path("from");
   job.initial_weights = section("model").path("weights");
   read_new_tokens(section("model"), tokenizer_of(section("data"), job), job.model);

@@ -1,6 +1,7 @@
 #include "config/schema/lora_table.h"
 
 #include "config/toml/toml.h"
+#include "models/hugging_face/graph_modules.h"
 #include "models/hugging_face/peft_config.h"
 #include "models/new_tokens.h"
 #include "support/files.h"
@@ -30,6 +31,29 @@ struct LoraTargetsValue {
   }
 };
 
+struct ModuleNamesValue {
+  using Names = std::optional<std::vector<std::string>>;
+
+  static Names read(const Section& section, const std::string& key) {
+    if (!section.has(key)) {
+      return std::nullopt;
+    }
+    std::vector<std::string> names = section.texts(key, R"(["classifier"])");
+    std::ranges::sort(names);
+    return names;
+  }
+
+  static std::optional<std::string> text(const Names& names) {
+    return names ? std::optional(toml_text(*names)) : std::nullopt;
+  }
+};
+
+std::set<std::string> modules_saved_by(models::ModelConfig model, const models::LoraConfig& lora) {
+  model.lora = lora;
+  const std::vector<std::string> modules = models::saved_modules(model);
+  return {modules.begin(), modules.end()};
+}
+
 // The adapter's weights mean nothing under another rank, scale or choice of layers.
 void refuse_contradictions(const Section& section, const LoraTable& given, const models::LoraConfig& adapter,
                            const models::ModelConfig& model) {
@@ -39,6 +63,9 @@ void refuse_contradictions(const Section& section, const LoraTable& given, const
       continue;
     }
     if (key.name == "targets" && models::select_the_same_layers(model, given.targets, adapter.targets)) {
+      continue;
+    }
+    if (key.name == "modules_to_save" && modules_saved_by(model, given) == modules_saved_by(model, adapter)) {
       continue;
     }
     throw section.reject(key.name, fmt::format("the adapter in {} has {:.200}; remove it",
@@ -79,6 +106,10 @@ const JobKeys<LoraTable>& lora_keys() {
        .value = {&LoraTable::targets, LoraTargetsValue()},
        .help = "The layers to adapt",
        .manifest = InManifest::always},
+      {.name = "modules_to_save",
+       .value = {&LoraTable::modules_to_save, ModuleNamesValue()},
+       .help = "The modules of an imported model that train in full",
+       .default_note = "a classifier's head"},
       {.name = "from",
        .value = {&LoraTable::from, PathValue()},
        .help = "A PEFT adapter's folder to start from",
@@ -93,6 +124,7 @@ void read_lora(const Section& section, Job& job) {
   }
   LoraTable table;
   read_keys(section, lora_keys(), table);
+  section.refuse_unless(job.model.imported != nullptr, "modules_to_save", "imported models");
   if (!table.from) {
     job.model.lora = table;
     return;
@@ -108,11 +140,11 @@ void read_lora(const Section& section, Job& job) {
                                              table.from->string(), models::adapter_config_file));
   }
   models::AdapterSummary adapter = models::inspect_adapter(*table.from, job.model);
+  job.model.lora = adapter.lora;
   refuse_contradictions(section, table, adapter.lora, job.model);
   if (section.has("dropout")) {
-    adapter.lora.dropout = table.dropout;
+    job.model.lora->dropout = table.dropout;
   }
-  job.model.lora = adapter.lora;
   models::add_tokens(job.model, adapter.new_tokens);
   job.adapter_folder = table.from;
   job.adapter_checksum = adapter.checksum;

@@ -6,15 +6,20 @@
 #include "config/schema/new_tokens.h"
 #include "config/toml/toml.h"
 #include "data/tokenizers/tokenizer.h"
+#include "models/common/imported_family.h"
+#include "models/common/pretrained.h"
 #include "models/common/shared_keys.h"
 #include "models/families.h"
-#include "models/hugging_face/config.h"
 #include "models/hugging_face/peft_config.h"
+#include "support/checksum.h"
 #include "support/files.h"
 #include "support/text.h"
 
 namespace braid::config {
 namespace {
+
+// Those that belong to no family.
+const std::vector<std::string> general_keys{"preset", "from", "family", "weights", "freeze", "add_tokens"};
 
 // Reads a key that the table has, by its declared type.
 struct ModelValueReader {
@@ -88,7 +93,8 @@ models::ModelConfig read_preset(const Section& section, const std::string& name)
                                    nearest_name(name, names), fmt::join(names, ", ")));
 }
 
-models::ModelConfig read_pretrained_config(const Section& section, const std::filesystem::path& folder) {
+models::ModelConfig read_pretrained_config(const Section& section, const std::filesystem::path& folder,
+                                           const std::string& source) {
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored)) {
     throw section.reject(
@@ -96,16 +102,19 @@ models::ModelConfig read_pretrained_config(const Section& section, const std::fi
         fmt::format("{} is not a folder; name one, or a model on the Hub, such as \"openai-community/gpt2\"",
                     folder.string()));
   }
-  if (is_absent(folder / "config.json") && !is_absent(folder / models::adapter_config_file)) {
+  if (!models::has_model_config(folder) && !is_absent(folder / models::adapter_config_file)) {
     throw section.reject("from", "that is a PEFT adapter; name it in lora.from, and its base model here");
   }
-  if (is_absent(folder / "config.json")) {
-    throw section.reject(
-        "from", fmt::format("{} has no config.json; name a Hugging Face folder, or for one of Braid's "
-                            "checkpoints use model.weights",
-                            folder.string()));
+  if (!models::has_model_config(folder)) {
+    throw section.reject("from", fmt::format("{} has no config.json or graph.json; name a Hugging Face "
+                                             "folder or an imported model, or for one of Braid's "
+                                             "checkpoints use model.weights",
+                                             folder.string()));
   }
-  models::ModelConfig model = models::read_hugging_face_config(folder);
+  models::ModelConfig model = models::read_pretrained(folder, source, "set model.from to OUT");
+  if (model.imported) {
+    return model;
+  }
   if (section.integer("heads", 1).value_or(model.heads) != model.heads) {
     throw section.reject("heads", fmt::format("the weights in {} were trained as {} heads; remove it",
                                               folder.string(), model.heads));
@@ -128,7 +137,7 @@ std::optional<std::string> read_family_name(const Section& section) {
 }
 
 // What the other keys override. It has only a family if the job names neither a preset nor a folder.
-models::ModelConfig read_base_model(const Section& section) {
+models::ModelConfig read_base_model(const Section& section, const std::optional<std::string>& hub_name) {
   const auto preset = section.text("preset");
   const auto folder = section.path("from");
   if (preset && folder) {
@@ -138,7 +147,11 @@ models::ModelConfig read_base_model(const Section& section) {
   if (preset) {
     model = read_preset(section, *preset);
   } else if (folder) {
-    model = read_pretrained_config(section, *folder);
+    model = read_pretrained_config(section, *folder, hub_name.value_or(folder->string()));
+  }
+  if (model.imported && section.has("family")) {
+    throw section.reject("family",
+                         fmt::format("the model in {} is imported; remove it", model.imported->origin));
   }
   const auto family = read_family_name(section);
   if (folder && family && family != model.family) {
@@ -161,15 +174,19 @@ models::ModelConfig read_base_model(const Section& section) {
 
 void refuse_keys_of_other_families(const Section& section, const models::Family& family) {
   for (const std::string& key : model_keys()) {
-    if (!section.has(key) || family.find_key(key) != nullptr || key == "freeze" || key == "add_tokens") {
+    if (!section.has(key) || family.find_key(key) != nullptr || std::ranges::count(general_keys, key) > 0) {
       continue;
+    }
+    if (family.is_imported) {
+      throw section.reject(key,
+                           "an imported model's graph fixes its sizes and rates; remove it, or change the "
+                           "model in PyTorch and export it again");
     }
     std::vector<std::string> others = models::family_names();
     std::erase_if(
         others, [&](const std::string& name) { return models::family_named(name).find_key(key) == nullptr; });
     section.refuse_unless(
-        others.empty(), key,
-        fmt::format("the {} famil{}", fmt::join(others, ", "), others.size() > 1 ? "ies" : "y"));
+        false, key, fmt::format("the {} famil{}", fmt::join(others, ", "), others.size() > 1 ? "ies" : "y"));
   }
 }
 
@@ -215,24 +232,9 @@ void copy_data_sizes(const Section& section, Task task, models::ModelConfig& mod
   }
 }
 
-}  // namespace
-
-std::vector<std::string> model_keys() {
-  std::vector<std::string> names{"preset", "from", "family", "weights", "freeze", "add_tokens"};
-  for (const models::Family& family : models::all_families()) {
-    for (const models::ModelKey& key : family.keys) {
-      if (std::ranges::count(names, key.name) == 0) {
-        names.push_back(key.name);
-      }
-    }
-  }
-  return names;
-}
-
-models::ModelConfig read_model(const Section& section,
-                               const std::optional<std::filesystem::path>& tokenizer) {
-  models::ModelConfig model = read_base_model(section);
-  const models::Family& family = models::family_named(model.family);
+models::ModelConfig read_keys_over(models::ModelConfig model, const Section& section,
+                                   const std::optional<std::filesystem::path>& tokenizer) {
+  const models::Family& family = models::family_of(model);
   refuse_keys_of_other_families(section, family);
 
   const int64_t pretrained_positions = section.has("from") ? model.positions : 0;
@@ -268,10 +270,47 @@ models::ModelConfig read_model(const Section& section,
   return model;
 }
 
+SettingTexts graph_settings(const models::ImportedModel& imported) {
+  return {{graph_checksum_key, checksum_of(imported.graph_text)},
+          {constants_checksum_key, checksum_of(imported.constants_bytes)}};
+}
+
+// What a manifest's other settings override.
+models::ModelConfig saved_base_model(const SettingTexts& saved, const std::filesystem::path& path,
+                                     const std::shared_ptr<const models::ImportedModel>& imported) {
+  if (!describes_imported_model(saved)) {
+    const auto name = saved.find("model.family");
+    return {.family = name != saved.end() ? name->second : ""};
+  }
+  if (!imported || !describes_graph(saved, *imported)) {
+    throw bad_input("{} describes another graph than its checkpoint has", path.string());
+  }
+  return models::imported_config(imported);
+}
+
+}  // namespace
+
+std::vector<std::string> model_keys() {
+  std::vector<std::string> names = general_keys;
+  for (const models::Family& family : models::all_families()) {
+    for (const models::ModelKey& key : family.keys) {
+      if (std::ranges::count(names, key.name) == 0) {
+        names.push_back(key.name);
+      }
+    }
+  }
+  return names;
+}
+
+models::ModelConfig read_model(const Section& section, const std::optional<std::filesystem::path>& tokenizer,
+                               const std::optional<std::string>& hub_name) {
+  return read_keys_over(read_base_model(section, hub_name), section, tokenizer);
+}
+
 std::map<std::string, std::string> model_settings(const models::ModelConfig& model) {
   std::map<std::string, std::string> settings{{"model.family", model.family}};
   const models::ModelConfig full = models::completed(model);
-  for (const models::ModelKey& key : models::family_named(model.family).keys) {
+  for (const models::ModelKey& key : models::family_of(model).keys) {
     models::ModelConfig without = full;
     key.field.clear(without);
     const models::ModelValue value = key.field.get(full);
@@ -281,6 +320,9 @@ std::map<std::string, std::string> model_settings(const models::ModelConfig& mod
     if (is_saved && !text.empty()) {
       settings["model." + key.name] = text;
     }
+  }
+  if (model.imported) {
+    settings.merge(graph_settings(*model.imported));
   }
   if (!model.freeze.empty()) {
     settings["model.freeze"] = toml_text(model.freeze);
@@ -295,15 +337,24 @@ std::map<std::string, std::string> model_settings(const models::ModelConfig& mod
   return settings;
 }
 
+bool describes_imported_model(const std::map<std::string, std::string>& settings) {
+  return settings.contains(graph_checksum_key) && settings.contains(constants_checksum_key);
+}
+
+bool describes_graph(const std::map<std::string, std::string>& settings,
+                     const models::ImportedModel& imported) {
+  return std::ranges::includes(settings, graph_settings(imported));
+}
+
 models::ModelConfig model_from_settings(const std::map<std::string, std::string>& saved,
-                                        const std::filesystem::path& path) {
-  const auto name = saved.find("model.family");
-  const models::Family& family =
-      models::family_named(name != saved.end() ? name->second : std::string_view());
+                                        const std::filesystem::path& path,
+                                        const std::shared_ptr<const models::ImportedModel>& imported) {
+  const models::ModelConfig base = saved_base_model(saved, path, imported);
+  const models::Family& family = models::family_of(base);
   Settings settings;
   for (const auto& [key, text] : saved) {
-    if (key == "model.family" || key == "model.freeze" || key == add_tokens_key ||
-        key == first_new_token_key || key.starts_with("lora.") ||
+    if (key == "model.freeze" || key == add_tokens_key || key == first_new_token_key ||
+        key.starts_with("lora.") ||
         (key.starts_with("model.") && family.find_key(key.substr(6)) != nullptr)) {
       apply_assignment(settings, fmt::format("{}={}", key, text));
     }
@@ -311,7 +362,7 @@ models::ModelConfig model_from_settings(const std::map<std::string, std::string>
   for (auto& [key, setting] : settings) {
     setting.origin = path.string();
   }
-  models::ModelConfig model = read_model({settings, "model", path});
+  models::ModelConfig model = read_keys_over(base, {settings, "model", path}, {});
   model.new_tokens = saved_new_tokens({settings, "model", path}, model);
   if (const Section lora(settings, "lora", path); lora.exists()) {
     LoraTable table;
@@ -327,8 +378,10 @@ bool fixed_model_keys_differ(const std::map<std::string, std::string>& saved,
     const std::string key = "model." + name;
     return saved.contains(key) != now.contains(key) || (now.contains(key) && saved.at(key) != now.at(key));
   };
-  return differs("family") ||
-         std::ranges::any_of(models::family_named(now.at("model.family")).keys,
+  if (differs("family") || describes_imported_model(now)) {
+    return differs("family");
+  }
+  return std::ranges::any_of(models::family_named(now.at("model.family")).keys,
                              [&](const models::ModelKey& key) {
                                return key.on_resume == models::OnResume::fixed && differs(key.name);
                              });

@@ -12,12 +12,17 @@ namespace {
 std::vector<std::string> read_token_texts(const Section& section, const models::ModelConfig& model) {
   using data::NewTokens;
   constexpr const char* key = "add_tokens";
-  const models::Family& family = models::family_named(model.family);
+  const models::Family& family = models::family_of(model);
   // A user's model may have a key of that name.
   if (family.find_key(key) != nullptr) {
     return {};
   }
   std::vector<std::string> texts = section.texts(key, R"(["<tool>"])");
+  if (!texts.empty() && family.is_imported) {
+    throw section.reject(key,
+                         "an imported model's graph fixes its vocabulary; add the tokens in transformers, "
+                         "call resize_token_embeddings, and import the result");
+  }
   section.refuse_unless(texts.empty() || family.is_transformer(), key, "Braid's text models");
   if (std::ssize(texts) > NewTokens::max_count) {
     throw bad_input("{} has {} tokens, but a job may add at most {}; add more in transformers",

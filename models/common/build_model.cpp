@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "models/families.h"
+#include "models/hugging_face/graph_modules.h"
 #include "models/hugging_face/lora_targets.h"
 #include "models/new_tokens.h"
 #include "support/text.h"
@@ -26,15 +27,43 @@ std::vector<std::string> typical_parameter_names(const ModelSpec& spec) {
   return names;
 }
 
-// LoRA freezes all of the base model.
+// Null for an adapter's parameter, and unless the model is imported.
+const GraphParameter* in_graph(const ModelConfig& config, int index) {
+  return config.imported && index < std::ssize(config.imported->graph.parameters)
+             ? &config.imported->graph.parameters[index]
+             : nullptr;
+}
+
+// Its own, and for an imported model those of its tensor in the `state_dict`.
+std::vector<std::string> freezable_names(const ModelConfig& config, const ModelSpec& spec, int index) {
+  std::vector<std::string> names{spec.parameters[index].name};
+  if (const GraphParameter* imported = in_graph(config, index)) {
+    names.push_back(imported->tensor);
+    for (const auto& [alias, tensor] : config.imported->graph.aliases) {
+      if (tensor == imported->tensor) {
+        names.push_back(alias);
+      }
+    }
+  }
+  return names;
+}
+
+// LoRA freezes all of the base model, apart from the modules that it saves.
 std::vector<int> frozen_parameters(const ModelConfig& config, const ModelSpec& spec) {
   std::vector<int> frozen;
   std::set<std::string> matched;
+  const std::vector<std::string> saved = saved_modules(config);
   for (int index = 0; index < std::ssize(spec.parameters); ++index) {
-    const ParameterSpec& parameter = spec.parameters[index];
-    bool is_frozen = config.lora && !parameter.is_adapter;
+    bool is_frozen = config.lora && !spec.parameters[index].is_adapter;
+    if (const GraphParameter* imported = in_graph(config, index)) {
+      is_frozen =
+          imported->role == ParameterRole::frozen || (is_frozen && !is_within(imported->tensor, saved));
+    }
     for (const std::string& pattern : config.freeze) {
-      if (::fnmatch(pattern.c_str(), parameter.name.c_str(), 0) == 0) {
+      const auto matches = [&](const std::string& name) {
+        return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+      };
+      if (std::ranges::any_of(freezable_names(config, spec, index), matches)) {
         matched.insert(pattern);
         is_frozen = true;
       }
@@ -58,7 +87,7 @@ std::vector<int> frozen_parameters(const ModelConfig& config, const ModelSpec& s
 
 std::unique_ptr<Model> build_model(const ModelConfig& config, Precision precision) {
   auto model = std::make_unique<Model>(precision);
-  family_named(config.family).build(*model, completed(config));
+  family_of(config).build(*model, completed(config));
   model->check();
   if (const std::optional<LoraConfig>& lora = config.lora) {
     model->add_adapters(ModuleList(config, *model).adapted_weights(lora->targets, "lora.targets"),

@@ -42,6 +42,7 @@ std::map<Task, Family> imported_families() {
                       .task = task,
                       .keys = {sequence, common_key("norm_group")},
                       .validate = validate_imported,
+                      .build = build_imported,
                       .is_imported = true};
   }
   return families;
@@ -69,6 +70,18 @@ bool has_batch_norm(const Graph& graph) {
   return std::ranges::any_of(graph.blocks, [](const GraphBlock& block) {
     return std::ranges::count(block.nodes, "braid.batch_norm", &GraphNode::op) > 0;
   });
+}
+
+std::shared_ptr<const ImportedModel> without_dropout(const ImportedModel& imported) {
+  const auto copy = std::make_shared<ImportedModel>(imported);
+  for (GraphBlock& block : copy->graph.blocks) {
+    for (GraphNode& node : block.nodes) {
+      if (node.op.starts_with("braid.") && node.arguments.contains("rate")) {
+        node.arguments["rate"] = {0.0};
+      }
+    }
+  }
+  return copy;
 }
 
 }  // namespace braid::models

@@ -13,4 +13,7 @@ ModelConfig imported_config(std::shared_ptr<const ImportedModel> imported);
 
 bool has_batch_norm(const Graph& graph);
 
+/// A copy whose nodes have a dropout rate of zero. Its files and its checksum are the original's.
+std::shared_ptr<const ImportedModel> without_dropout(const ImportedModel& imported);
+
 }  // namespace braid::models

@@ -59,7 +59,7 @@ ConfigMapper config_reader(std::string_view text, const std::filesystem::path& f
     return outer;
   }
   if (!config["text_config"].is_object()) {
-    throw outer.unsupported("text_config", "an object there");
+    throw outer.invalid("text_config", "an object there");
   }
   outer.nested("text_config").require("model_type", family->name);
   return {JsonValue::from(language_model_config(config.raw()), {.subject = file.string()}), file.string()};
@@ -81,16 +81,25 @@ std::string read_model_type(const ConfigMapper& keys) {
     }
   }
   const JsonValue type = keys.given("model_type");
-  if (!type.is_string() || std::ranges::count(known, type.string()) == 0) {
+  if (!type.is_string()) {
+    throw keys.invalid("model_type", fmt::to_string(fmt::join(known, ", ")));
+  }
+  if (std::ranges::count(known, type.string()) == 0) {
     throw keys.unsupported("model_type", fmt::to_string(fmt::join(known, ", ")));
   }
   return type.string();
 }
 
+void refuse_key(const ConfigMapper& keys, const std::string& key) {
+  if (keys.given(key)) {
+    throw keys.invalid(key, "models without it");
+  }
+}
+
 // An entry is "module.Class", after an optional "repository--". The tokenizer is read from its own files.
 void refuse_custom_code(const ConfigMapper& keys, const HuggingFaceAdapter& adapter) {
   if (adapter.adopted_modules.empty()) {
-    keys.require("auto_map", nullptr);
+    refuse_key(keys, "auto_map");
     return;
   }
   const ConfigMapper classes = keys.nested("auto_map");
@@ -100,13 +109,14 @@ void refuse_custom_code(const ConfigMapper& keys, const HuggingFaceAdapter& adap
     const std::string path = dashes == std::string::npos ? name : name.substr(dashes + 2);
     if (key != "AutoTokenizer" &&
         std::ranges::count(adapter.adopted_modules, path.substr(0, path.find('.'))) == 0) {
-      throw classes.unsupported(
-          key, fmt::format("the classes of {}", fmt::join(adapter.adopted_modules, " and ")));
+      throw classes.invalid(key,
+                            fmt::format("the classes of {}", fmt::join(adapter.adopted_modules, " and ")));
     }
   });
 }
 
 ModelConfig read_config_keys(ConfigMapper& keys) {
+  refuse_key(keys, "quantization_config");
   ModelConfig model{.family = read_model_type(keys)};
   const HuggingFaceAdapter& adapter = adapter_of(model.family);
   for (const Json& name : keys.value_or("architectures", {})) {
@@ -114,7 +124,6 @@ ModelConfig read_config_keys(ConfigMapper& keys) {
       throw keys.unsupported("architectures", fmt::to_string(fmt::join(adapter.classes, " and ")));
     }
   }
-  keys.require("quantization_config", nullptr);
   refuse_custom_code(keys, adapter);
   keys.require("pruned_heads", Json::object());
   keys.require("add_cross_attention", false);
@@ -160,9 +169,7 @@ bool ties_embeddings(const std::filesystem::path& folder) {
   return keys.has_tied_embeddings();
 }
 
-bool has_hugging_face_form(const ModelConfig& config) {
-  return family_named(config.family).hugging_face.has_value();
-}
+bool has_hugging_face_form(const ModelConfig& config) { return family_of(config).hugging_face.has_value(); }
 
 std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details) {
   const ConfigMapper mapped = write_config_keys(config);
@@ -179,6 +186,16 @@ std::string hugging_face_config(const ModelConfig& config, const ExportDetails& 
   keys["architectures"] = Json::array({adapter_of(config.family).classes.front()});
   keys["dtype"] = keys["torch_dtype"] = details.dtype;
   if (!details.source || end_tokens_in(*details.source) != details.end_tokens) {
+    keys["eos_token_id"] = end_tokens_json(details.end_tokens);
+  }
+  return keys.dump(2) + "\n";
+}
+
+std::string imported_hugging_face_config(const ExportDetails& details) {
+  const std::string source = details.source.value_or("{}");
+  Json keys = base_model_config(source);
+  keys["dtype"] = keys["torch_dtype"] = details.dtype;
+  if (end_tokens_in(source) != details.end_tokens) {
     keys["eos_token_id"] = end_tokens_json(details.end_tokens);
   }
   return keys.dump(2) + "\n";

@@ -35,6 +35,9 @@ struct ExportDetails {
 /// The text of the model's `config.json`. It is bad input if transformers' class cannot be such a model.
 std::string hugging_face_config(const ModelConfig& config, const ExportDetails& details);
 
+/// The same for an imported model, whose shape training never changes.
+std::string imported_hugging_face_config(const ExportDetails& details);
+
 /// The `eos_token_id` of a `config.json` or a `generation_config.json`, which is one id or a list.
 std::vector<int64_t> end_tokens_in(std::string_view config);
 std::string with_end_tokens(std::string_view config, const std::vector<int64_t>& tokens);

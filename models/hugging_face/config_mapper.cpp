@@ -29,7 +29,7 @@ void ConfigMapper::nullable_integer(const std::string& key, int64_t& setting, co
   }
   const Json value = value_or(key, fallback);
   if (!value.is_null() && (!value.is_number_integer() || value < unset || value > max)) {
-    throw unsupported(key, fmt::format("a whole number from {} to {}", unset + 1, max));
+    throw invalid(key, fmt::format("a whole number from {} to {}", unset + 1, max));
   }
   setting = value.is_null() ? unset : value.get<int64_t>();
 }
@@ -37,7 +37,7 @@ void ConfigMapper::nullable_integer(const std::string& key, int64_t& setting, co
 void ConfigMapper::size(const std::string& key, int64_t& setting, int64_t fallback, int64_t max) {
   optional_size(key, setting, fallback, max);
   if (setting == 0) {
-    throw unsupported(key, fmt::format("a whole number from 1 to {}", max));
+    throw invalid(key, fmt::format("a whole number from 1 to {}", max));
   }
 }
 
@@ -57,7 +57,7 @@ void ConfigMapper::number(const std::string& key, double& setting, const Json& f
   }
   const Json value = value_or(key, fallback);
   if (!value.is_number() || value <= 0) {
-    throw unsupported(key, "a number above 0");
+    throw invalid(key, "a number above 0");
   }
   setting = value;
 }
@@ -80,7 +80,7 @@ void ConfigMapper::numbers(const std::string& key, std::vector<double>& setting)
   const Json value = value_or(key, {});
   const auto is_positive = [](const Json& item) { return item.is_number() && item > 0; };
   if (!value.is_array() || value.empty() || !std::all_of(value.begin(), value.end(), is_positive)) {
-    throw unsupported(key, "a list of numbers above 0");
+    throw invalid(key, "a list of numbers above 0");
   }
   setting = value.get<std::vector<double>>();
 }
@@ -92,7 +92,7 @@ void ConfigMapper::rate(const std::string& key, double& setting, double fallback
   }
   const Json value = value_or(key, fallback);
   if (!value.is_number() || value < 0 || value >= 1) {
-    throw unsupported(key, "a number of at least 0 and below 1");
+    throw invalid(key, "a number of at least 0 and below 1");
   }
   setting = value;
 }
@@ -104,7 +104,7 @@ void ConfigMapper::flag(const std::string& key, std::optional<bool>& setting, bo
   }
   const Json value = value_or(key, fallback);
   if (!value.is_boolean()) {
-    throw unsupported(key, "true or false");
+    throw invalid(key, "true or false");
   }
   setting = value.get<bool>();
 }
@@ -156,7 +156,11 @@ void ConfigMapper::allow_only(const std::vector<std::string>& keys) const {
   });
 }
 
-Error ConfigMapper::unsupported(const std::string& key, const std::string& supported) const {
+NoSuchFamily ConfigMapper::unsupported(const std::string& key, const std::string& supported) const {
+  return NoSuchFamily(invalid(key, supported));
+}
+
+Error ConfigMapper::invalid(const std::string& key, const std::string& supported) const {
   return bad_input("{}: {} is {:.100}, but Braid supports only {}", subject_, key,
                    given(key).raw().dump(-1, ' ', /*ensure_ascii=*/true), supported);
 }
@@ -164,7 +168,7 @@ Error ConfigMapper::unsupported(const std::string& key, const std::string& suppo
 ConfigMapper ConfigMapper::nested(const std::string& key) const {
   const JsonValue object = given(key);
   if (object && !object.is_object()) {
-    throw unsupported(key, "an object there");
+    throw invalid(key, "an object there");
   }
   return {object, fmt::format("{}: {}", subject_, key)};
 }

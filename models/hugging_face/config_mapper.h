@@ -6,9 +6,16 @@
 #include <optional>
 #include <set>
 
+#include "support/error.h"
 #include "support/json.h"
 
 namespace braid::models {
+
+/// A `config.json` that is valid, but of an architecture or a setting that the built-in families lack.
+class NoSuchFamily : public Error {
+ public:
+  explicit NoSuchFamily(const Error& error) : Error(error) {}
+};
 
 /// One list of calls serves both directions. When reading, each call fills a `setting` from its key, or from
 /// `fallback`, the default of transformers' class. When writing, it fills the key from the setting. A value
@@ -59,7 +66,9 @@ class ConfigMapper {
   /// Refuses a file that has any other key than these, unless it is null.
   void allow_only(const std::vector<std::string>& keys) const;
   /// "config.json: KEY is VALUE, but Braid supports only SUPPORTED"
-  Error unsupported(const std::string& key, const std::string& supported) const;
+  NoSuchFamily unsupported(const std::string& key, const std::string& supported) const;
+  /// The same words, for a value that importing the model would not help with.
+  Error invalid(const std::string& key, const std::string& supported) const;
 
   // For keys that the calls above do not cover. When writing, the file seems empty.
   bool has(const std::string& key) const { return source_.has(spelling(key)); }

@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "data/tokenizers/characters/pattern.h"
+#include "models/hugging_face/graph_modules.h"
 #include "models/hugging_face/names.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace braid::models {
 namespace {
@@ -21,13 +23,32 @@ std::vector<std::string> last_parts_of(const std::vector<std::string>& modules) 
   return {parts.begin(), parts.end()};
 }
 
-bool names_module(const std::string& suffix, const std::string& module) {
-  return module == suffix || module.ends_with("." + suffix);
-}
-
 }  // namespace
 
-ModuleList::ModuleList(const ModelConfig& config, const Model& model) {
+ModuleList::ModuleList(const ModelConfig& config, const Model& model) : saved_(saved_modules(config)) {
+  if (config.imported) {
+    list_graph(config.imported->graph);
+  } else {
+    list_family(config, model);
+  }
+}
+
+void ModuleList::list_graph(const Graph& graph) {
+  names_ = module_names(graph);
+  linear_weights_ = adaptable_layers(graph);
+  only_by_name_ = layers_without_module(graph);
+  for (const std::string& layer : only_by_name_) {
+    if (std::ranges::count(names_, layer) == 0) {
+      names_.push_back(layer);
+    }
+  }
+  if (const std::optional<std::string> output = output_layer(graph)) {
+    only_by_name_.insert(*output);
+  }
+  std::erase_if(names_, [&](const std::string& name) { return is_within(name, saved_); });
+}
+
+void ModuleList::list_family(const ModelConfig& config, const Model& model) {
   const TensorNames naming = tensor_names_of(config);
   std::vector<std::string> module_of;  // By parameter.
   std::set<std::string> seen;
@@ -63,7 +84,9 @@ std::vector<std::string> ModuleList::matching(const LoraTargets& targets) const 
                                  [&](const std::string& each) { return names_module(each, name); });
     };
   } else if (const auto& source = std::get<std::string>(targets); source == all_linear) {
-    matches = [&](const std::string& name) { return linear_weights_.contains(name); };
+    matches = [&](const std::string& name) {
+      return linear_weights_.contains(name) && !only_by_name_.contains(name);
+    };
   } else {
     // On its own first, so that an error shows it as it was written.
     data::text::compile_pattern(source);
@@ -77,11 +100,15 @@ std::vector<std::string> ModuleList::matching(const LoraTargets& targets) const 
 
 std::string ModuleList::advice() const {
   const std::vector<std::string> linear = matching(all_linear);
+  const std::string saved =
+      saved_.empty()
+          ? ""
+          : fmt::format(". By lora.modules_to_save, {} trains in full instead", fmt::join(saved_, " and "));
   if (linear.empty()) {
-    return "the model has no linear layer to adapt";
+    return "the model has no linear layer to adapt" + saved;
   }
-  return fmt::format("use \"{}\", a list of some of {}, or a regular expression for whole names such as {}",
-                     all_linear, last_parts_of(linear), linear.front());
+  return fmt::format("use \"{}\", a list of some of {}, or a regular expression for whole names such as {}{}",
+                     all_linear, last_parts_of(linear), linear.front(), saved);
 }
 
 std::vector<ParameterRef> ModuleList::adapted_weights(const LoraTargets& targets,
@@ -108,7 +135,8 @@ std::vector<ParameterRef> ModuleList::adapted_weights(const LoraTargets& targets
   for (const std::string& module : modules) {
     if (!linear_weights_.contains(module)) {
       throw bad_input(
-          "{} matches {}, but only linear layers other than the output layer can have an adapter; {}",
+          "{} matches {}, but only linear layers other than the output layer can have an adapter, and none "
+          "whose weight is tied; {}",
           subject, module, advice());
     }
     weights.push_back(linear_weights_.at(module));
@@ -119,7 +147,9 @@ std::vector<ParameterRef> ModuleList::adapted_weights(const LoraTargets& targets
 
 std::vector<std::string> ModuleList::shortest_list(const std::vector<std::string>& modules) const {
   const std::vector<std::string> parts = last_parts_of(modules);
-  return matching(parts) == modules ? parts : modules;
+  // A number may also name a module without parameters, which the list lacks.
+  const auto is_number = [](const std::string& part) { return parse_integer(part).has_value(); };
+  return matching(parts) == modules && std::ranges::none_of(parts, is_number) ? parts : modules;
 }
 
 }  // namespace braid::models

@@ -6,8 +6,10 @@
 
 namespace braid::models {
 
+struct Graph;
+
 /// A model's modules under their names in transformers, such as "model.layers.0.self_attn.q_proj". A family
-/// that transformers lacks keeps Braid's names.
+/// that transformers lacks keeps Braid's names, and an imported model has PyTorch's.
 class ModuleList {
  public:
   ModuleList(const ModelConfig& config, const Model& model);
@@ -21,10 +23,14 @@ class ModuleList {
   std::vector<std::string> shortest_list(const std::vector<std::string>& modules) const;
 
  private:
+  void list_family(const ModelConfig& config, const Model& model);
+  void list_graph(const Graph& graph);
   std::string advice() const;
 
   std::vector<std::string> names_;
   std::map<std::string, ParameterRef> linear_weights_;  // By module.
+  std::set<std::string> only_by_name_;                  // Those that "all-linear" leaves out.
+  std::vector<std::string> saved_;                      // They train in full, so nothing in them matches.
 };
 
 }  // namespace braid::models

@@ -8,6 +8,7 @@
 #include "data/chat/chat.h"
 #include "data/tokenizers/input_checks.h"
 #include "models/hugging_face/config.h"
+#include "models/imported/imported_model.h"
 #include "support/first_error.h"
 #include "support/text.h"
 
@@ -17,6 +18,17 @@ namespace {
 constexpr std::array config_names = {"config.json", "generation_config.json"};
 constexpr std::string_view template_prefix = "chat_templates/";
 constexpr const char* stop_tokens_name = "stop_tokens";
+
+// It leaves room in a shard's header for DPO's references.
+constexpr size_t max_bytes_with_graph = 48'000'000;
+
+size_t total_bytes(const FileSet& files) {
+  size_t bytes = 0;
+  for (const auto& [name, content] : files) {
+    bytes += content.size();
+  }
+  return bytes;
+}
 
 FileSet tokenizer_files_of(const data::DatasetsConfig& config, const data::JobData& data) {
   // Token files can be trained on with a tokenizer that is not supported.
@@ -28,11 +40,7 @@ FileSet tokenizer_files_of(const data::DatasetsConfig& config, const data::JobDa
                   ->files();
     }
   });
-  size_t bytes = 0;
-  for (const auto& [name, content] : files) {
-    bytes += content.size();
-  }
-  return bytes <= checkpoints::max_embedded_bytes ? files : FileSet();
+  return total_bytes(files) <= checkpoints::max_embedded_bytes ? files : FileSet();
 }
 
 }  // namespace
@@ -76,6 +84,23 @@ ModelFiles ModelFiles::of(const data::DatasetsConfig& config, const data::JobDat
   }
   files[stop_tokens_name] = fmt::to_string(fmt::join(stops, " "));
   return ModelFiles(std::move(files));
+}
+
+bool ModelFiles::try_add(const ImportedModel& imported) {
+  if (total_bytes(files_) + imported.graph_text.size() + imported.constants_bytes.size() >
+      max_bytes_with_graph) {
+    return false;
+  }
+  files_[graph_file] = imported.graph_text;
+  files_[constants_file] = imported.constants_bytes;
+  return true;
+}
+
+std::shared_ptr<const ImportedModel> ModelFiles::imported(const std::filesystem::path& place) const {
+  if (!files_.contains(graph_file) || !files_.contains(constants_file)) {
+    return nullptr;
+  }
+  return parse_imported(files_.at(graph_file), files_.at(constants_file), place.string());
 }
 
 std::optional<std::string> ModelFiles::find(const std::string& name) const {

@@ -6,6 +6,8 @@
 
 namespace braid::models {
 
+struct ImportedModel;
+
 /// A view of the files that a checkpoint carries.
 class ModelFiles {
  public:
@@ -16,6 +18,11 @@ class ModelFiles {
                        const ModelFiles& inherited);
   /// The configs in a Hugging Face folder.
   static ModelFiles configs_in(const std::filesystem::path& folder);
+
+  /// Adds an imported model's graph and constants, unless a checkpoint has no room for them.
+  bool try_add(const ImportedModel& imported);
+  /// Null unless it has them. `place` is for messages.
+  std::shared_ptr<const ImportedModel> imported(const std::filesystem::path& place) const;
 
   const FileSet& all() const { return files_; }
   std::optional<std::string> config() const { return find("config.json"); }

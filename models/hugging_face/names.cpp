@@ -4,6 +4,7 @@
 
 #include "models/families.h"
 #include "models/hugging_face/config.h"
+#include "models/imported/imported_model.h"
 
 namespace braid::models {
 namespace {
@@ -27,6 +28,27 @@ std::vector<std::string> with_alternatives(const std::string& name, const Tensor
     all.insert(all.end(), found->second.begin(), found->second.end());
   }
   return all;
+}
+
+std::vector<HuggingFaceTensor> imported_tensors(const Graph& graph) {
+  std::vector<HuggingFaceTensor> tensors;
+  std::map<std::string, size_t> places;
+  for (int index = 0; index < std::ssize(graph.parameters); ++index) {
+    const GraphParameter& parameter = graph.parameters[index];
+    if (places.try_emplace(parameter.tensor, tensors.size()).second) {
+      tensors.push_back({.name = parameter.tensor, .is_transposed = parameter.is_transposed});
+    }
+    tensors[places.at(parameter.tensor)].parameters.push_back(index);
+  }
+  for (const auto& [alias, name] : graph.aliases) {
+    if (places.contains(name) && !places.contains(alias)) {
+      HuggingFaceTensor copy = tensors[places.at(name)];
+      copy.name = alias;
+      copy.is_copy = true;
+      tensors.push_back(std::move(copy));
+    }
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -66,7 +88,14 @@ std::vector<std::string> TensorNames::spellings(const std::string& name, bool ti
 }
 
 TensorNames tensor_names_of(const ModelConfig& config) {
-  const std::optional<HuggingFaceAdapter>& adapter = family_named(config.family).hugging_face;
+  if (config.imported) {
+    TensorNames names{.output_weight = ""};
+    for (const auto& [alias, name] : config.imported->graph.aliases) {
+      names.alternatives[name].push_back(alias);
+    }
+    return names;
+  }
+  const std::optional<HuggingFaceAdapter>& adapter = family_of(config).hugging_face;
   return adapter ? adapter->tensor_names(completed(config)) : TensorNames();
 }
 
@@ -82,6 +111,9 @@ Shape HuggingFaceTensor::shape(const ModelSpec& spec) const {
 }
 
 std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, const ModelSpec& spec) {
+  if (config.imported) {
+    return imported_tensors(config.imported->graph);
+  }
   const bool is_renamed = has_hugging_face_form(config);
   const TensorNames names = tensor_names_of(config);
   std::vector<HuggingFaceTensor> tensors;

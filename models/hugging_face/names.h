@@ -35,7 +35,7 @@ struct TensorNames {
   std::vector<std::string> spellings(const std::string& name, bool tied) const;
 };
 
-/// It is empty for a family that transformers lacks.
+/// It is empty for a family that transformers lacks. An imported model has only `alternatives`.
 TensorNames tensor_names_of(const ModelConfig& config);
 
 /// A tensor of a Hugging Face folder.
@@ -49,7 +49,8 @@ struct HuggingFaceTensor {
   Shape shape(const ModelSpec& spec) const;
 };
 
-/// Each parameter is in exactly one that is not a copy. A family that transformers lacks keeps Braid's names.
+/// Each parameter is in exactly one that is not a copy. A family that transformers lacks keeps Braid's names,
+/// and an imported model has those of its `state_dict`.
 std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, const ModelSpec& spec);
 
 }  // namespace braid::models

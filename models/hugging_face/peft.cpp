@@ -9,6 +9,7 @@
 #include "data/tokenizers/tokenizer.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
+#include "models/hugging_face/graph_modules.h"
 #include "models/hugging_face/lora_targets.h"
 #include "models/new_tokens.h"
 #include "support/checksum.h"
@@ -75,7 +76,11 @@ std::string peft_tensor_name(const std::string& module, char factor) {
   return fmt::format("base_model.model.{}.lora_{}.weight", module, factor);
 }
 
-std::string module_of_adapter(const AdapterSpec& adapter, const TensorNames& naming) {
+std::string module_of_adapter(const AdapterSpec& adapter, const ModelConfig& config,
+                              const TensorNames& naming) {
+  if (config.imported) {
+    return layer_of_tensor(config.imported->graph.parameters[adapter.weight.first].tensor);
+  }
   return naming.modules.contains(adapter.name) ? naming.modules.at(adapter.name) : adapter.name;
 }
 
@@ -94,7 +99,7 @@ data::NewTokens tokens_of_adapter(const std::filesystem::path& folder, Range ids
   }
   const std::string subject = fmt::format("the adapter in {} has rows for the tokens {} to {}",
                                           folder.string(), ids.begin, ids.end - 1);
-  if (!family_named(model.family).is_transformer()) {
+  if (!family_of(model).is_transformer()) {
     throw bad_input("{}, but only Braid's text models can add tokens; {}", subject, another_model_advice);
   }
   if (std::ranges::all_of(data::tokenizer_file_names,
@@ -127,10 +132,11 @@ data::NewTokens tokens_of_adapter(const std::filesystem::path& folder, Range ids
 // An adapter's names follow those of the class that it was trained on, which may have had no head, or a
 // vision tower too.
 std::map<std::string, checkpoints::TensorEntry> under_usual_names(
-    std::map<std::string, checkpoints::TensorEntry> tensors, const TensorNames& naming,
+    std::map<std::string, checkpoints::TensorEntry> tensors, const ModelConfig& config,
     const ModelSpec& spec) {
+  const TensorNames naming = tensor_names_of(config);
   for (const AdapterSpec& adapter : spec.adapters) {
-    const std::string module = module_of_adapter(adapter, naming);
+    const std::string module = module_of_adapter(adapter, config, naming);
     for (const std::string& weight : naming.spellings(module + ".weight", /*tied=*/false)) {
       for (const char factor : {'A', 'B'}) {
         const std::string usual = peft_tensor_name(module, factor);
@@ -152,13 +158,51 @@ std::string peft_task(Task task) {
   return task == Task::source_to_target ? "SEQ_2_SEQ_LM" : "";
 }
 
+// PEFT ignores the names that match nothing, and adds its own for classification.
+std::vector<std::string> resolved_saved_modules(const PeftConfig& config, const Graph& graph) {
+  std::vector<std::string> names = config.lora.modules_to_save.value_or(std::vector<std::string>());
+  if (config.task == peft_classification_task) {
+    names.insert(names.end(), peft_head_names.begin(), peft_head_names.end());
+  }
+  names = modules_named(graph, names);
+  std::ranges::sort(names);
+  return names;
+}
+
+// `layers` are those that have adapters.
+void describe_imported(PeftConfig& peft, const ModelConfig& config, const std::vector<std::string>& layers) {
+  constexpr const char* way_out = "export the merged weights, by leaving out --adapter";
+  const Graph& graph = config.imported->graph;
+  const std::map<std::string, ParameterRef> weights = adaptable_layers(graph);
+  const std::set<std::string> without_module = layers_without_module(graph);
+  for (const std::string& layer : layers) {
+    if (without_module.contains(layer)) {
+      throw bad_input("{} has an adapter, but no nn.Linear applies it, so PEFT would not; {}", layer,
+                      way_out);
+    }
+    peft.is_transposed = peft.is_transposed || graph.parameters[weights.at(layer).first].is_transposed;
+  }
+  const std::vector<std::string>& saved = peft.lora.modules_to_save.emplace(saved_modules(config));
+  for (const auto& [name, constant] : state_dict_constants(*config.imported)) {
+    if (is_within(name, saved)) {
+      throw bad_input("{} is in a module that trained in full, but an adapter holds only parameters; {}",
+                      name, way_out);
+    }
+  }
+  const auto is_saved = [&](const std::string& head) { return is_within(head, saved); };
+  if (graph.task == Task::text_classes &&
+      std::ranges::all_of(modules_named(graph, peft_head_names), is_saved)) {
+    peft.task = peft_classification_task;
+  }
+}
+
 }  // namespace
 
 std::vector<HuggingFaceTensor> peft_tensors(const ModelConfig& config, const ModelSpec& spec) {
   const TensorNames naming = tensor_names_of(config);
   std::vector<HuggingFaceTensor> tensors;
   for (const AdapterSpec& adapter : spec.adapters) {
-    const std::string module = module_of_adapter(adapter, naming);
+    const std::string module = module_of_adapter(adapter, config, naming);
     for (const auto& [letter, factor] : {std::pair('A', adapter.a), {'B', adapter.b}}) {
       std::vector<int> parameters(factor.count);
       std::iota(parameters.begin(), parameters.end(), factor.first);
@@ -170,16 +214,31 @@ std::vector<HuggingFaceTensor> peft_tensors(const ModelConfig& config, const Mod
     tensors.push_back({.name = fmt::format("base_model.model.{}{}", module, token_rows_suffix),
                        .parameters = {token_rows.rows.first}});
   }
+  const std::vector<std::string> saved = saved_modules(config);
+  for (HuggingFaceTensor& tensor :
+       saved.empty() ? std::vector<HuggingFaceTensor>() : hugging_face_tensors(config, spec)) {
+    if (is_within(tensor.name, saved)) {
+      tensor.name.insert(0, "base_model.model.");
+      tensors.push_back(std::move(tensor));
+    }
+  }
   return tensors;
 }
 
 // Servers that load adapters expect a list of targets.
 PeftConfig peft_config_of(const ModelConfig& config) {
   PeftConfig peft{.lora = config.lora.value_or(LoraConfig()),
-                  .task = peft_task(family_named(config.family).task),
+                  .task = peft_task(task_of(config)),
                   .is_transposed = !tensor_names_of(config).transposed_prefix.empty()};
   const ModuleList modules = modules_of_base(config);
-  peft.lora.targets = modules.shortest_list(modules.matching(peft.lora.targets));
+  const std::vector<std::string> layers = modules.matching(peft.lora.targets);
+  // A list cannot select a module whose whole name is the end of another's.
+  if (const LoraTargets list = modules.shortest_list(layers); modules.matching(list) == layers) {
+    peft.lora.targets = list;
+  }
+  if (config.imported) {
+    describe_imported(peft, config, layers);
+  }
   peft.trained_tokens = config.new_tokens.ids();
   if (!config.new_tokens.empty() && completed(config).tie_embeddings != true) {
     const TensorNames naming = tensor_names_of(config);
@@ -191,11 +250,13 @@ PeftConfig peft_config_of(const ModelConfig& config) {
 
 AdapterSummary inspect_adapter(const std::filesystem::path& folder, const ModelConfig& model) {
   const std::filesystem::path file = folder / adapter_config_file;
-  const PeftConfig config = parse_peft_config(read_bytes(file), file);
-  LoraConfig lora = config.lora;
-  lora.targets = resolved_targets(config, modules_of_base(model), file.string() + ": target_modules");
+  const PeftConfig config = parse_peft_config(read_bytes(file), file, model.imported != nullptr);
   ModelConfig adapted = model;
-  adapted.lora = lora;
+  LoraConfig& lora = adapted.lora.emplace(config.lora);
+  if (model.imported) {
+    lora.modules_to_save = resolved_saved_modules(config, model.imported->graph);
+  }
+  lora.targets = resolved_targets(config, modules_of_base(adapted), file.string() + ": target_modules");
   add_tokens(adapted, tokens_of_adapter(folder, config.trained_tokens, model));
   const std::unique_ptr<Model> built = build_model(adapted, Precision::fp32);
   const PeftAdapter checked(folder, adapted, built->spec());
@@ -225,8 +286,7 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const ModelConfig&
         "{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; save the adapter in one of them", path,
         name, type);
   }
-  std::map<std::string, checkpoints::TensorEntry> unused =
-      under_usual_names(file_.entries(), tensor_names_of(config), spec);
+  std::map<std::string, checkpoints::TensorEntry> unused = under_usual_names(file_.entries(), config, spec);
   for (const HuggingFaceTensor& tensor : peft_tensors(config, spec)) {
     const auto stored = unused.extract(tensor.name);
     if (stored.empty() && tensor.name.ends_with(token_rows_suffix)) {
@@ -240,10 +300,11 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const ModelConfig&
       throw bad_input("{} has {} in the shape {}, but the model needs {}; {}", path, tensor.name,
                       stored.mapped().shape, tensor.shape(spec), another_model_advice);
     }
-    Range rows;
+    Range elements;
     for (const int parameter : tensor.parameters) {
-      rows = {rows.end, rows.end + spec.parameters[parameter].shape[0]};
-      locations_[parameter] = {.matrix = stored.mapped(), .rows = rows};
+      elements = {elements.end, elements.end + element_count(spec.parameters[parameter].shape)};
+      locations_[parameter] = {
+          .tensor = stored.mapped(), .is_transposed = tensor.is_transposed, .elements = elements};
     }
   }
   if (!unused.empty()) {
@@ -253,7 +314,7 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder, const ModelConfig&
   }
 }
 
-// A factor is small, so it is read whole, and viewed as the layout views it.
+// An adapter's tensor is small, so it is read whole, and viewed as the layout views it.
 void PeftAdapter::load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const {
   for (int bucket = 0; bucket < spec_.bucket_count(); ++bucket) {
     for (const parallel::Piece& piece : layout.bucket(rank, bucket).held_pieces) {
@@ -261,13 +322,16 @@ void PeftAdapter::load(parallel::Shards& weights, const parallel::Layout& layout
       if (!has({piece.parameter})) {
         continue;
       }
-      const auto& [matrix, rows] = locations_.at(piece.parameter);
-      const at::Tensor values = at::empty(parameter.shape, kernels::scalar_type(matrix.type));
-      file_.read(matrix, {rows, {0, matrix.shape[1]}}, static_cast<std::byte*>(values.data_ptr()),
-                 matrix.shape[1]);
+      const auto& [tensor, is_transposed, elements] = locations_.at(piece.parameter);
+      const at::Tensor stored = at::empty(tensor.shape, kernels::scalar_type(tensor.type));
+      const int64_t count = stored.numel();
+      file_.read({tensor.type, {1, count}, tensor.offset}, {{0, 1}, {0, count}},
+                 static_cast<std::byte*>(stored.data_ptr()), count);
+      const at::Tensor values =
+          (is_transposed ? stored.t() : stored).flatten().narrow(0, elements.begin, elements.size());
       const parallel::Piece whole{.area = parallel::matrix_of(parameter)};
       parallel::view_of(weights[bucket], piece, piece.area)
-          .copy_(parallel::view_of(values.flatten(), whole, piece.area));
+          .copy_(parallel::view_of(values, whole, piece.area));
     }
   }
 }

@@ -8,11 +8,12 @@
 
 namespace braid::models {
 
-/// Those of `adapter_model.safetensors`: an A and a B for each of the spec's adapters, and any rows of
-/// new tokens.
+/// Those of `adapter_model.safetensors`: an A and a B for each of the spec's adapters, any rows of
+/// new tokens, and the parameters of any modules that train in full.
 std::vector<HuggingFaceTensor> peft_tensors(const ModelConfig& config, const ModelSpec& spec);
 
-/// The config of a model that has adapters, apart from its base.
+/// The config of a model that has adapters, apart from its base. It is bad input if PEFT cannot be
+/// such a model.
 PeftConfig peft_config_of(const ModelConfig& config);
 
 /// The weights in an adapter's folder.
@@ -27,10 +28,11 @@ class PeftAdapter {
   void load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const;
 
  private:
-  // A parameter is these rows of a tensor.
+  // A parameter is these elements of a tensor, once that is no longer transposed.
   struct Location {
-    checkpoints::TensorEntry matrix;
-    Range rows;
+    checkpoints::TensorEntry tensor;
+    bool is_transposed = false;
+    Range elements;
   };
 
   const ModelSpec& spec_;

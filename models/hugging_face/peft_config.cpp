@@ -53,20 +53,22 @@ void check_pattern(const JsonValue& pattern, double general) {
   });
 }
 
-void refuse_unsupported_options(const JsonValue& document, const LoraConfig& lora) {
+void refuse_unsupported_options(const JsonValue& document, const LoraConfig& lora, bool is_for_imported) {
   if (document["bias"].string_or("none") != "none") {
     throw document["bias"].error(fmt::format("Braid trains no biases beside an adapter; {}", merging_advice));
   }
   const std::set<std::string> tasks = {"", "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"};
-  if (!tasks.contains(document["task_type"].string_or(""))) {
+  const std::string task = document["task_type"].string_or("");
+  if (!tasks.contains(task) && !(is_for_imported && task == peft_classification_task)) {
     throw document["task_type"].error(
         "Braid's models have no head for that task; use a language model's adapter");
   }
   check_initialization(document["init_lora_weights"]);
   check_pattern(document["rank_pattern"], static_cast<double>(lora.rank));
   check_pattern(document["alpha_pattern"], lora.alpha);
-  document.each_member([](const std::string& name, const JsonValue& option) {
-    if (!is_read_or_harmless(name) && is_switched_on(option)) {
+  document.each_member([&](const std::string& name, const JsonValue& option) {
+    const bool is_read = is_read_or_harmless(name) || (is_for_imported && name == "modules_to_save");
+    if (!is_read && is_switched_on(option)) {
       throw option.error(fmt::format("Braid does not support that option; {}", merging_advice));
     }
   });
@@ -142,7 +144,7 @@ LoraConfig read_lora_options(const JsonValue& document) {
 
 }  // namespace
 
-PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path& file) {
+PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path& file, bool is_for_imported) {
   const JsonValue document = JsonValue::parse(text, {.subject = file.string(), .max_bytes = 1 << 22});
   if (document["peft_type"].required().string() != "LORA") {
     throw document["peft_type"].error(fmt::format("Braid reads only \"LORA\" adapters; {}", merging_advice));
@@ -150,7 +152,14 @@ PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path&
   PeftConfig config{.lora = read_lora_options(document),
                     .excluded = read_module_names(document["exclude_modules"]),
                     .base_model = document["base_model_name_or_path"].string_or("")};
-  refuse_unsupported_options(document, config.lora);
+  refuse_unsupported_options(document, config.lora, is_for_imported);
+  if (is_for_imported) {
+    config.task = document["task_type"].string_or("");
+    std::vector<std::string>& saved = config.lora.modules_to_save.emplace();
+    for (const JsonValue& name : one_or_many(document["modules_to_save"])) {
+      saved.push_back(name.string());
+    }
+  }
   read_token_indices(document["trainable_token_indices"], config);
   for (const JsonValue& layer : one_or_many(document["layers_to_transform"])) {
     config.layers.push_back(layer.integer(0));
@@ -188,6 +197,9 @@ std::string peft_config_text(const PeftConfig& config) {
       {"fan_in_fan_out", config.is_transposed},
       {"bias", "none"},
       {"inference_mode", true}};
+  if (lora.modules_to_save && !lora.modules_to_save->empty()) {
+    document["modules_to_save"] = *lora.modules_to_save;
+  }
   if (!config.trained_tokens.empty()) {
     document["trainable_token_indices"] = token_indices_json(config);
   }

@@ -9,6 +9,7 @@ namespace braid::models {
 
 inline constexpr const char* adapter_config_file = "adapter_config.json";
 inline constexpr const char* adapter_weights_file = "adapter_model.safetensors";
+inline constexpr const char* peft_classification_task = "SEQ_CLS";
 
 /// The options of PEFT's `LoraConfig` that Braid follows.
 struct PeftConfig {
@@ -27,8 +28,10 @@ struct PeftConfig {
 };
 
 /// An option that would change the result is bad input unless it is followed, and so is an unknown one that
-/// is set. `file` is for messages.
-PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path& file);
+/// is set. `file` is for messages. Only the adapter of an imported model may have `modules_to_save`, or the
+/// task of classification.
+PeftConfig parse_peft_config(std::string_view text, const std::filesystem::path& file,
+                             bool is_for_imported = false);
 /// The targets must not need `excluded` or `layers`.
 std::string peft_config_text(const PeftConfig& config);
 

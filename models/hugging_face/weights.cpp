@@ -9,6 +9,7 @@
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
+#include "models/imported/imported_model.h"
 #include "models/new_tokens.h"
 #include "support/checksum.h"
 #include "support/heartbeat.h"
@@ -53,9 +54,16 @@ std::unique_ptr<checkpoints::SafetensorsReader> open_weights(const fs::path& pat
   }
 }
 
+// The rows that a layout gives a parameter. Where that is one long row, they are those of its first
+// dimension, so that it can be read in parts.
+Shape matrix_shape(const ParameterSpec& parameter) {
+  const int64_t laid_out = parallel::matrix_of(parameter).rows.size();
+  const int64_t rows = laid_out > 1 || parameter.shape.empty() ? laid_out : parameter.shape[0];
+  return {rows, element_count(parameter.shape) / rows};
+}
+
 // Some of its first row and of its last.
-std::string sample_of(const checkpoints::SafetensorsReader& file, checkpoints::TensorEntry matrix) {
-  matrix.shape = {matrix.shape.at(0), element_count(matrix.shape) / std::max<int64_t>(1, matrix.shape.at(0))};
+std::string sample_of(const checkpoints::SafetensorsReader& file, const checkpoints::TensorEntry& matrix) {
   const int64_t count = std::min<int64_t>(16, matrix.shape[1]);
   const int64_t bytes = count * element_bytes(matrix.type);
   std::string values(2 * bytes, '\0');
@@ -130,7 +138,7 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
   }
 
   const bool is_tied = completed(config).tie_embeddings == true;
-  const bool was_tied = ties_embeddings(folder);
+  const bool was_tied = !config.imported && ties_embeddings(folder);
   const TensorNames naming = tensor_names_of(config);
   std::set<std::string> known;
   for (const HuggingFaceTensor& tensor : hugging_face_tensors(config, spec)) {
@@ -153,7 +161,7 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
                       folder.string(), tensor.name);
     }
     const checkpoints::SafetensorsReader* file = stored.at(*name);
-    checkpoints::TensorEntry matrix = file->entries().at(*name);
+    const checkpoints::TensorEntry& matrix = file->entries().at(*name);
     const bool has_new_tokens =
         !new_tokens_.empty() && has_row_per_token(spec.parameters[tensor.parameters[0]]);
     if (matrix.shape != tensor.shape(spec) &&
@@ -172,27 +180,41 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
       throw bad_input("{} has both {} and {}, which differ, but the model ties them{}", folder.string(),
                       *name, duplicate, is_output ? "; set model.tie_embeddings = false" : "");
     }
-    matrix.shape.resize(2, 1);
-    int64_t row = 0;
-    for (const int parameter : tensor.parameters) {
-      locations_[parameter] = {.file = file,
+    locate(tensor.parameters, {.file = file,
                                .matrix = matrix,
                                .is_transposed = tensor.is_transposed,
-                               .first_row = row,
-                               .has_new_tokens = has_new_tokens};
-      row += spec.parameters[parameter].shape[0];
-    }
+                               .has_new_tokens = has_new_tokens});
   }
   for (const auto& [name, file] : stored) {
-    if (!known.contains(name) && !is_constant(name)) {
+    const bool is_buffer = config.imported ? config.imported->constants.contains(name) ||
+                                                 config.imported->graph.aliases.contains(name)
+                                           : is_constant(name);
+    if (!known.contains(name) && !is_buffer) {
       unused_.push_back(name);
     }
   }
 }
 
+// `next` starts as the whole tensor. Unless that is transposed, each parameter is a run of its elements.
+void HuggingFaceWeights::locate(const std::vector<int>& stack, Location next) {
+  for (const int parameter : stack) {
+    Shape shape = matrix_shape(spec_.parameters[parameter]);
+    locations_[parameter] = next;
+    if (next.is_transposed) {
+      next.first_row += shape[0];
+      continue;
+    }
+    if (next.has_new_tokens) {
+      shape[0] = next.matrix.shape[0];
+    }
+    locations_[parameter].matrix.shape = shape;
+    next.matrix.offset += element_count(shape) * element_bytes(next.matrix.type);
+  }
+}
+
 int64_t HuggingFaceWeights::stored_rows(int parameter) const {
   const Location& location = locations_[parameter];
-  return (location.has_new_tokens ? location.matrix.shape : spec_.parameters[parameter].shape)[0];
+  return location.is_transposed ? spec_.parameters[parameter].shape[0] : location.matrix.shape[0];
 }
 
 // `area` is in the parameter's own rows and columns.
@@ -255,8 +277,7 @@ std::string HuggingFaceWeights::fingerprint() const {
 }
 
 std::string HuggingFaceWeights::checksum(int parameter) const {
-  const Shape& shape = spec_.parameters[parameter].shape;
-  const int64_t width = element_count(shape) / shape[0];
+  const int64_t width = matrix_shape(spec_.parameters[parameter])[1];
   const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
   Checksum sum;
   const int64_t rows = stored_rows(parameter);
@@ -275,10 +296,10 @@ void HuggingFaceWeights::load(parallel::Shards& weights, const parallel::Layout&
       if (parameter.is_adapter) {
         continue;
       }
-      const int64_t width = element_count(parameter.shape) / parameter.shape[0];
+      const int64_t width = matrix_shape(parameter)[1];
       const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
       const auto [rows, columns] = piece.area;
-      if (parallel::matrix_of(parameter).rows.size() > 1 || parameter.shape[0] == 1) {
+      if (parallel::matrix_of(parameter).columns.size() == width) {
         for (int64_t row = rows.begin; row < rows.end; row += rows_per_read) {
           const parallel::Rectangle area{intersect(rows, {row, row + rows_per_read}), columns};
           parallel::view_of(weights[bucket], piece, area).copy_(read(piece.parameter, area));

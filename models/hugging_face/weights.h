@@ -1,4 +1,4 @@
-// Reads pretrained weights from a Hugging Face folder.
+// Reads pretrained weights from a Hugging Face folder, or from an imported model's.
 #pragma once
 
 #include <set>
@@ -33,7 +33,8 @@ class HuggingFaceWeights {
   void load(parallel::Shards& weights, const parallel::Layout& layout, int rank) const;
 
  private:
-  // Where a parameter lies: in these rows of a tensor, which is viewed as a matrix, or in these columns.
+  // Where a parameter lies: it is a matrix in the file, or the columns of a transposed one from `first_row`
+  // on.
   struct Location {
     const checkpoints::SafetensorsReader* file = nullptr;
     checkpoints::TensorEntry matrix;
@@ -42,6 +43,7 @@ class HuggingFaceWeights {
     bool has_new_tokens = false;
   };
 
+  void locate(const std::vector<int>& stack, Location next);
   int64_t stored_rows(int parameter) const;
   at::Tensor read_stored(int parameter, parallel::Rectangle area) const;
   at::Tensor read(int parameter, parallel::Rectangle area) const;

@@ -24,11 +24,15 @@ bool are_same_device_model(const std::string& a, const std::string& b) {
 
 std::string profile_subject(const models::ModelConfig& model, Precision precision,
                             const LengthProfile* lengths) {
-  const models::Family& family = models::family_named(model.family);
+  const models::Family& family = models::family_of(model);
   std::vector<std::string> parts;
   for (const auto& [setting, value] : config::model_settings(model)) {
     if (setting == "model.freeze" || (setting.starts_with("lora.") && setting != "lora.alpha")) {
       parts.push_back(fmt::format("{} {}", setting, value));
+      continue;
+    }
+    if (model.imported && setting == config::graph_checksum_key) {
+      parts.push_back(fmt::format("graph {:.12}", value));
       continue;
     }
     const models::ModelKey* key = family.find_key(setting.substr(setting.find('.') + 1));
@@ -47,7 +51,8 @@ std::string profile_subject(const models::ModelConfig& model, Precision precisio
     parts.push_back(
         fmt::format("samples of {} tokens and {} targets", sample.tokens().total(), sample.targets));
   }
-  return fmt::format("{} in {} with {}", model.family, name_of(precision), fmt::join(parts, ", "));
+  return fmt::format("{} in {} with {}", models::model_name(model), name_of(precision),
+                     fmt::join(parts, ", "));
 }
 
 int adopt_device_times(planner::Profile& profile, const planner::Profile& measured) {

@@ -185,10 +185,10 @@ bool StateLoader::is_in_base(const ParameterSpec& parameter) const {
 // Where a new run's checkpoints will find a frozen parameter. If the base checkpoint only refers to it too,
 // they go straight to that source.
 checkpoints::FrozenSource StateLoader::first_source_of(
-    const ParameterSpec& parameter, const std::vector<checkpoints::FrozenSource>& inherited,
-    const std::string& identity) const {
+    int index, const std::vector<checkpoints::FrozenSource>& inherited, const std::string& identity) const {
   using Kind = checkpoints::FrozenSource::Kind;
-  if (parameter.is_adapter && adapter_) {
+  const ParameterSpec& parameter = session_.model->spec().parameters[index];
+  if (adapter_ && (parameter.is_adapter || adapter_->has({index}))) {
     return {.kind = Kind::shards};
   }
   if (!is_in_base(parameter)) {
@@ -220,11 +220,12 @@ std::vector<checkpoints::FrozenSource> StateLoader::first_frozen_sources(
     return std::tie(source.kind, source.seed, source.fingerprint);
   };
   std::vector<FrozenSource> sources;
-  for (const ParameterSpec& parameter : spec.parameters) {
+  for (int index = 0; index < std::ssize(spec.parameters); ++index) {
+    const ParameterSpec& parameter = spec.parameters[index];
     if (!parameter.is_frozen) {
       continue;
     }
-    const FrozenSource own = first_source_of(parameter, inherited, identity);
+    const FrozenSource own = first_source_of(index, inherited, identity);
     const auto known = std::ranges::find(sources, key_of(own), key_of);
     (known != sources.end() ? *known : sources.emplace_back(own)).parameters.insert(parameter.name);
   }

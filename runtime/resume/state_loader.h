@@ -59,7 +59,7 @@ class StateLoader {
   void check_resume(checkpoints::Manifest saved, const checkpoints::Manifest& now);
   void require_same_frozen(const checkpoints::Manifest& saved) const;
   std::string base_identity(const std::vector<checkpoints::FrozenSource>& found) const;
-  checkpoints::FrozenSource first_source_of(const ParameterSpec& parameter,
+  checkpoints::FrozenSource first_source_of(int index,
                                             const std::vector<checkpoints::FrozenSource>& inherited,
                                             const std::string& identity) const;
   std::vector<checkpoints::FrozenSource> first_frozen_sources(
