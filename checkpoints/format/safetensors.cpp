@@ -83,13 +83,29 @@ std::map<std::string, RawTensor> parse_safetensors(std::string_view content, con
 
 std::string safetensors_header(const std::vector<std::pair<std::string, TensorEntry>>& tensors,
                                const Metadata& metadata) {
+  std::vector<std::pair<std::string, RawTensor>> raw;
+  raw.reserve(tensors.size());
+  for (const auto& [name, entry] : tensors) {
+    raw.emplace_back(name, raw_tensor(entry));
+  }
+  return raw_safetensors_header(raw, metadata);
+}
+
+RawTensor raw_tensor(const TensorEntry& entry) {
+  return {.type = std::string(std::ranges::find(stored_types, entry.type, &StoredType::precision)->name),
+          .shape = entry.shape,
+          .bytes = {entry.offset, entry.offset + bytes_of(entry)}};
+}
+
+std::string raw_safetensors_header(const std::vector<std::pair<std::string, RawTensor>>& tensors,
+                                   const Metadata& metadata) {
   json header{{"__metadata__", metadata}};
   int64_t offset = 0;
   for (const auto& [name, entry] : tensors) {
-    header[name] = {{"dtype", std::ranges::find(stored_types, entry.type, &StoredType::precision)->name},
+    header[name] = {{"dtype", entry.type},
                     {"shape", entry.shape},
-                    {"data_offsets", {offset, offset + bytes_of(entry)}}};
-    offset += bytes_of(entry);
+                    {"data_offsets", {offset, offset + entry.bytes.size()}}};
+    offset += entry.bytes.size();
   }
   std::string text = header.dump();
   const int64_t length = round_up(std::ssize(text), length_bytes);

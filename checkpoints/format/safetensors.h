@@ -29,6 +29,11 @@ struct RawTensor {
   Range bytes;  ///< In the file.
 };
 
+/// As `safetensors_header`. Only the size of each tensor's `bytes` counts.
+std::string raw_safetensors_header(const std::vector<std::pair<std::string, RawTensor>>& tensors,
+                                   const Metadata& metadata);
+RawTensor raw_tensor(const TensorEntry& entry);
+
 /// The tensors of a file that is in memory. Each lies within it, and is of Booleans, of integers or of a
 /// `Precision`. Anything else is bad input that starts with `subject`.
 std::map<std::string, RawTensor> parse_safetensors(std::string_view content, const std::string& subject);

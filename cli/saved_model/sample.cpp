@@ -18,10 +18,9 @@ namespace {
 void require_suitable_family(const models::ModelConfig& config, const ModelChoice& choice,
                              const SampleOptions& options) {
   const Task task = models::task_of(config);
-  const bool writes_text = is_text(task) && task != Task::text_classes;
-  if (!writes_text || (options.is_chat && task != Task::next_token)) {
+  if (!is_text(task) || (options.is_chat && task != Task::next_token)) {
     throw bad_input("{} holds a {} model, which cannot {}", choice.checkpoints.string(),
-                    models::model_name(config), writes_text ? "chat" : "write text");
+                    models::model_name(config), is_text(task) ? "chat" : "write text");
   }
 }
 

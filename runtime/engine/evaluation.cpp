@@ -36,8 +36,7 @@ std::optional<double> Evaluation::perplexity_of(const Score& score) const {
 Evaluation evaluate_sources(Engine& engine, const Session& session) {
   const data::JobData& data = session.data;
   Evaluation evaluation;
-  const Task task = models::task_of(session.job.model);
-  evaluation.has_perplexity = is_text(task) && task != Task::text_classes && !session.job.train.is_dpo();
+  evaluation.has_perplexity = is_text(models::task_of(session.job.model)) && !session.job.train.is_dpo();
   for (size_t index = 0; index < data.validation.size(); ++index) {
     const Range samples{evaluation.samples, evaluation.samples + data.validation[index]->size()};
     const Score score = engine.evaluate(data.validation, samples);
