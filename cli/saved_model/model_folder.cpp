@@ -11,6 +11,7 @@
 #include "models/hugging_face/peft.h"
 #include "models/hugging_face/weights.h"
 #include "parallel/comm/agreement.h"
+#include "support/encoding.h"
 #include "support/terminal.h"
 #include "support/text.h"
 
