@@ -36,24 +36,25 @@ def _repeated_children(module: nn.Module) -> list[nn.Module]:
     return [child for child in composite if classes[type(child)] > 1]
 
 
-def _is_only_layers(module: nn.Module) -> bool:
-    """Whether nearly all of it is a list of repeated submodules, as a stage of a ResNet is."""
+def _is_mostly_a_list(module: nn.Module) -> bool:
     lists = [each for each in module.modules() if isinstance(each, nn.Sequential | nn.ModuleList)]
-    return any(sum(map(_size, _repeated_children(each))) >= 0.9 * _size(module) for each in lists)
+    return any(2 * sum(map(_size, _repeated_children(each))) > _size(module) for each in lists)
 
 
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost submodules that have a sibling of their class."""
-    repeated = _repeated_children(module)
-    for child in module.children():
-        if child in repeated and not _is_only_layers(child):
-            yield child
-        else:
-            yield from _layers(child)
+def _layer_finder(graph: Graph, source: Source) -> Callable[[Node], str | None]:
+    """A layer is the outermost submodule that has a sibling of its class, unless it is only a stage of such layers."""
+    with_residuals = {node.origin.module for node in graph.nodes if node.name == "add" and node.is_activation}
 
+    def layers_in(module: nn.Module) -> Iterator[str]:
+        repeated = _repeated_children(module)
+        for child in module.children():
+            name = source.module_names[id(child)]
+            if child in repeated and (name in with_residuals or not _is_mostly_a_list(child)):
+                yield name
+            else:
+                yield from layers_in(child)
 
-def _layer_finder(source: Source) -> Callable[[Node], str | None]:
-    names = {source.module_names[id(layer)] for layer in _layers(source.module)}
+    names = set(layers_in(source.module))
 
     def layer_of(node: Node) -> str | None:
         parts = node.origin.module.split(".")
@@ -73,23 +74,22 @@ def _can_cross(value: Node, packs: bool) -> bool:
 def _runs(graph: Graph, source: Source, packs: bool) -> list[tuple[str, list[Node]]]:
     """Each block's name and activations. It computes all else that it needs itself, such as masks."""
     steps = [node for node in graph.nodes if node.is_activation or (node.is_learned and node.fields)]
-    layer_of = _layer_finder(source)
+    layer_of = _layer_finder(graph, source)
     is_step = set(steps).__contains__
     waiting: dict[Node, set[Node]] = {}  # The live values, with the users that have not run.
     runs: list[tuple[str, list[Node]]] = [("embedding", [])]
-    layer, elements, wants_cut = None, 0, False
+    layer, elements = None, 0
     enough = _SHARE_OF_A_BLOCK * _size(source.module)
     for node in steps:
         own = layer_of(node)
         weights = [parameter for each in (node, *node.inputs) if each is node or not is_step(each) for parameter in each.parameters]
-        has_matrix = any(len(each.shape) > 1 for each in weights)
-        if own != layer and (own is not None or weights):
-            layer, wants_cut = own, True
-        wants_cut |= layer is None and has_matrix and elements >= enough and node.name != "predict_tokens"
+        wants_cut = own != layer and (own is not None or bool(weights))
+        layer = own if wants_cut else layer
+        wants_cut |= layer is None and bool(weights) and nodes.is_product(node) and elements >= enough
         is_open = any(user.name == "item" for users in waiting.values() for user in users)
         if wants_cut and not is_open and all(_can_cross(value, packs) for value in waiting):
             runs.append((layer or node.origin.module or "block", []))
-            elements, wants_cut = 0, False
+            elements = 0
         runs[-1][1].append(node)
         elements += sum(math.prod(each.shape) for each in weights)
         waiting[node] = set(graph.users[node])
@@ -97,6 +97,8 @@ def _runs(graph: Graph, source: Source, packs: bool) -> list[tuple[str, list[Nod
             waiting[x].discard(node)
             if not waiting[x]:
                 del waiting[x]
+    if layer is None:
+        runs[-1] = "head", runs[-1][1]
     return [run for run in runs if run[1]]
 
 
@@ -124,8 +126,6 @@ def _block(name: str, run: list[Node], received: dict[Node, str], given: dict[st
 
 def cut_into_blocks(graph: Graph, source: Source, packs: bool) -> list[Block]:
     runs = _runs(graph, source, packs)
-    if len(runs) > 1 and not any(map(_layer_finder(source), runs[-1][1])):
-        runs[-1] = "head", runs[-1][1]
     block_of = {node: index for index, (_, run) in enumerate(runs) for node in run}
     last_use = {node: max((block_of.get(user, len(runs) - 1) for user in graph.users[node]), default=0) for node in block_of}
     blocks: list[Block] = []

@@ -27,7 +27,7 @@ _PERMUTATIONS = {"permute", "transpose", "t", "numpy_T", "mT", "swapaxes", "swap
 _SPLITS = {"split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk", "tensor_split"}
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
 _SYNONYMS = {"concat": "cat", "concatenate": "cat", "bmm": "matmul", "mm": "matmul"}
-_UNUSED_ARGUMENTS = {"layout", "pin_memory", "memory_format", "cudnn_enable", "cudnn_enabled"}
+_UNUSED_ARGUMENTS = {"layout", "pin_memory", "memory_format"}
 WIDE_TYPES = (torch.float32, torch.float64)
 
 
@@ -165,6 +165,12 @@ class _Converter:
             return self.inline(source)
         if not isinstance(example, torch.Tensor | list | tuple):
             return self.number(source)
+        if op is not operator.getitem and not isinstance(op, torch._ops.OpOverload):
+            raise ExportError(
+                f"the module uses a function transform such as torch.vmap ({op.__name__}), which Braid does not support",
+                "Write that part with broadcasting.",
+                self.origin(source),
+            )
         if op is not operator.getitem and op._schema.is_mutable and op._schema.arguments[0].is_write:
             return self.mutate(source)
         base = self.base_of(source)

@@ -17,16 +17,23 @@ def _as_divided(node: Node, model: Node) -> Node:
 def _regrouped(parts: Sequence[Node]) -> Node | None:
     """Parts that lie head by head in one projection's output, as in GPT-NeoX, in one copy."""
     slices = [part.args["self"] if part.name == "reshape" else part for part in parts]
-    if not all(each.name == "slice" and each.args["self"] is slices[0].args["self"] for each in slices):
+    if not all(each.name == "slice" and each.args["self"].name == "reshape" for each in slices):
         return None
     groups, size = slices[0].args["self"], slices[0].shape[-1]
+    if len({(each.args["self"].args["self"], each.args["self"].shape, each.args["dim"]) for each in slices}) > 1:
+        return None
     ranges = [(each.args["start"], each.args["end"]) for each in slices]
     if len(groups.shape) != 4 or groups.shape[-1] != len(parts) * size:
         return None
     if ranges != [(index * size, (index + 1) * size) for index in range(len(parts))]:
         return None
-    apart = nodes.reshape(groups, (*groups.local_shape[:3], len(parts), size))
-    return nodes.reshape(nodes.transpose(apart, 2, 3), (*groups.shape[:2], len(parts) * parts[0].local_shape[-1]))
+    apart = nodes.reshape(groups, (*groups.shape[:3], len(parts), size))
+    ordered = nodes.transpose(apart, 2, 3)
+    joined = nodes.reshape(ordered, (*groups.shape[:2], len(parts) * parts[0].shape[-1]))
+    if groups.divided:
+        for node, dim in ((apart, 2), (ordered, 3), (joined, 2)):
+            node.divide(groups.divided[0], dim)
+    return joined
 
 
 def _stacked_if_unshared(layers: Sequence[Node], graph: Graph) -> Node | None:
@@ -66,19 +73,22 @@ def stack_projections(graph: Graph) -> None:
     rejoin_fused_layers(graph)
 
 
-def _is_real_activation(value: object, shape: object) -> bool:
-    return isinstance(value, Node) and value.is_activation and value.shape == shape and value.dtype.is_floating_point
+def _is_layer_output(value: object, shape: object) -> bool:
+    """Whether one of Braid's layers gives it, and so it has the model's type."""
+    if not isinstance(value, Node) or value.is_aten or value.name.startswith("all_reduce"):
+        return False
+    return value.is_activation and value.shape == shape and not (value.name == "item" and value.inputs[0].is_aten)
 
 
 def _elementwise(node: Node, graph: Graph, probe: Probe) -> Node | None:
     """As one of Braid's operators, whose cost is known without running it."""
     if node.args.get("kind") == "relu" and (x := node.args["input"]).name == "batch_norm" and graph.is_used_once(x):
         return _as_divided(nodes.like(x, x.op, **x.args | {"relu": True}), x)
-    if not _is_real_activation(node, node.shape) or len(node.shape) < 3:
+    if len(node.shape) < 3:
         return None
-    if (multiple := as_multiple(node, probe)) and multiple[0].dtype == node.dtype:
+    if (multiple := as_multiple(node, probe)) and _is_layer_output(multiple[0], node.shape):
         return _as_divided(nodes.like(node, "braid.scale", input=multiple[0], factor=multiple[1]), node)
-    terms = [pair for pair in nodes.operands(node, "add") if all(_is_real_activation(x, node.shape) for x in pair)]
+    terms = [pair for pair in nodes.operands(node, "add") if all(_is_layer_output(x, node.shape) for x in pair)]
     for x, residual in terms:
         if x.op == "braid.dropout" and x.args["residual"] is None and graph.is_used_once(x):
             return _as_divided(nodes.like(x, x.op, **x.args | {"residual": residual}), x)

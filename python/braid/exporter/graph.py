@@ -138,6 +138,15 @@ class Node:
         split, dim = self.divided
         return (*self.shape[:dim], split.local(self.shape[dim]), *self.shape[dim + 1 :])
 
+    def divide(self, split: Split, dim: int) -> None:
+        """From now on it computes only a tensor rank's part."""
+        self.divided = split, dim
+        for name in ("shape", "size") if self.is_aten else ():
+            if name in self.args:
+                self.args[name] = list(self.local_shape)
+        if "split" in self.args:
+            self.args["split"] = split
+
     def map_inputs(self, function: Callable[["Node"], "Node"]) -> dict[str, Any]:
         """Its arguments, with `function` applied to the nodes among them."""
         return {

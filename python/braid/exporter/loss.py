@@ -14,7 +14,7 @@ def _vocabulary_loss(graph: Graph, logits: Node, probe: Probe, splits: list[Spli
     """The loss with the vocabulary split, if the logits come from a linear layer that is tied only to embeddings."""
     scaling = scaling_of(logits, probe)
     layer = scaling.source
-    if layer.op != "braid.linear" or not graph.is_used_once(layer):
+    if layer.op != "braid.linear":
         return None
     (weight,), biases, x = layer.args["weights"], layer.args["biases"], layer.args["input"]
     others = [user for user in graph.users[weight] if user is not layer]

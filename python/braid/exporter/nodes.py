@@ -15,6 +15,8 @@ CPU = torch.device("cpu")
 _UNTAGGED_POINTWISE = {"_to_copy", "detach", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"}
 _UNTAGGED_POINTWISE |= {"elu", "leaky_relu", "relu6", "softplus", "log_sigmoid", "where", "masked_fill", "rsub"}
 _UNTAGGED_POINTWISE |= {"__and__", "__or__", "__xor__", "square"}
+_PRODUCTS = ("linear", "matmul", "addmm", "addbmm", "addmv", "bilinear", "einsum", "tensordot", "mv", "conv")
+_PRODUCTS += ("scaled_dot_product_attention", "lstm", "gru", "rnn_")
 
 
 @functools.cache
@@ -27,6 +29,10 @@ def is_pointwise(node: Node) -> bool:
     if not node.is_aten:
         return node.op == "braid.activation"
     return node.name in _UNTAGGED_POINTWISE or torch.Tag.pointwise in overload(node.op).tags
+
+
+def is_product(node: Node) -> bool:
+    return node.name.startswith(_PRODUCTS)
 
 
 def like(model: Node, op: str, /, shape: Sequence[Size] | None = None, **args: Any) -> Node:

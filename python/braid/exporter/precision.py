@@ -10,8 +10,6 @@ from braid.exporter import nodes
 from braid.exporter.convert import WIDE_TYPES
 from braid.exporter.graph import Graph, Node, leaves
 
-_PRODUCTS = ("linear", "matmul", "addmm", "addbmm", "addmv", "bilinear", "einsum", "tensordot", "mv", "conv")
-_PRODUCTS += ("scaled_dot_product_attention", "lstm", "gru", "rnn_", "prelu")
 _WIDE = ("exp", "log", "pow", "square", "sqrt", "rsqrt", "reciprocal", "softmax", "softplus", "sum", "prod", "cum")
 _WIDE += ("var", "std", "norm", "linalg_", "cdist", "cosine_", "pairwise_", "kl_div", "binary_cross", "nll_loss")
 _WIDE += ("grid_sampler", "avg_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "upsample_bicubic")
@@ -33,7 +31,7 @@ def _type_of(node: Node, inputs: set[str]) -> str:
         return "model"
     if node.dtype.is_floating_point and node.dtype not in WIDE_TYPES:
         return str(node.dtype).removeprefix("torch.")
-    if node.is_learned and node.name.startswith(_PRODUCTS):
+    if node.is_learned and nodes.is_product(node):
         return "model"
     return "model" if inputs == {"model"} and not _needs_range(node) else "wide"
 

@@ -10,7 +10,7 @@ import os
 from dataclasses import dataclass, field
 
 from braid.exporter import nodes
-from braid.exporter.graph import Graph, Node, Parameter, Split
+from braid.exporter.graph import Graph, Node, Parameter, Split, ancestors
 from braid.exporter.split_rules import NotDivisibleError, describe, spans, split_dimension
 
 # A split of fewer would limit the whole model's tensor degree, and gain nothing.
@@ -145,11 +145,6 @@ def _localised(node: Node) -> Node | None:
         return None
     split, dim = node.divided
     node.args = node.map_inputs(lambda x: x if x.divided else _entering(x, node))
-    for name in ("shape", "size"):
-        if name in node.args:
-            node.args[name] = list(node.local_shape)
-    if "split" in node.args:
-        node.args["split"] = split
     if node.op == "braid.norm" and dim < len(node.shape) - 1:
         node.args["divided_rows"] = True
         return None
@@ -169,10 +164,16 @@ def _divide(region: _Region, splits: list[Split]) -> None:
     split = region.named_split(len(splits), count)
     splits.append(split)
     for node, dim in dims.items():
-        node.divided = split, dim
+        node.divide(split, dim)
     for axis, layers in enumerate((region.columns, region.rows)):
         for layer in layers:
             _divide_parameters(layer, split, axis)
+
+
+def _plain_weights(node: Node) -> list[Parameter]:
+    """The matrices and filters that an operator takes, or takes views of."""
+    views = ancestors(node.inputs, lambda each: each.is_activation)
+    return [parameter for each in views for parameter in each.parameters if len(parameter.shape) > 1]
 
 
 def derive_tensor_parallelism(graph: Graph, splits: list[Split]) -> dict[Parameter, str]:
@@ -190,7 +191,6 @@ def derive_tensor_parallelism(graph: Graph, splits: list[Split]) -> dict[Paramet
                 reasons.setdefault(each.parameters[0], str(error))
     graph.rewrite(_localised)
     for node in graph.nodes:
-        parameter = nodes.parameter_of(node)
-        if parameter and len(parameter.shape) > 1 and sum(size > 1 for size in parameter.shape) > 1:
-            reasons[parameter] = f"it is used by {graph.users[node][0].name}, not by one of Braid's layers"
+        for parameter in _plain_weights(node) if nodes.is_product(node) else ():
+            reasons[parameter] = f"Braid has no parallel form of this {node.name}"
     return {parameter: reason for parameter, reason in reasons.items() if parameter.split is None}
