@@ -89,8 +89,9 @@ ArgumentSource bind_list(const NodeArgument& argument, const c10::TypePtr& eleme
     case TypeKind::TensorType:
       return typed_list<at::Tensor>(std::move(items));
     default:
-      return *element == *c10::OptionalType::ofTensor() ? typed_list<std::optional<at::Tensor>>(std::move(items))
-                                                        : nullptr;
+      return *element == *c10::OptionalType::ofTensor()
+                 ? typed_list<std::optional<at::Tensor>>(std::move(items))
+                 : nullptr;
   }
 }
 

@@ -15,7 +15,8 @@ void read_position_terms(NodeReader& node, AttentionConfig& config) {
     throw node.must_be("frequencies", "at most one for each pair of a head's features");
   }
   if (!frequencies.empty()) {
-    config.rotary = Rotary{.attention_factor = factor, .frequencies = RotaryFrequencies(std::move(frequencies))};
+    config.rotary =
+        Rotary{.attention_factor = factor, .frequencies = RotaryFrequencies(std::move(frequencies))};
   }
   config.slopes = node.numbers("slopes");
   if (!config.slopes.empty() && std::ssize(config.slopes) != config.heads) {
@@ -39,7 +40,8 @@ void read_attention_mask(NodeReader& node, AttentionConfig& config) {
 
 AttentionConfig read_attention_config(NodeReader& node) {
   constexpr Range sizes{1, (1 << 16) + 1};
-  AttentionConfig config{.heads = node.integer("heads", sizes), .head_size = node.integer("head_size", sizes)};
+  AttentionConfig config{.heads = node.integer("heads", sizes),
+                         .head_size = node.integer("head_size", sizes)};
   config.kv_heads = node.integer("kv_heads", sizes, config.heads);
   if (config.heads % config.kv_heads != 0) {
     throw node.must_be("kv_heads", "a divisor of heads");
@@ -74,7 +76,7 @@ class GraphAttention {
         copies_input_(config_.rotary && !owns_input(node)) {
     const DropoutSite site(node);
     config_.dropout = site.rate;
-    site_ = site.name;
+    site_ = site.rate > 0 ? site.name : node.id();  // It also names the layer in caches.
     node.use_once(fmt::format("the attention site {:?}", site_));
     if (memory_ && (config_.causal || config_.rotary || !config_.slopes.empty())) {
       throw bad_input("with a memory, it cannot be causal, or have frequencies or slopes");
@@ -83,7 +85,8 @@ class GraphAttention {
       units_ = node.graph().splits[*split_].count;
     }
     if (config_.kv_heads % units_ != 0 && (config_.kv_heads > 1 || config_.heads % units_ != 0)) {
-      throw node.must_be("split", "one whose count divides the key/value heads, or the heads if those share one");
+      throw node.must_be("split",
+                         "one whose count divides the key/value heads, or the heads if those share one");
     }
   }
 
@@ -94,7 +97,8 @@ class GraphAttention {
   NodeResults operator()(Frame& frame) const {
     const LocalHeads heads = local_heads(frame);
     const int64_t key_features = 2 * heads.kv_heads * config_.head_size;
-    const Tensor qkv = sequences(frame, input_, heads.queries.size() * config_.head_size + (memory_ ? 0 : key_features));
+    const Tensor qkv =
+        sequences(frame, input_, heads.queries.size() * config_.head_size + (memory_ ? 0 : key_features));
     const Tensor memory = memory_ ? sequences(frame, *memory_, key_features) : Tensor();
     require_shape(!memory_ || memory.size(0) == qkv.size(0), qkv, "its memory has another number of samples");
     const bool is_keyed = config_.dropout > 0 || !config_.length_field.empty();

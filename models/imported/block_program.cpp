@@ -32,12 +32,13 @@ CompiledNode compile_node(NodeReader& node) {
   return found->second(node);
 }
 
-// Names the node in the errors that are the graph's fault. A lack of memory, a lost peer and a failing GPU are
-// not.
+// Names the node in the errors that are the graph's fault. A lack of memory, a lost peer and a failing GPU
+// are not.
 template <class Action>
 auto at_node(const GraphNode& node, const Action& action) {
   const auto blamed = [&](std::string_view cause) {
-    return bad_input("{} in {}: {}", node.op, node.source.empty() ? "the model's forward" : node.source, cause);
+    return bad_input("{} in {}: {}", node.op, node.source.empty() ? "the model's forward" : node.source,
+                     cause);
   };
   try {
     return action();
@@ -62,7 +63,9 @@ auto at_node(const GraphNode& node, const Action& action) {
 }  // namespace
 
 BlockProgram::BlockProgram(GraphSymbols& symbols, int block)
-    : graph_(&symbols.model.graph), index_(block), slot_count_(static_cast<int>(this->block().inputs.size())) {
+    : graph_(&symbols.model.graph),
+      index_(block),
+      slot_count_(static_cast<int>(this->block().inputs.size())) {
   BlockSymbols locals(this->block());
   for (const GraphNode& node : locals.block.nodes) {
     const auto value = static_cast<int>(locals.slots.size());
@@ -186,8 +189,8 @@ void BlockProgram::run_step(const Step& step, Frame& frame) const {
   }
 }
 
-// A pipeline sends a value in the shape that tracing gave, which a graph could make depend on the micro-batch.
-// Inference, which asks for logits, may have fewer positions.
+// A pipeline sends a value in the shape that tracing gave, which a graph could make depend on the
+// micro-batch. Inference, which asks for logits, may have fewer positions.
 Tensor BlockProgram::checked_output(const std::string& name, const Tensor& value, const Frame& frame) const {
   const Context& context = frame.context;
   if (!value.is_floating_point()) {
@@ -200,7 +203,8 @@ Tensor BlockProgram::checked_output(const std::string& name, const Tensor& value
     if (graph_->packs && expected.size() > 1) {
       expected[1] = frame.positions;
     }
-    if (value.sizes() != expected || (!traced.is_scalar && value.scalar_type() != frame.type(ElementType::model))) {
+    if (value.sizes() != expected ||
+        (!traced.is_scalar && value.scalar_type() != frame.type(ElementType::model))) {
       throw bad_input("the output {:?} of the block {} is {} of {}, but must be {} of the model's type", name,
                       block().name, value.sizes().vec(), c10::toString(value.scalar_type()), expected);
     }

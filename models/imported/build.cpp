@@ -46,7 +46,7 @@ FieldSpec imported_field(const GraphField& field, const Graph& graph, int64_t se
 }
 
 ParameterSpec imported_parameter(const GraphParameter& parameter, const Graph& graph) {
-  // The folder's weights replace the initial values.
+  // It needs no initializer, as the folder has its values.
   ParameterSpec spec{.name = parameter.name,
                      .shape = parameter.shape,
                      .is_statistic = parameter.role == ParameterRole::statistic,
@@ -63,7 +63,10 @@ ParameterSpec imported_parameter(const GraphParameter& parameter, const Graph& g
 class ImportedModelBuilder {
  public:
   ImportedModelBuilder(Model& model, const ModelConfig& config)
-      : model_(model), config_(config), graph_(config.imported->graph), symbols_(*config.imported, model.spec()) {}
+      : model_(model),
+        config_(config),
+        graph_(config.imported->graph),
+        symbols_(*config.imported, model.spec()) {}
 
   void build() {
     for (const GraphField& field : graph_.fields) {
@@ -97,8 +100,8 @@ class ImportedModelBuilder {
     try {
       return {symbols_, block};
     } catch (const Error& error) {
-      throw Error(error.status(),
-                  fmt::format("the model's block {} is invalid: {}", graph_.blocks[block].name, error.what()));
+      throw Error(error.status(), fmt::format("the model's block {} is invalid: {}",
+                                              graph_.blocks[block].name, error.what()));
     }
   }
 
@@ -137,8 +140,9 @@ class ImportedModelBuilder {
     for (const ValueSpec& output : block.outputs) {
       const Shape& shape = shapes_[output.name] = output.sample_shape;
       if (graph_.packs && !output.is_scalar && (shape.empty() || shape.front() != config_.sequence)) {
-        throw bad_input("the model packs, so the output {:?} of its block {} must have a row for each position",
-                        output.name, block.name);
+        throw bad_input(
+            "the model packs, so the output {:?} of its block {} must have a row for each position",
+            output.name, block.name);
       }
     }
   }

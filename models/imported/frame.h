@@ -36,13 +36,21 @@ using NodeResults = c10::SmallVector<at::Tensor, 2>;
 
 /// What a node needs of its inputs under sequence parallelism. A value is then divided among the tensor ranks
 /// either by position or by feature.
-enum class Division { unsupported, either, positions, features, positions_to_features, features_to_positions };
+enum class Division {
+  unsupported,
+  either,
+  positions,
+  features,
+  positions_to_features,
+  features_to_positions
+};
 
 /// A node, ready to run. It throws bad input if its inputs have the wrong shapes or types.
 struct CompiledNode {
   std::function<NodeResults(Frame&)> run;
   int result_count = 1;
-  bool is_traceable = false;  ///< It needs no data under a `CostTracer`, so its block need not be a plain one.
+  bool is_traceable =
+      false;  ///< It needs no data under a `CostTracer`, so its block need not be a plain one.
   Division division = Division::unsupported;
 };
 

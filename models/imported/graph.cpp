@@ -64,8 +64,9 @@ class GraphReader {
       throw root_["format"].error("it must be \"braid-graph\"");
     }
     if (root_["version"].integer(1) > graph_version) {
-      throw root_["version"].error(fmt::format(
-          "this Braid reads version {}; upgrade it, or export the model with its own package", graph_version));
+      throw root_["version"].error(
+          fmt::format("this Braid reads version {}; upgrade it, or export the model with its own package",
+                      graph_version));
     }
   }
 
@@ -260,8 +261,9 @@ class GraphReader {
   }
 
   void read_notes() {
-    root_["aliases"].each_member(
-        [&](const std::string& alias, const JsonValue& name) { graph_.aliases[alias] = read_graph_name(name); });
+    root_["aliases"].each_member([&](const std::string& alias, const JsonValue& name) {
+      graph_.aliases[alias] = read_graph_name(name);
+    });
     for (const JsonValue& layer : bounded_items(root_["replicated"], max_graph_parameters)) {
       graph_.replicated.push_back({.name = layer["name"].string(),
                                    .elements = layer["elements"].integer(0, max_graph_elements),

@@ -46,9 +46,12 @@ NodeArgument read_tagged_argument(const JsonValue& argument, size_t values, size
   }
   if (argument.has("dtype")) {
     static const std::map<std::string, ElementType> types = {
-        {"model", ElementType::model},  {"wide", ElementType::wide},   {"float64", ElementType::float64},
-        {"bfloat16", ElementType::bfloat16}, {"float16", ElementType::float16}, {"bool", ElementType::boolean}, {"uint8", ElementType::uint8}, {"int8", ElementType::int8},
-        {"int16", ElementType::int16},  {"int32", ElementType::int32}, {"int64", ElementType::int64}};
+        {"model", ElementType::model},     {"wide", ElementType::wide},
+        {"float64", ElementType::float64}, {"bfloat16", ElementType::bfloat16},
+        {"float16", ElementType::float16}, {"bool", ElementType::boolean},
+        {"uint8", ElementType::uint8},     {"int8", ElementType::int8},
+        {"int16", ElementType::int16},     {"int32", ElementType::int32},
+        {"int64", ElementType::int64}};
     return {read_keyword(argument["dtype"], types)};
   }
   if (!argument["device"].boolean_or(false)) {

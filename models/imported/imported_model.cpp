@@ -27,8 +27,8 @@ bool is_imported_folder(const std::filesystem::path& folder) {
 
 std::shared_ptr<const ImportedModel> open_imported(const std::filesystem::path& folder) {
   std::string graph_text = read_imported_file(folder / graph_file, max_graph_bytes);
-  return parse_imported(std::move(graph_text), read_imported_file(folder / constants_file, max_constants_bytes),
-                        folder.string());
+  return parse_imported(std::move(graph_text),
+                        read_imported_file(folder / constants_file, max_constants_bytes), folder.string());
 }
 
 std::shared_ptr<const ImportedModel> parse_imported(std::string graph_text, std::string constants_bytes,

@@ -16,8 +16,8 @@ struct GraphSymbols {
   const ImportedModel& model;
   const ModelSpec& spec;  ///< It has the graph's parameters, in their order.
   std::map<std::string, int> parameters;
-  Values constants;                  ///< Those that have been used so far, on the host.
-  std::set<std::string> used_once;   ///< Dropout sites, and BatchNorm's statistics.
+  Values constants;                 ///< Those that have been used so far, on the host.
+  std::set<std::string> used_once;  ///< Dropout sites, and BatchNorm's statistics.
 };
 
 /// What the nodes of one block share while they are compiled.
@@ -37,8 +37,8 @@ struct BlockSymbols {
   std::vector<ParameterRef> linear_weights;
 };
 
-/// Each accessor throws bad input if the argument is of another kind. One that takes a fallback, or returns an
-/// optional or a list, also accepts an argument that is null or left out.
+/// Each accessor throws bad input if the argument is of another kind. One that takes a fallback, or returns
+/// an optional or a list, also accepts an argument that is null or left out.
 class NodeReader {
  public:
   /// For the node that gives the block's value number `value`.
@@ -47,6 +47,8 @@ class NodeReader {
   const std::string& op() const { return node_.op; }
   const Graph& graph() const { return graph_.model.graph; }
   GraphSymbols& graph_symbols() const { return graph_; }
+  /// No other node of the model has it.
+  std::string id() const { return fmt::format("{} #{}", block_.block.name, value_); }
   /// Whether it is the last node of the model, and gives the loss and nothing else.
   bool ends_model() const;
 
@@ -86,7 +88,9 @@ class NodeReader {
   ParameterRef optional_parameter(const std::string& name);
   /// Consecutive parameters of one bucket.
   ParameterRef parameter_stack(const std::string& name);
-  const GraphParameter& declaration(ParameterRef parameter) const { return graph().parameters[parameter.first]; }
+  const GraphParameter& declaration(ParameterRef parameter) const {
+    return graph().parameters[parameter.first];
+  }
   void add_linear_layer(ParameterRef weights) { block_.linear_weights.push_back(weights); }
 
   /// Throws bad input if the model has used this key before.

@@ -5,8 +5,8 @@
 
 namespace braid::models {
 
-/// An operator of LibTorch, which is looked up once and then called through the dispatcher. It refuses any use
-/// that could change an argument, or draw random numbers.
+/// An operator of LibTorch, which is looked up once and then called through the dispatcher. It refuses any
+/// use that could change an argument, or draw random numbers.
 CompiledNode compile_aten(NodeReader& node);
 
 /// Some of Braid's ops, by name.

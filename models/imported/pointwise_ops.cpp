@@ -25,7 +25,8 @@ void require_like(ParameterRef other, ParameterRef first, const NodeReader& node
   }
   if (other &&
       (node.declaration(other).shape != expected.shape || node.declaration(other).split != expected.split)) {
-    throw bad_input("{} must have the shape and the split of {}", node.declaration(other).name, expected.name);
+    throw bad_input("{} must have the shape and the split of {}", node.declaration(other).name,
+                    expected.name);
   }
 }
 
@@ -126,7 +127,8 @@ class GraphDropout {
     }
     // A packed row is masked token by token.
     if (site_.rate > 0 && frame.graph.packs && !split_ && x.dim() > 3) {
-      return {masked(x.flatten(2), residual.defined() ? residual.flatten(2) : residual, frame).view(x.sizes())};
+      return {
+          masked(x.flatten(2), residual.defined() ? residual.flatten(2) : residual, frame).view(x.sizes())};
     }
     return {masked(x, residual, frame)};
   }
@@ -142,8 +144,9 @@ class GraphDropout {
   Tensor masked(const Tensor& x, const Tensor& residual, const Frame& frame) const {
     if (site_.rate > 0) {
       require_keyed_rows(x, frame);
-      require_shape(!split_ || (x.dim() > 1 && x.size(x.dim() == 3 ? 2 : 1) % frame.units(*split_).size() == 0),
-                    x, "its split does not divide that");
+      require_shape(
+          !split_ || (x.dim() > 1 && x.size(x.dim() == 3 ? 2 : 1) % frame.units(*split_).size() == 0), x,
+          "its split does not divide that");
     }
     return residual.defined() ? layer_.add_to(residual, x, frame.context) : layer_(x, frame.context);
   }
@@ -195,8 +198,8 @@ CompiledNode compile_batch_norm(NodeReader& node) {
   const auto run = [layer, mean, input = node.input("input"), relu = node.flag("relu", false)](Frame& frame) {
     const Tensor x = layer_operand(frame, input);
     require_shape(
-        x.dim() == 4 && x.size(0) == frame.samples && x.size(1) == frame.context.parameters->shape(mean)[0], x,
-        "it takes [samples, channels, height, width], with a channel for each statistic");
+        x.dim() == 4 && x.size(0) == frame.samples && x.size(1) == frame.context.parameters->shape(mean)[0],
+        x, "it takes [samples, channels, height, width], with a channel for each statistic");
     return NodeResults{relu ? layer.rectified(x, frame.context) : layer(x, frame.context)};
   };
   return {.run = run, .is_traceable = true};

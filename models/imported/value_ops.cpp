@@ -16,13 +16,15 @@ CompiledNode compile_field(NodeReader& node) {
   if (node.field_named(name) == nullptr) {
     throw node.must_be("name", "that of a field");
   }
-  return {.run = [name](Frame& frame) { return NodeResults{frame.context.field(name)}; }, .is_traceable = true};
+  return {.run = [name](Frame& frame) { return NodeResults{frame.context.field(name)}; },
+          .is_traceable = true};
 }
 
 Tensor load_constant(const ImportedModel& model, const std::string& name, Precision precision) {
   static const std::map<std::string, at::ScalarType> types = {
-      {"BOOL", at::kByte}, {"U8", at::kByte},       {"I8", at::kChar},  {"I16", at::kShort}, {"I32", at::kInt},
-      {"I64", at::kLong},  {"BF16", at::kBFloat16}, {"F16", at::kHalf}, {"F32", at::kFloat}, {"F64", at::kDouble}};
+      {"BOOL", at::kByte}, {"U8", at::kByte},   {"I8", at::kChar},       {"I16", at::kShort},
+      {"I32", at::kInt},   {"I64", at::kLong},  {"BF16", at::kBFloat16}, {"F16", at::kHalf},
+      {"F32", at::kFloat}, {"F64", at::kDouble}};
   const auto found = model.constants.find(name);
   if (found == model.constants.end()) {
     throw bad_input("{} has no tensor {:?}", constants_file, name);
@@ -59,8 +61,9 @@ CompiledNode compile_weight(NodeReader& node) {
 CompiledNode compile_positions(NodeReader& /*node*/) {
   return {.run = [](Frame& frame) {
     const PackedRow* row = frame.context.packed_row();
-    return NodeResults{row != nullptr ? row->positions
-                                      : at::arange(frame.positions, at::device(frame.device).dtype(at::kLong))};
+    return NodeResults{row != nullptr
+                           ? row->positions
+                           : at::arange(frame.positions, at::device(frame.device).dtype(at::kLong))};
   }};
 }
 

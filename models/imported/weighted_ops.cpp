@@ -40,8 +40,9 @@ Projection checked_projection(ParameterRef weights, ParameterRef biases, const N
     }
     outputs += weight.shape[0];
     const GraphParameter* bias = biases ? &node.declaration({biases.first + part}) : nullptr;
-    if (bias != nullptr && (bias->shape != Shape{weight.shape[0]} ||
-                            bias->split != (split == ProjectionSplit::column ? weight.split : std::nullopt))) {
+    if (bias != nullptr &&
+        (bias->shape != Shape{weight.shape[0]} ||
+         bias->split != (split == ProjectionSplit::column ? weight.split : std::nullopt))) {
       throw bad_input("{} must have an entry for each output of {}, and be split as those are", bias->name,
                       weight.name);
     }
@@ -152,7 +153,8 @@ CompiledNode compile_convolution(NodeReader& node) {
   const ParameterRef weight = node.parameter("weight");
   const GraphParameter& filters = node.declaration(weight);
   const Shape& shape = filters.shape;
-  if (shape.size() != 4 || shape[2] != shape[3] || shape[2] % 2 == 0 || shape[2] > largest || filters.axis > 1) {
+  if (shape.size() != 4 || shape[2] != shape[3] || shape[2] % 2 == 0 || shape[2] > largest ||
+      filters.axis > 1) {
     throw node.must_be(
         "weight", fmt::format("square filters of an odd size up to {}, with only channels split", largest));
   }
@@ -167,7 +169,8 @@ CompiledNode compile_convolution(NodeReader& node) {
 CompiledNode compile_predict_tokens(NodeReader& node) {
   const GraphField* targets = node.field_named("targets");
   if (!node.ends_model() || targets == nullptr || targets->is_real) {
-    throw bad_input("it must be the model's last node and its only output, and needs the integer field targets");
+    throw bad_input(
+        "it must be the model's last node and its only output, and needs the integer field targets");
   }
   const ParameterRef weight = node.parameter("weight");
   const Projection projection = checked_projection(weight, node.optional_parameter("bias"), node);

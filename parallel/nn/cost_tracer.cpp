@@ -173,7 +173,8 @@ BlockDescription CostTracer::finish(const Values& outputs) {
 
 at::Tensor CostTracer::activation(const Shape& shape) {
   if (operator_profiler_) {
-    return with_backward({}, operator_profiler_->placeholder(shape, kernels::scalar_type(precision_)), nullptr);
+    return with_backward({}, operator_profiler_->placeholder(shape, kernels::scalar_type(precision_)),
+                         nullptr);
   }
   return at::empty(shape, at::TensorOptions(at::kMeta).dtype(kernels::scalar_type(precision_)));
 }

@@ -48,7 +48,8 @@ class CostTracer {
   at::Tensor record(const Operation& operation);
 
   /// Counts collectives over the tensor group that belong to no layer.
-  void record_collectives(const std::optional<Collective>& forward, const std::optional<Collective>& backward);
+  void record_collectives(const std::optional<Collective>& forward,
+                          const std::optional<Collective>& backward);
 
   /// Counts operations whose forward is deferred until just before their backward, so that what they save is
   /// only scratch, as are `extra_bytes`.

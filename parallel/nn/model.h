@@ -69,7 +69,8 @@ class Model {
   /// The same for a block that has the kind, the inputs and the outputs of the block `original`. It is not
   /// traced, which saves running a `PlainBlock` on zeros, so the caller says what it uses.
   void add_repeat(const std::string& name, int original, std::unique_ptr<Block> block,
-                  const std::vector<ParameterRef>& parameters, const std::vector<ParameterRef>& linear_weights);
+                  const std::vector<ParameterRef>& parameters,
+                  const std::vector<ParameterRef>& linear_weights);
 
   /// Where to declare a layer that several blocks will use, before adding any more of them.
   Scope shared_scope(const std::string& name) { return open_bucket(name); }

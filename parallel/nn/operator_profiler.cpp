@@ -107,7 +107,8 @@ OperatorProfiler::~OperatorProfiler() { at::removeCallback(observations_->callba
 at::Tensor OperatorProfiler::placeholder(const Shape& shape, at::ScalarType type) {
   void* memory = std::calloc(std::max<int64_t>(1, element_count(shape)), c10::elementSize(type));
   if (memory == nullptr) {
-    throw OutOfMemory(fmt::format("there is no memory for an activation of {} elements", element_count(shape)));
+    throw OutOfMemory(
+        fmt::format("there is no memory for an activation of {} elements", element_count(shape)));
   }
   at::Tensor zeros = at::from_blob(memory, shape, [](void* data) { std::free(data); }, type);
   observations_->observe(zeros, /*is_new=*/true);

@@ -218,7 +218,8 @@ Tensor CrossAttention::operator()(const Tensor& x, const Tensor& memory, const C
   const Tensor queries = q_(x, context);
   const auto project = [&] { return kv_(memory, context.in_stream(Stream::input)); };
   const Tensor keys_and_values = context.cache != nullptr ? context.cache->memory(site_, project) : project();
-  return out_(attend(queries, keys_and_values, config_, local_heads(config_, context.tensor), site_, context), context);
+  return out_(attend(queries, keys_and_values, config_, local_heads(config_, context.tensor), site_, context),
+              context);
 }
 
 }  // namespace braid

@@ -159,8 +159,8 @@ Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& cont
   };
   const Tensor bias = bias_ ? value(bias_) : filled(0);
   if (!context.training) {
-    return std::get<0>(at::native_batch_norm(x, weight(), bias, value(mean_), value(variance_),
-                                             false, 0, epsilon_));
+    return std::get<0>(
+        at::native_batch_norm(x, weight(), bias, value(mean_), value(variance_), false, 0, epsilon_));
   }
 
   const kernels::BatchNormOptions options{parameters->spec().sample_group, epsilon_, with_relu};
@@ -178,7 +178,8 @@ Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& cont
               saved.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
               count / std::max(1.0, count - 1));
         }
-        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, weight(), gradient(weight_), gradient(bias_), options)};
+        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, weight(), gradient(weight_),
+                                                                gradient(bias_), options)};
       });
 }
 

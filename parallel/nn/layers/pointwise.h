@@ -23,8 +23,9 @@ struct NormedStream {
 class Norm {
  public:
   Norm(const Scope& scope, int64_t features, NormOptions options = {});
-  /// Uses parameters that are declared elsewhere, and `bias` may be empty. With `has_divided_rows` each tensor
-  /// rank normalises different rows, such as its own heads, so backward sums the parameters' gradients.
+  /// Uses parameters that are declared elsewhere, and `bias` may be empty. With `has_divided_rows` each
+  /// tensor rank normalises different rows, such as its own heads, so backward sums the parameters'
+  /// gradients.
   Norm(ParameterRef weight, ParameterRef bias, NormOptions options, bool has_divided_rows)
       : options_(options), weight_(weight), bias_(bias), has_divided_rows_(has_divided_rows) {}
 

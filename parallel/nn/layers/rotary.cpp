@@ -59,7 +59,8 @@ std::vector<double> rotary_frequencies(const Rotary& rotary, int64_t pairs) {
 }
 
 Tensor make_rotary_table(const Rotary& rotary, int64_t pairs, int64_t positions, const Tensor& like) {
-  const Tensor frequencies = to_device(at::tensor(rotary_frequencies(rotary, pairs), at::kDouble), like.device());
+  const Tensor frequencies =
+      to_device(at::tensor(rotary_frequencies(rotary, pairs), at::kDouble), like.device());
   const Tensor angles = at::arange(positions, frequencies.options()).outer(frequencies);
   const auto finished = [&](const Tensor& x) {
     return x.mul_(rotary.attention_factor).to(kernels::wide_type(like));

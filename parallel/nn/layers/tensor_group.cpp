@@ -13,7 +13,9 @@ Tensor summed_copy(const Tensor& x, const Context& context) {
   return sum;
 }
 
-Collective all_reduce_of(const Tensor& x) { return {CollectiveKind::all_reduce, x.numel() * x.element_size()}; }
+Collective all_reduce_of(const Tensor& x) {
+  return {CollectiveKind::all_reduce, x.numel() * x.element_size()};
+}
 
 // `y`, as computed from `x`.
 Tensor with_summed_gradient(const Tensor& x, const Tensor& y, const Context& context) {
