@@ -74,8 +74,8 @@ target_link_libraries(rendezvous_tests PRIVATE braid_agent GTest::gtest_main)
 add_test(NAME rendezvous COMMAND rendezvous_tests)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
-add_library(fuzz_targets OBJECT fuzz/cluster_file.cpp fuzz/hjson.cpp fuzz/hostfile.cpp fuzz/hugging_face.cpp
-            fuzz/job_file.cpp fuzz/manifest.cpp fuzz/peft_config.cpp fuzz/safetensors.cpp
+add_library(fuzz_targets OBJECT fuzz/cluster_file.cpp fuzz/graph.cpp fuzz/hjson.cpp fuzz/hostfile.cpp
+            fuzz/hugging_face.cpp fuzz/job_file.cpp fuzz/manifest.cpp fuzz/peft_config.cpp fuzz/safetensors.cpp
             fuzz/stand_ins/outside_files.cpp)
 target_link_libraries(fuzz_targets PRIVATE braid_agent braid_runtime)
 # So are the settings of the sanitizers' presets.

@@ -169,6 +169,10 @@ Values BlockProgram::run(const Values& inputs, const Context& context) const {
   if (!frame.head_outputs.empty()) {
     return frame.head_outputs;
   }
+  if (context.parameters->spec().dpo_beta && outputs_.contains(loss_value)) {
+    throw bad_input("DPO needs logits that come straight from a linear layer, which those of {} do not",
+                    graph_->name);
+  }
   Values outputs;
   for (const auto& [name, slot] : outputs_) {
     outputs[name] = checked_output(name, frame.slots[slot], frame);

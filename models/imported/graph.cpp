@@ -13,6 +13,7 @@ constexpr int64_t graph_version = 1;
 // docs/graph-format.md states these.
 constexpr size_t max_graph_blocks = 1024;
 constexpr size_t max_graph_nodes = 200'000;
+constexpr size_t max_block_nodes = 16'384;
 constexpr size_t max_graph_parameters = 32'768;
 constexpr size_t max_graph_fields = 256;
 constexpr size_t max_block_inputs = 256;
@@ -229,7 +230,7 @@ class GraphReader {
       }
       block.inputs.push_back(input.string());
     }
-    for (const JsonValue& node : entry["nodes"].items()) {
+    for (const JsonValue& node : bounded_items(entry["nodes"], max_block_nodes)) {
       block.nodes.push_back(read_graph_node(node, block.value_count(), graph_.splits.size()));
     }
     entry["outputs"].each_member([&](const std::string& name, const JsonValue& value) {
