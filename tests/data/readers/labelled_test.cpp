@@ -36,8 +36,8 @@ class LabelledRecords : public CorpusTest {
 };
 
 TEST_F(LabelledRecords, TextsAndPairsAreFoundByTheirUsualNames) {
-  const data::Corpus corpus =
-      open_with(R"({"idx": 7, "Sentence": "ab", "label": 2} {"text": "", "labels": 0})");
+  const data::Corpus corpus = open_with(R"({"idx": 7, "Sentence": "ab", "label": 2}
+{"text": "", "labels": 0})");
   EXPECT_EQ(labelled(corpus), (Texts{"<ab>2", "<>0"}));
   EXPECT_EQ(corpus.schema, R"(texts in "sentence", with labels in "label")");
   EXPECT_EQ(corpus.tally.labels, (std::map<int64_t, int64_t>{{0, 1}, {2, 1}}));

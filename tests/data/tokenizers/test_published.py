@@ -177,7 +177,8 @@ def test_a_classifiers_texts_are_framed_and_cut_as_in_transformers(driver, tmp_p
     config = published(name, tmp_path, *files) / "tokenizer_config.json"
     write_json(config, json.loads(config.read_text()) | {"truncation_side": side})
     driver.open(tmp_path)
-    reference = AutoTokenizer.from_pretrained(tmp_path)
+    whole = published(name, tmp_path / "whole", "tokenizer.json")
+    reference = AutoTokenizer.from_pretrained(whole, truncation_side=side)
     texts = [" ".join(PROSE.split()[10 * count :][:count]) for count in range(1, 14)]
     singles = [{"sentence": text} for text in texts]
     pairs = [{"premise": first, "hypothesis": second} for first in texts for second in texts]
