@@ -6,6 +6,7 @@
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/direct_convolution.h"
 #include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/unfolded_convolution.h"
 #include "kernels/cpu/winograd_convolution.h"
 
 namespace braid::kernels {
@@ -22,12 +23,22 @@ ConvolutionShape shape_of(const Tensor& x, const Tensor& filters, int64_t stride
   return {x.size(1), filters.size(0), x.size(2), x.size(3), filters.size(2), stride, strip()};
 }
 
-// Braid's own convolution is faster than oneDNN's. But each thread needs an image of its own, and has its own
-// sums of the filters' gradient, which should not outweigh the images.
+// In a direct convolution, each thread has its own sums of the filters' gradient.
+bool filters_outweigh_images(const Tensor& x, const Tensor& filters) {
+  return at::get_num_threads() * filters[0].numel() * round_up(filters.size(0), strip()) >
+         2 * x.numel() / per_word(x);
+}
+
+// Braid's own convolution is faster than oneDNN's. But each thread needs an image of its own.
 bool suits_own(const Tensor& x, const Tensor& filters) {
-  const int threads = at::get_num_threads();
-  return cpu::has_own_products(x) && filters.numel() > 0 && x.size(0) >= threads &&
-         threads * filters[0].numel() * round_up(filters.size(0), strip()) <= 2 * x.numel() / per_word(x);
+  return cpu::has_own_products(x) && filters.numel() > 0 && x.size(0) >= at::get_num_threads() &&
+         !filters_outweigh_images(x, filters);
+}
+
+// The plain kernel would widen these to fp32, at half the speed.
+bool suits_unfolding(const Tensor& x, const Tensor& filters) {
+  return x.scalar_type() == at::kBFloat16 && cpu::has_own_products(x) && x.numel() > 0 &&
+         filters.numel() > 0 && filters_outweigh_images(x, filters);
 }
 
 // [..., depth, columns] in words, padded with zeros.
@@ -213,6 +224,9 @@ Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stri
   if (suits_winograd(x, filters, stride)) {
     return winograd_convolve(x, filters);
   }
+  if (suits_unfolding(x, filters)) {
+    return cpu::convolve_unfolded(*this, x, filters, stride);
+  }
   if (!suits_own(x, filters)) {
     return Kernels::convolve(x, filters, stride);
   }
@@ -240,6 +254,9 @@ ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tenso
     // The input's gradient is a convolution too, with the filters flipped.
     return {needs_dx ? winograd_convolve(dy, filters.transpose(0, 1).flip({2, 3})) : Tensor(),
             winograd_filter_gradient(dy, x, filters)};
+  }
+  if (suits_unfolding(x, filters)) {
+    return cpu::convolve_unfolded_backward(*this, dy, x, filters, stride, needs_dx);
   }
   if (!suits_own(x, filters)) {
     return Kernels::convolve_backward(dy, x, filters, stride, needs_dx);

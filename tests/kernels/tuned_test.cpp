@@ -150,12 +150,14 @@ TEST_P(TunedKernels, Convolve) {
   if (tested_device().is_gpu()) {
     GTEST_SKIP() << "a GPU's convolutions are LibTorch's own";
   }
+  // The first four have more filters than images, so in bf16 they are unfolded.
   // The last three have enough images for Winograd's method, in groups and blocks that they do not fill.
-  const std::vector<std::array<int, 7>> cases{{7, 1, 1, 1, 1, 1, 1},      {7, 3, 17, 29, 23, 7, 2},
-                                              {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},
-                                              {7, 19, 6, 8, 5, 1, 2},     {7, 4, 3, 10, 11, 2, 3},
-                                              {7, 40, 40, 2, 2, 3, 1},    {17, 16, 32, 22, 26, 3, 1},
-                                              {130, 48, 16, 4, 10, 3, 1}, {800, 16, 16, 2, 2, 3, 1}};
+  const std::vector<std::array<int, 7>> cases{
+      {1, 3, 40, 5, 4, 7, 2},     {3, 21, 35, 7, 6, 3, 2},  {2, 33, 70, 3, 5, 1, 2},
+      {5, 9, 20, 4, 3, 2, 1},     {7, 1, 1, 1, 1, 1, 1},    {7, 3, 17, 29, 23, 7, 2},
+      {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},   {7, 19, 6, 8, 5, 1, 2},
+      {7, 4, 3, 10, 11, 2, 3},    {7, 40, 40, 2, 2, 3, 1},  {17, 16, 32, 22, 26, 3, 1},
+      {130, 48, 16, 4, 10, 3, 1}, {800, 16, 16, 2, 2, 3, 1}};
   for (const auto& [samples, inputs, outputs, height, width, size, stride] : cases) {
     const Tensor x = random({samples, inputs, height, width});
     const Tensor filters = random({outputs, inputs, size, size});
