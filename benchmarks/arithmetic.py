@@ -41,9 +41,25 @@ def wideresnet(model: Model) -> float:
     return float(total + inputs * model["classes"])
 
 
+def vit(model: Model) -> float:
+    width, patches = model["hidden"], (model["side"] // model["patch"]) ** 2
+    length = patches + 1
+    embedding = patches * 3 * model["patch"] ** 2 * 2 / 3  # The images need no gradient.
+    return float(width * (embedding + length * model["layers"] * (12 * width + 2 * length) + 1000))
+
+
+def resnet18(model: Model) -> float:
+    inputs, total = 64, (model["side"] // 2) ** 2 * 49 * 3 * 64 * 2 / 3  # The images need no gradient.
+    for stage in range(4):
+        pixels, outputs = (model["side"] // 4 >> stage) ** 2, 64 << stage
+        total += pixels * outputs * (9 * inputs + 27 * outputs + (inputs if inputs != outputs else 0))
+        inputs = outputs
+    return float(total + inputs * 1000)
+
+
 # Each gives the multiplications in one sample's forward pass.
 FAMILIES: dict[str, Callable[[Model], float]] = {
-    family.__name__: family for family in (gpt2, llama, bert, t5, wideresnet)
+    family.__name__: family for family in (gpt2, llama, bert, t5, wideresnet, vit, resnet18)
 }
 
 

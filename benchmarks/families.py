@@ -25,8 +25,7 @@ def main() -> None:
     for workload in options.workloads or WORKLOADS:
         bench = Bench(argparse.Namespace(**vars(options), workload=workload))
         small = f"ddp --micro-batch {WORKLOADS[workload]}"
-        tried = {mode: bench.peer(mode, steps=2)[0] for mode in ["ddp", small, f"{small} --compile"]}
-        best = max(tried, key=tried.__getitem__)
+        best = bench.fastest(["ddp", small, f"{small} --compile"])
         ratios, shares = [], []
         for _ in range(options.rounds):
             rate, _, plan = bench.braid({})

@@ -1,10 +1,11 @@
-"""PyTorch's side of the benchmark jobs that are not GPT-2: transformers' models, and a WideResNet."""
+"""PyTorch's side of the benchmark jobs that are not GPT-2: transformers' models, and two ResNets."""
 
 import importlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from resnet import ResNet18
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -48,6 +49,20 @@ class TextModel(nn.Module):
         return self.model(input_ids=torch.randint(vocab, (samples, sequence)), labels=labels).loss
 
 
+class PretrainedTextModel(nn.Module):
+    """The same for a causal language model from the Hub."""
+
+    def __init__(self, name: str, sequence: int) -> None:
+        super().__init__()
+        library = importlib.import_module("transformers")
+        self.model = library.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        self.sequence = sequence
+
+    def forward(self, samples: int) -> Any:
+        tokens = torch.randint(self.model.config.vocab_size, (samples, self.sequence))
+        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -65,32 +80,54 @@ class BasicBlock(nn.Module):
         return torch.add(self.branch(active), x if self.shortcut is None else self.shortcut(active))
 
 
-class ImageModel(nn.Module):
-    """The same for WideResNet's CIFAR form, channels-last."""
+def wideresnet(model: Table) -> nn.Module:
+    """Its CIFAR form."""
+    layers: list[nn.Module] = [nn.Conv2d(3, 16, 3, 1, 1, bias=False)]
+    inputs = 16
+    for stage in range(3):
+        for index in range((model["depth"] - 4) // 6):
+            outputs = 16 * model["width"] << stage
+            layers.append(BasicBlock(inputs, outputs, 2 if stage > 0 and index == 0 else 1))
+            inputs = outputs
+    layers += [nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(inputs, model["classes"]))
 
-    def __init__(self, model: Table) -> None:
+
+class ImageModel(nn.Module):
+    """Gives a classifier's loss on that many random images, channels-last."""
+
+    def __init__(self, model: nn.Module, side: int, classes: int) -> None:
         super().__init__()
-        layers: list[nn.Module] = [nn.Conv2d(3, 16, 3, 1, 1, bias=False)]
-        inputs = 16
-        for stage in range(3):
-            for index in range((model["depth"] - 4) // 6):
-                outputs = 16 * model["width"] << stage
-                layers.append(BasicBlock(inputs, outputs, 2 if stage > 0 and index == 0 else 1))
-                inputs = outputs
-        layers += [nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-        self.model = nn.Sequential(*layers, nn.Linear(inputs, model["classes"]))
+        self.model, self.side, self.classes = model, side, classes
         for weight in self.parameters():
             if weight.dim() == 4:
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-        self.classes = model["classes"]
 
     def forward(self, samples: int) -> Tensor:
-        images = torch.rand(samples, 32, 32, 3).permute(0, 3, 1, 2)
-        return functional.cross_entropy(self.model(images).float(), torch.randint(self.classes, (samples,)))
+        result = self.model(torch.rand(samples, self.side, self.side, 3).permute(0, 3, 1, 2))
+        logits = result if isinstance(result, Tensor) else result.logits
+        return functional.cross_entropy(logits.float(), torch.randint(self.classes, (samples,)))
+
+
+def model_to_import(model: Table) -> ImageModel | PretrainedTextModel:
+    """The original of what a job names in model.from."""
+    if model["from"] == "resnet18":
+        return ImageModel(ResNet18(), 224, 1000)
+    if "sequence" in model:
+        return PretrainedTextModel(model["from"], model["sequence"])
+    library = importlib.import_module("transformers")
+    network = library.AutoModelForImageClassification.from_pretrained(model["from"], dtype=torch.float32)
+    return ImageModel(network.train(), network.config.image_size, network.config.num_labels)
 
 
 def make_model(model: Table, compiled: bool) -> nn.Module:
-    made = ImageModel(model) if model["family"] == "wideresnet" else TextModel(model)
+    made: ImageModel | PretrainedTextModel | TextModel
+    if "from" in model:
+        made = model_to_import(model)
+    elif model["family"] == "wideresnet":
+        made = ImageModel(wideresnet(model), 32, model["classes"])
+    else:
+        made = TextModel(model)
     if compiled:
         made.model.compile()
     return made

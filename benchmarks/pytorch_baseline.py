@@ -209,7 +209,7 @@ def make_deepspeed_step(model: nn.Module, shape: Shape, options: argparse.Namesp
 
 def make_step(options: argparse.Namespace) -> Callable[[], None]:
     job = tomllib.loads(options.job.read_text())
-    if job["model"]["family"] == "gpt2":
+    if job["model"].get("family") == "gpt2":
         shape = Shape.of_job(options.job)
         model = make_model(shape, options)
         if options.mode == "deepspeed":

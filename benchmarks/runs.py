@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tomllib
+
 HERE = Path(__file__).resolve().parent
 BRAID = HERE.parent / "build" / "bin" / "braid"
 TWO_HOSTS = HERE.parent / "tests" / "launch" / "two-host-mpirun"
@@ -19,6 +21,10 @@ Event = dict[str, Any]
 
 def job_file(workload: str) -> Path:
     return HERE / "jobs" / f"{workload}.toml"
+
+
+def read_job(workload: str) -> dict[str, Any]:
+    return tomllib.loads(job_file(workload).read_text())
 
 
 def assignments(settings: Mapping[str, object]) -> list[str]:

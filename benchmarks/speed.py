@@ -16,7 +16,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import runs
-import tomllib
 from arithmetic import sample_flops
 from speed_report import Match, Result, table, write_section
 
@@ -42,10 +41,21 @@ KINDS: dict[str, tuple[list[str], dict[str, object]]] = {
 }
 
 
+def has_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def timed_seconds(events: list[runs.Event], count: int) -> float:
+    """The median of a run's last steps."""
+    return float(statistics.median(step["seconds"] for step in runs.of_kind(events, "step")[-count:]))
+
+
 class Bench:
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, settings: Mapping[str, object] | None = None) -> None:
+        """`settings` change the job for Braid."""
         self.options = options
-        job = tomllib.loads(runs.job_file(options.workload).read_text())
+        self.settings = dict(settings or {})
+        job = runs.read_job(options.workload)
         self.model = job["model"]
         self.tokens = job["train"]["batch"] * self.model.get("sequence", 1)
 
@@ -66,17 +76,36 @@ class Bench:
         figures = json.loads(re.findall(r'^{"seconds".*', output, re.MULTILINE)[-1])
         return self.tokens / figures["seconds"], figures["peak_bytes"]
 
-    def braid(self, pins: Mapping[str, object]) -> tuple[float, int, str]:
-        """The same under the plan that Braid settles on, and that plan. The peak includes its profiling."""
+    def fastest(self, modes: list[str]) -> str:
+        """Tries each of the peers' modes briefly, if there is a choice."""
+        if len(modes) == 1:
+            return modes[0]
+        rates = {}
+        for mode in modes:
+            rates[mode] = self.peer(mode, steps=2)[0]
+            print(f"{self.tokens / rates[mode]:8.2f} s a step  {mode}", file=sys.stderr, flush=True)
+        return max(rates, key=rates.__getitem__)
+
+    def train(self, pins: Mapping[str, object], steps: int = 0) -> list[runs.Event]:
+        """Braid's events. By default, it trains until its plan has settled, and then for the timed steps."""
         options = self.options
-        settings = {
-            f"parallel.{key}": options.ranks if value == "N" else value for key, value in pins.items()
+        settings = self.settings | {
+            f"parallel.{key}": options.ranks if value == "N" else json.dumps(value)
+            for key, value in pins.items()
         }
-        settings |= {"train.precision": options.precision, "train.steps": 4 + options.steps}
+        settings |= {"train.precision": options.precision, "train.steps": steps or 4 + options.steps}
         with tempfile.TemporaryDirectory() as folder:
-            steps = runs.of_kind(runs.train(options.workload, options.ranks, Path(folder), settings), "step")
-        seconds = statistics.median(step["seconds"] for step in steps[-options.steps :])
-        return self.tokens / seconds, steps[-1]["peak_bytes"], runs.describe(steps[-1]["plan"])
+            return runs.train(options.workload, options.ranks, Path(folder), settings)
+
+    def braid(self, pins: Mapping[str, object]) -> tuple[float, int, str]:
+        """As `peer`, under the plan that Braid settles on, and that plan. The peak includes its profiling."""
+        events = self.train(pins)
+        last = runs.of_kind(events, "step")[-1]
+        return (
+            self.tokens / timed_seconds(events, self.options.steps),
+            last["peak_bytes"],
+            runs.describe(last["plan"]),
+        )
 
 
 def engine_of(mode: str) -> str:
@@ -115,10 +144,9 @@ def note(result: Result, rate: float, peak_bytes: int, ceiling: float) -> None:
 
 def main() -> None:
     processor = Path("/proc/cpuinfo").read_text()
-    has_bf16 = "avx512_bf16" in processor
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=["tiny", "small", "gpt2"], default="small")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if has_bf16 else "fp32")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if has_bf16() else "fp32")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
@@ -127,7 +155,7 @@ def main() -> None:
     parser.add_argument("--memory-limit", help="also run Braid under this limit")
     parser.add_argument("--write", action="store_true", help="put the table and plot in docs/performance.md")
     options = parser.parse_args()
-    if options.precision == "bf16" and not has_bf16:
+    if options.precision == "bf16" and not has_bf16():
         parser.error("this processor has no bf16 instructions, so a bf16 comparison would mean nothing")
     options.mode = [mode.removeprefix("--mode ") for mode in options.mode or []]
 
