@@ -19,7 +19,12 @@ def lower_activations(graph: Graph, probe: Probe) -> None:
     arguments: dict[Node, Node] = {}
 
     def lowered(node: Node) -> Node | None:
-        if not node.is_aten or not nodes.is_pointwise(node) or not node.is_activation or node.name == "detach":
+        if (
+            not node.is_aten
+            or not nodes.is_pointwise(node)
+            or not node.is_activation
+            or node.name == "detach"
+        ):
             return None
         inputs = {each for each in node.inputs if not is_constant_number(each)}
         earliest = {arguments.get(each, each) for each in inputs}

@@ -38,7 +38,9 @@ def _from_operator(node: Node) -> Attention:
     mask = args["attn_mask"]
     offsets = () if mask is None else (Offset(mask, hides=False if mask.dtype == torch.bool else None),)
     scale = args["query"].shape[-1] ** -0.5 if args["scale"] is None else args["scale"]
-    return Attention(args["query"], args["key"], args["value"], scale, offsets, args["dropout_p"], 0, args["is_causal"])
+    return Attention(
+        args["query"], args["key"], args["value"], scale, offsets, args["dropout_p"], 0, args["is_causal"]
+    )
 
 
 def _hides(value: object, probe: Probe) -> bool:
@@ -80,7 +82,9 @@ def _from_product(node: Node, probe: Probe) -> Attention | None:
         if step := _last_step(scores, probe):
             scores = step[0]
             offsets += [step[1].scaled(factor)] if step[1] else []
-        elif (multiple := as_multiple(scores, probe)) and multiple[1] > 0 and not scaling_of(scores, probe).cap:
+        elif (
+            (multiple := as_multiple(scores, probe)) and multiple[1] > 0 and not scaling_of(scores, probe).cap
+        ):
             scores, factor = multiple[0], factor * multiple[1]
         else:
             break
@@ -88,7 +92,9 @@ def _from_product(node: Node, probe: Probe) -> Attention | None:
     if scaling.source.op != "aten.matmul.default" or len(scaling.source.args["other"].shape) < 2:
         return None
     q, k = scaling.source.args["self"], nodes.transpose(scaling.source.args["other"], -1, -2)
-    return Attention(q, k, node.args["other"], factor * scaling.factor, tuple(offsets), rate, factor * scaling.cap)
+    return Attention(
+        q, k, node.args["other"], factor * scaling.factor, tuple(offsets), rate, factor * scaling.cap
+    )
 
 
 def _by_head(x: Node) -> Node | None:
@@ -104,10 +110,13 @@ def _by_head(x: Node) -> Node | None:
 
 
 def _fit_together(q: Heads, k: Heads, v: Heads, is_self_attention: bool) -> bool:
-    rotations = [torch.tensor([*each.frequencies, each.rotary_factor], dtype=torch.float64) for each in (q, k)]
+    rotations = [
+        torch.tensor([*each.frequencies, each.rotary_factor], dtype=torch.float64) for each in (q, k)
+    ]
     return (
         agree(*rotations, 1e-12)
         and (is_self_attention or not q.frequencies)
+        and q.is_reordered == k.is_reordered
         and k.count == v.count
         and (v.scale, v.frequencies) == (1, ())
         and q.scale * k.scale > 0
@@ -158,7 +167,9 @@ class _Lowering:
             frequencies=parts[0].frequencies,
             rotary_factor=float(parts[0].rotary_factor),
         )
-        return nodes.reshape(nodes.transpose(nodes.reshape(result, (samples, length, heads, size)), 1, 2), node.shape)
+        return nodes.reshape(
+            nodes.transpose(nodes.reshape(result, (samples, length, heads, size)), 1, 2), node.shape
+        )
 
 
 def _written_out(attention: Attention, node: Node) -> Node:
@@ -172,7 +183,11 @@ def _written_out(attention: Attention, node: Node) -> Node:
         )
     shape = (*node.shape[:-1], k.shape[-2])
     scores = nodes.like(
-        node, "aten.matmul.default", shape, self=nodes.binary("mul", q, attention.scale), other=nodes.transpose(k, -1, -2)
+        node,
+        "aten.matmul.default",
+        shape,
+        self=nodes.binary("mul", q, attention.scale),
+        other=nodes.transpose(k, -1, -2),
     )
     offsets = list(attention.offsets)
     if attention.is_causal:
@@ -184,9 +199,15 @@ def _written_out(attention: Attention, node: Node) -> Node:
         if offset.hides is not None:
             zeros = nodes.full(term.shape, 0.0, node.dtype, node.origin)
             term = nodes.like(zeros, "aten.where.ScalarOther", condition=term, self=zeros, other=-math.inf)
-        is_hidden = Node("aten.eq.Scalar", {"self": term, "other": -math.inf}, term.shape, torch.bool, node.origin)
-        is_empty = nodes.like(is_hidden, "aten.all.dim", (*term.shape[:-1], 1), self=is_hidden, dim=-1, keepdim=True)
-        scores = nodes.binary("add", scores, nodes.like(term, "aten.masked_fill.Scalar", self=term, mask=is_empty, value=0))
+        is_hidden = Node(
+            "aten.eq.Scalar", {"self": term, "other": -math.inf}, term.shape, torch.bool, node.origin
+        )
+        is_empty = nodes.like(
+            is_hidden, "aten.all.dim", (*term.shape[:-1], 1), self=is_hidden, dim=-1, keepdim=True
+        )
+        scores = nodes.binary(
+            "add", scores, nodes.like(term, "aten.masked_fill.Scalar", self=term, mask=is_empty, value=0)
+        )
     weights = nodes.like(scores, "aten.softmax.int", self=scores, dim=-1)
     weights = nodes.like(weights, "aten.dropout.default", input=weights, p=attention.rate, train=True)
     y = nodes.like(node, "aten.matmul.default", self=weights, other=v)
@@ -203,6 +224,8 @@ def lower_attention(graph: Graph, probe: Probe, has_lengths: bool) -> None:
         if node.op != "aten.scaled_dot_product_attention.default":
             return None
         attention = _from_operator(node)
-        return lowering.lowered(attention, node) or (_written_out(attention, node) if attention.rate else None)
+        return lowering.lowered(attention, node) or (
+            _written_out(attention, node) if attention.rate else None
+        )
 
     graph.rewrite(lowered)

@@ -82,7 +82,12 @@ def _runs(graph: Graph, source: Source, packs: bool) -> list[tuple[str, list[Nod
     enough = _SHARE_OF_A_BLOCK * _size(source.module)
     for node in steps:
         own = layer_of(node)
-        weights = [parameter for each in (node, *node.inputs) if each is node or not is_step(each) for parameter in each.parameters]
+        weights = [
+            parameter
+            for each in (node, *node.inputs)
+            if each is node or not is_step(each)
+            for parameter in each.parameters
+        ]
         wants_cut = own != layer and (own is not None or bool(weights))
         layer = own if wants_cut else layer
         wants_cut |= layer is None and bool(weights) and nodes.is_product(node) and elements >= enough
@@ -127,15 +132,24 @@ def _block(name: str, run: list[Node], received: dict[Node, str], given: dict[st
 def cut_into_blocks(graph: Graph, source: Source, packs: bool) -> list[Block]:
     runs = _runs(graph, source, packs)
     block_of = {node: index for index, (_, run) in enumerate(runs) for node in run}
-    last_use = {node: max((block_of.get(user, len(runs) - 1) for user in graph.users[node]), default=0) for node in block_of}
+    last_use = {
+        node: max((block_of.get(user, len(runs) - 1) for user in graph.users[node]), default=0)
+        for node in block_of
+    }
     blocks: list[Block] = []
     names: Counter[str] = Counter()
     live: dict[Node, str] = {}
     for index, (name, run) in enumerate(runs):
         # A new value takes the name of one that is no longer needed, which frees that one.
         kept = {node: key for node, key in live.items() if last_use[node] > index}
-        keys = (key for key in (f"value{n}" if n else "hidden" for n in itertools.count()) if key not in kept.values())
+        keys = (
+            key
+            for key in (f"value{n}" if n else "hidden" for n in itertools.count())
+            if key not in kept.values()
+        )
         given = {next(keys): node for node in run if last_use[node] > index}
-        blocks.append(_block(_unique(name, names), run, live, given if index + 1 < len(runs) else graph.outputs))
+        blocks.append(
+            _block(_unique(name, names), run, live, given if index + 1 < len(runs) else graph.outputs)
+        )
         live = kept | {node: key for key, node in given.items()}
     return blocks

@@ -54,7 +54,9 @@ def _tracing(module: nn.Module) -> Iterator[None]:
     def symbolic_len(value: Any) -> Any:
         return value.shape[0] if isinstance(value, Tensor) else len(value)
 
-    functions = [getattr(type(each).forward, "__code__", None) and type(each).forward for each in module.modules()]
+    functions = [
+        getattr(type(each).forward, "__code__", None) and type(each).forward for each in module.modules()
+    ]
     scopes = {id(f.__globals__): f.__globals__ for f in functions if f and is_users(f.__code__.co_filename)}
     changed = [scope for scope in scopes.values() if scope.setdefault("len", symbolic_len) is symbolic_len]
     level = logging.root.manager.disable
@@ -160,7 +162,9 @@ class _Inputs:
 
 
 def _field(name: str, shape: Shape, dtype: torch.dtype) -> Node:
-    node = Node("braid.field", {"name": name}, shape, dtype if dtype.is_floating_point else torch.int64, Origin())
+    node = Node(
+        "braid.field", {"name": name}, shape, dtype if dtype.is_floating_point else torch.int64, Origin()
+    )
     return node if node.dtype == dtype else nodes.cast(node, dtype)
 
 
@@ -186,9 +190,15 @@ def _check_operator(node: Node) -> None:
     is_known = node.is_aten and hasattr(getattr(torch.ops.aten, node.name, None), node.op.split(".")[2])
     if is_known and node.name in ("lstm", "gru", "rnn_relu", "rnn_tanh"):
         if node.args["dropout"] > 0 and node.args["train"] and node.args["num_layers"] > 1:
-            raise unkeyed_randomness(f"the dropout between the layers of one {node.name.upper()}", node.origin)
+            raise unkeyed_randomness(
+                f"the dropout between the layers of one {node.name.upper()}", node.origin
+            )
         node.args["dropout"] = 0.0
-    elif is_known and node.name not in _KEYED and torch.Tag.nondeterministic_seeded in nodes.overload(node.op).tags:
+    elif (
+        is_known
+        and node.name not in _KEYED
+        and torch.Tag.nondeterministic_seeded in nodes.overload(node.op).tags
+    ):
         raise unkeyed_randomness(f"torch.{node.name}", node.origin)
     _check_sizes(node)
     if not is_known or node.name not in allowed_operators() | _LOWERED or node.dtype.is_complex:
@@ -219,19 +229,30 @@ def capture(source: Source) -> Capture:
         )
     specs = program.graph_signature.input_specs
     examples = [each.meta["val"] for each in program.graph.nodes if each.op == "placeholder"]
-    given = [example for spec, example in zip(specs, examples, strict=True) if spec.kind == InputKind.USER_INPUT]
-    if not all(isinstance(each.shape[0], torch.SymInt) and _allows_any_batch(each.shape[0].node) for each in given):
+    given = [
+        example for spec, example in zip(specs, examples, strict=True) if spec.kind == InputKind.USER_INPUT
+    ]
+    if not all(
+        isinstance(each.shape[0], torch.SymInt) and _allows_any_batch(each.shape[0].node) for each in given
+    ):
         raise batch_size_dependence(source)
     symbols = {each.shape[0].node.expr: SAMPLES for each in given}
-    positions = _lengths(given[0].shape[1], source) if "tokens" in source.batch and source.task != "custom" else None
+    positions = (
+        _lengths(given[0].shape[1], source) if "tokens" in source.batch and source.task != "custom" else None
+    )
 
-    fields = {name: (tuple(value.shape[1:]), value.is_floating_point()) for name, value in source.batch.items()}
+    fields = {
+        name: (tuple(value.shape[1:]), value.is_floating_point()) for name, value in source.batch.items()
+    }
     if positions is not None and len(positions) > 1:
         symbols[given[0].shape[1].node.expr] = POSITIONS
         fields["tokens"] = ((POSITIONS,), False)
     data = (_field(name, (SAMPLES, *shape), source.batch[name].dtype) for name, (shape, _) in fields.items())
     state = _Inputs(source, program)
-    inputs = [next(data) if spec.kind == InputKind.USER_INPUT else state.of_state(str(spec.target)) for spec in specs]
+    inputs = [
+        next(data) if spec.kind == InputKind.USER_INPUT else state.of_state(str(spec.target))
+        for spec in specs
+    ]
     graph = convert(program.graph, inputs, symbols, source.name)
     for node in graph.nodes:
         _check_operator(node)

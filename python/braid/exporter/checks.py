@@ -24,9 +24,13 @@ from braid.exporter.source import Batch, Source
 _EXACT = 1e-9
 
 
-def reference_on(batch: Batch, tensor: Callable[[str], Tensor], dtype: torch.dtype = torch.float64) -> Reference:
+def reference_on(
+    batch: Batch, tensor: Callable[[str], Tensor], dtype: torch.dtype = torch.float64
+) -> Reference:
     first = next(iter(batch.values()))
-    return Reference(tensor, {"samples": len(first), "positions": first.shape[1] if first.dim() > 1 else 0}, batch, dtype)
+    return Reference(
+        tensor, {"samples": len(first), "positions": first.shape[1] if first.dim() > 1 else 0}, batch, dtype
+    )
 
 
 def _generator_states() -> bytes:
@@ -49,7 +53,9 @@ def check_forward(source: Source) -> None:
     with torch.no_grad():
         source.run(source.batch)
         if (after := _generator_states()) != before:
-            origin = source.first_line_where(lambda: _generator_states() != after, lambda: source.run(source.batch))
+            origin = source.first_line_where(
+                lambda: _generator_states() != after, lambda: source.run(source.batch)
+            )
             raise unkeyed_randomness("Python's or NumPy's generator", origin)
 
 
@@ -62,7 +68,11 @@ def check_result(graph: Graph, task: str) -> None:
         raise mixed_samples(_first_without_samples(graph).origin)
     rank = 1 if task == "custom" else 3 if task.endswith("_lm") else 2
     if len(result.shape) != rank or result.shape[0] != SAMPLES:
-        wanted = {1: "each sample's loss, as [samples]", 2: "[samples, classes]", 3: "[samples, positions, vocab]"}
+        wanted = {
+            1: "each sample's loss, as [samples]",
+            2: "[samples, classes]",
+            3: "[samples, positions, vocab]",
+        }
         raise ExportError(
             f"forward returns {list(result.shape)}, but for the task {task} it must return {wanted[rank]}",
             "Average the loss over each sample's other dimensions or, for a module that returns logits, name its task.",
@@ -107,7 +117,9 @@ def check_independence(graph: Graph, source: Source, probe: Probe) -> None:
     alone = reference_on({name: value[-1:] for name, value in source.batch.items()}, probe.tensor)
     expected = together.value(result)[-1:]
     if not expected.isfinite().all():
-        raise ExportError("the result on the sample is not finite", "Pass a sample of real data.", result.origin)
+        raise ExportError(
+            "the result on the sample is not finite", "Pass a sample of real data.", result.origin
+        )
     try:
         is_same = agree(alone.value(result), expected, _EXACT)
     except (RuntimeError, IndexError):
@@ -180,13 +192,18 @@ def _loss_of_blocks(blocks: list[Block], reference: Reference) -> Tensor:
 def _gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if loss.requires_grad:
         loss.backward()
-    found = {name: torch.zeros(()) if each.grad is None else each.grad.to_dense() for name, each in parameters.items()}
+    found = {
+        name: torch.zeros(()) if each.grad is None else each.grad.to_dense()
+        for name, each in parameters.items()
+    }
     for each in parameters.values():
         each.grad = None
     return found
 
 
-def check_blocks(blocks: list[Block], splits: list[Split], source: Source, batch: Batch, expected: Tensor, probe: Probe) -> None:
+def check_blocks(
+    blocks: list[Block], splits: list[Split], source: Source, batch: Batch, expected: Tensor, probe: Probe
+) -> None:
     """Their loss must be `expected`, and unless the weights are streamed, their gradients must be its gradients."""
     reference = reference_on(batch, probe.tensor, source.dtype)
     reference.symbols = {**reference.symbols, **{("units", split.index): split.count for split in splits}}

@@ -89,7 +89,9 @@ def _normalised(node: Node) -> Node:
     if name == "narrow":
         start = args["start"]
         is_negative = isinstance(start, int) and start < 0
-        return nodes.narrow(x, args["dim"], x.shape[args["dim"]] + start if is_negative else start, args["length"])
+        return nodes.narrow(
+            x, args["dim"], x.shape[args["dim"]] + start if is_negative else start, args["length"]
+        )
     if name == "copy" or isinstance(_fill_value(node), Node):
         source = args["src" if name == "copy" else "value"]
         while len(source.shape) > len(node.shape):
@@ -122,7 +124,9 @@ def _scattered(base: Node, view: Node, value: Node) -> Node | None:
 
 
 class _Converter:
-    def __init__(self, symbols: Mapping[Any, Size], module_name: Callable[[str], str], inputs: list[Node]) -> None:
+    def __init__(
+        self, symbols: Mapping[Any, Size], module_name: Callable[[str], str], inputs: list[Node]
+    ) -> None:
         self.symbols = symbols
         self.module_name = module_name
         self.made = dict.fromkeys(inputs)  # In order.
@@ -133,7 +137,9 @@ class _Converter:
 
     def origin(self, source: fx.Node) -> Origin:
         stack = list(source.meta.get("nn_module_stack", {}).values())
-        return Origin.of_trace(self.module_name(stack[-1][0]) if stack else "", source.meta.get("stack_trace", ""))
+        return Origin.of_trace(
+            self.module_name(stack[-1][0]) if stack else "", source.meta.get("stack_trace", "")
+        )
 
     def size(self, value: Any) -> Size:
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -183,7 +189,9 @@ class _Converter:
         size = self.size(source.meta.get("val"))
         if set(getattr(size, "free_symbols", ())) <= set(self.symbols.values()):
             return size
-        earlier = [each for each in self.argument(source.all_input_nodes) if getattr(each, "name", "") == "scalar"]
+        earlier = [
+            each for each in self.argument(source.all_input_nodes) if getattr(each, "name", "") == "scalar"
+        ]
         return earlier[0] if earlier else Node("braid.scalar", {}, (), torch.int64, self.origin(source))
 
     def compute(self, source: fx.Node) -> Any:
@@ -194,7 +202,9 @@ class _Converter:
         args = _named_arguments(op, self.argument(source.args), kwargs)
         first = example if isinstance(example, torch.Tensor) else example[0]
         origin = self.origin(source)
-        return self.keep(_normalised(Node(_functional(op), args, self.shape(first), first.dtype, origin)), origin)
+        return self.keep(
+            _normalised(Node(_functional(op), args, self.shape(first), first.dtype, origin)), origin
+        )
 
     def keep(self, node: Node, origin: Origin) -> Node:
         for new in ancestors([node], self.made.__contains__):
@@ -223,14 +233,18 @@ class _Converter:
         elif results.name == "meshgrid":
             node = self.grid(results, index, shape)
         else:
-            node = Node("braid.item", {"input": results, "index": index}, shape, example.dtype, results.origin)
+            node = Node(
+                "braid.item", {"input": results, "index": index}, shape, example.dtype, results.origin
+            )
         return self.keep(node, results.origin)
 
     @staticmethod
     def grid(results: Node, index: int, shape: Shape) -> Node:
         is_swapped = results.args.get("indexing") == "xy" and index < 2 <= len(shape)
         dim = 1 - index if is_swapped else index
-        line = nodes.reshape(results.args["tensors"][index], nodes.with_size((1,) * len(shape), dim, shape[dim]))
+        line = nodes.reshape(
+            results.args["tensors"][index], nodes.with_size((1,) * len(shape), dim, shape[dim])
+        )
         return nodes.expand(line, shape)
 
     def inline(self, source: fx.Node) -> list[Any]:
@@ -297,7 +311,9 @@ class _Converter:
             return nodes.reshape(value, base.shape)
         if name in _PERMUTATIONS:
             args = _named_arguments(view.target, self.argument(view.args), {})
-            return nodes.permute(value, nodes.inverse(_permutation(nodes.like(value, str(view.target), **args))))
+            return nodes.permute(
+                value, nodes.inverse(_permutation(nodes.like(value, str(view.target), **args)))
+            )
         whole = _scattered(base, self.values[view], value)
         if whole is None:
             raise ExportError(
@@ -313,7 +329,9 @@ class _Converter:
             base, value = pending.pop()
             self.values[base] = value
             for view in self.views[base]:
-                is_same = view.op == "placeholder" or getattr(getattr(view.target, "_schema", None), "is_mutable", False)
+                is_same = view.op == "placeholder" or getattr(
+                    getattr(view.target, "_schema", None), "is_mutable", False
+                )
                 pending.append((view, value if is_same else self.compute(view)))
 
 

@@ -40,7 +40,9 @@ class ParameterTable:
             for tensor in buckets[key]:
                 for number, part in enumerate(sorted(parts[tensor], key=lambda each: each.first_row or 0)):
                     module, dot, leaf = tensor.rpartition(".")
-                    self.names[part] = tensor if part.first_row is None else f"{module}{dot}part{number}.{leaf}"
+                    self.names[part] = (
+                        tensor if part.first_row is None else f"{module}{dot}part{number}.{leaf}"
+                    )
                     self.buckets[part] = key[0] if len(key) == 1 else buckets[key][0]
 
     def entry(self, parameter: Parameter) -> dict[str, Any]:
@@ -70,7 +72,9 @@ def _argument(item: Any, node: Node, numbers: dict[Node, int], table: ParameterT
         return {"real": str(item)}
     if item is None or isinstance(item, bool | int | float | str):
         return item
-    raise ExportError(f"{node.op} has the argument {item!r}, which the format lacks", "Leave it out.", node.origin)
+    raise ExportError(
+        f"{node.op} has the argument {item!r}, which the format lacks", "Leave it out.", node.origin
+    )
 
 
 def _node_entry(node: Node, numbers: dict[Node, int], table: ParameterTable) -> dict[str, Any]:
@@ -87,10 +91,22 @@ def _kind(block: Block) -> str:
     """It is the same for blocks that differ only in their names and their weights' values."""
 
     def costs_of(node: Node) -> Any:
-        weights = [(each.shape, each.role, each.split and (each.split.count, each.axis)) for each in node.parameters]
-        options = {name: value for name, value in node.args.items() if isinstance(value, int) and name != "index"}
+        weights = [
+            (each.shape, each.role, each.split and (each.split.count, each.axis)) for each in node.parameters
+        ]
+        options = {
+            name: value for name, value in node.args.items() if isinstance(value, int) and name != "index"
+        }
         inputs = [block.graph.order[each] for each in node.inputs]
-        return node.op, str(node.shape), inputs, weights, options, node.args.get("kind"), bool(node.args.get("rate"))
+        return (
+            node.op,
+            str(node.shape),
+            inputs,
+            weights,
+            options,
+            node.args.get("kind"),
+            bool(node.args.get("rate")),
+        )
 
     costs = [costs_of(node) for node in block.graph.nodes]
     return "imported " + hashlib.sha256(json.dumps(costs).encode()).hexdigest()[:8]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from braid.exporter import checks, linear, simplify, sizes
+from braid.exporter import checks, linear, simplify
 from braid.exporter.activations import lower_activations
 from braid.exporter.attention import lower_attention
 from braid.exporter.blocks import cut_into_blocks
@@ -42,6 +42,8 @@ def _lower(graph: Graph, probe: Probe, task: str) -> None:
     lower_attention(graph, probe, has_lengths=task in TASKS and "length" in TASKS[task][0])
     lower_layers(graph)
     simplify.merge_views(graph, probe)
+    simplify.keep_samples_first(graph)
+    linear.slice_outputs_first(graph, probe)
     linear.separate_fused_layers(graph)
     name_sites(graph)
 
@@ -50,13 +52,17 @@ def _expected_loss(source: Source, captured: Capture, probe: Probe) -> tuple[Bat
     """The sample, with targets if the task has them, and the module's loss on it."""
     batch = dict(source.batch)
     if source.is_streamed:
-        result = checks.reference_on(batch, probe.tensor, source.dtype).value(captured.graph.outputs["result"])
+        result = checks.reference_on(batch, probe.tensor, source.dtype).value(
+            captured.graph.outputs["result"]
+        )
     else:
         with torch.enable_grad(), checks.without_training(source):
             result = source.run(batch)
     targets = None
     if source.task in TASKS:
-        targets = torch.randint(result.shape[-1], result.shape[:-1], generator=torch.Generator().manual_seed(0))
+        targets = torch.randint(
+            result.shape[-1], result.shape[:-1], generator=torch.Generator().manual_seed(0)
+        )
         batch[TASKS[source.task][1]] = targets
     with torch.enable_grad():
         return batch, checks.summed_loss(result, targets)
@@ -70,7 +76,9 @@ def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
         fields[TASKS[task][1]] = result.shape[1:-1], False
         entries["vocab" if task.endswith("_lm") else "classes"] = result.shape[-1]
     if task == "sequence_classification":
-        tables = [node for node in captured.graph.nodes if node.name == "embedding" and "tokens" in node.fields]
+        tables = [
+            node for node in captured.graph.nodes if node.name == "embedding" and "tokens" in node.fields
+        ]
         entries["vocab"] = max((node.args["weight"].shape[0] for node in tables), default=1 << 31)
     if details.pad_token is not None:
         entries["pad_token"] = details.pad_token
@@ -109,7 +117,9 @@ def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]
     first_names = {name: source.tensor_names[id(value)] for name, value in source.state.items()}
     return document | {
         "packs": packs,
-        "splits": [{key: value for key, value in asdict(split).items() if key != "index"} for split in splits],
+        "splits": [
+            {key: value for key, value in asdict(split).items() if key != "index"} for split in splits
+        ],
         "parameters": [table.entry(parameter) for parameter in table.names],
         "aliases": {name: first for name, first in first_names.items() if name != first},
         "blocks": [block_entry(block, table) for block in blocks],

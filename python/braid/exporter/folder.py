@@ -49,17 +49,27 @@ def _write_tensors(path: Path, names: Sequence[str], tensor: Callable[[str], Ten
         for name in names:
             value = tensor(name).detach().cpu().contiguous()
             if value.dtype not in _TYPE_NAMES:
-                raise ExportError(f"{name} has the type {value.dtype}, which Braid does not read", "Convert it.")
+                raise ExportError(
+                    f"{name} has the type {value.dtype}, which Braid does not read", "Convert it."
+                )
             offset = file.tell() - start
             file.write(value.reshape(-1).view(torch.uint8).numpy())
-            header[name] = {"dtype": _TYPE_NAMES[value.dtype], "shape": value.shape, "data_offsets": [offset, file.tell() - start]}
+            header[name] = {
+                "dtype": _TYPE_NAMES[value.dtype],
+                "shape": value.shape,
+                "data_offsets": [offset, file.tell() - start],
+            }
             del value
         file.seek(0)
         file.write(struct.pack("<Q", space) + json.dumps(header).encode().ljust(space))
 
 
 def write_folder(
-    folder: Path, document: Mapping[str, Any], weights: Sequence[str], constants: Sequence[str], tensor: Callable[[str], Tensor]
+    folder: Path,
+    document: Mapping[str, Any],
+    weights: Sequence[str],
+    constants: Sequence[str],
+    tensor: Callable[[str], Tensor],
 ) -> None:
     """An earlier export there is replaced only once all three files are complete."""
     folder.mkdir(parents=True, exist_ok=True)

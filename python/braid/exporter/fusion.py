@@ -20,7 +20,10 @@ def _regrouped(parts: Sequence[Node]) -> Node | None:
     if not all(each.name == "slice" and each.args["self"].name == "reshape" for each in slices):
         return None
     groups, size = slices[0].args["self"], slices[0].shape[-1]
-    if len({(each.args["self"].args["self"], each.args["self"].shape, each.args["dim"]) for each in slices}) > 1:
+    if (
+        len({(each.args["self"].args["self"], each.args["self"].shape, each.args["dim"]) for each in slices})
+        > 1
+    ):
         return None
     ranges = [(each.args["start"], each.args["end"]) for each in slices]
     if len(groups.shape) != 4 or groups.shape[-1] != len(parts) * size:
@@ -69,7 +72,9 @@ def _gated_activation(node: Node, graph: Graph) -> Node | None:
 
 def stack_projections(graph: Graph) -> None:
     """One product then gives q, k and v, and one an MLP's gate and what that gates."""
-    graph.rewrite(lambda node: _attention(node, graph) if node.name == "attend" else _gated_activation(node, graph))
+    graph.rewrite(
+        lambda node: _attention(node, graph) if node.name == "attend" else _gated_activation(node, graph)
+    )
     rejoin_fused_layers(graph)
 
 
@@ -77,22 +82,36 @@ def _is_layer_output(value: object, shape: object) -> bool:
     """Whether one of Braid's layers gives it, and so it has the model's type."""
     if not isinstance(value, Node) or value.is_aten or value.name.startswith("all_reduce"):
         return False
-    return value.is_activation and value.shape == shape and not (value.name == "item" and value.inputs[0].is_aten)
+    return (
+        value.is_activation
+        and value.shape == shape
+        and not (value.name == "item" and value.inputs[0].is_aten)
+    )
 
 
 def _elementwise(node: Node, graph: Graph, probe: Probe) -> Node | None:
     """As one of Braid's operators, whose cost is known without running it."""
-    if node.args.get("kind") == "relu" and (x := node.args["input"]).name == "batch_norm" and graph.is_used_once(x):
+    if (
+        node.args.get("kind") == "relu"
+        and (x := node.args["input"]).name == "batch_norm"
+        and graph.is_used_once(x)
+    ):
         return _as_divided(nodes.like(x, x.op, **x.args | {"relu": True}), x)
     if len(node.shape) < 3:
         return None
     if (multiple := as_multiple(node, probe)) and _is_layer_output(multiple[0], node.shape):
         return _as_divided(nodes.like(node, "braid.scale", input=multiple[0], factor=multiple[1]), node)
-    terms = [pair for pair in nodes.operands(node, "add") if all(_is_layer_output(x, node.shape) for x in pair)]
+    terms = [
+        pair for pair in nodes.operands(node, "add") if all(_is_layer_output(x, node.shape) for x in pair)
+    ]
     for x, residual in terms:
         if x.op == "braid.dropout" and x.args["residual"] is None and graph.is_used_once(x):
             return _as_divided(nodes.like(x, x.op, **x.args | {"residual": residual}), x)
-    return _as_divided(nodes.like(node, "braid.add", input=terms[0][1], other=terms[0][0]), node) if terms else None
+    return (
+        _as_divided(nodes.like(node, "braid.add", input=terms[0][1], other=terms[0][0]), node)
+        if terms
+        else None
+    )
 
 
 def _fuse_norm(norm: Node, graph: Graph) -> None:

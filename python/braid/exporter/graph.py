@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from braid.exporter.errors import Origin
-from braid.exporter.sizes import SAMPLES, Shape, Size, Units, depends_on, is_symbolic
+from braid.exporter.sizes import SAMPLES, Shape, Size, Units, depends_on, is_symbolic, quotient
 
 
 @dataclass(eq=False)
@@ -21,9 +21,9 @@ class Split:
     unit: str
     alignment: int = 1
 
-    def local(self, size: int) -> Size:
+    def local(self, size: Size) -> Size:
         """A tensor rank's part of a dimension of that size."""
-        return size // self.count * Units(str(self.index), integer=True, positive=True)
+        return quotient(size, self.count) * Units(str(self.index), integer=True, positive=True)
 
 
 @dataclass(eq=False)
@@ -99,7 +99,9 @@ class Node:
             or self.name in ("input", "dropout", "feature_dropout")
         )
         numbers = [value for name, value in self.args.items() if name not in ("shape", "size")]
-        self.uses_sizes = any(map(is_symbolic, leaves(numbers))) or any(each.uses_sizes for each in self.inputs)
+        self.uses_sizes = any(map(is_symbolic, leaves(numbers))) or any(
+            each.uses_sizes for each in self.inputs
+        )
 
     @property
     def name(self) -> str:
@@ -130,6 +132,11 @@ class Node:
     @property
     def is_activation(self) -> bool:
         return self.is_learned and self.has_samples
+
+    @property
+    def is_random_mask(self) -> bool:
+        """It is dropout of a constant, as in Dropout2d and stochastic depth."""
+        return self.op == "braid.dropout" and self.args["input"].is_static
 
     @property
     def local_shape(self) -> Shape:

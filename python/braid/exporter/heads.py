@@ -12,7 +12,18 @@ from braid.exporter.probe import Probe, agree, random_tensor
 from braid.exporter.reference import Reference, rotated
 from braid.exporter.sizes import POSITIONS, SAMPLES, product
 
-_MOVES = {"reshape", "permute", "expand", "slice", "select", "cat", "stack", "repeat", "repeat_interleave", "neg"}
+_MOVES = {
+    "reshape",
+    "permute",
+    "expand",
+    "slice",
+    "select",
+    "cat",
+    "stack",
+    "repeat",
+    "repeat_interleave",
+    "neg",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Heads:
     scale: float = 1
     frequencies: tuple[float, ...] = ()
     rotary_factor: float = 1
+    #: The module turns neighbouring features together, and `rows` has them in two halves instead.
+    is_reordered: bool = False
 
 
 def as_they_are(heads: Node) -> Heads:
@@ -59,16 +72,27 @@ def _selection(rows: Node, features: Tensor) -> Node | None:
         return nodes.narrow(rows, -1, start, len(features))
     run = int(breaks[0]) + 1
     groups = len(features) // run
-    if width % groups != 0 or not torch.equal(torch.arange(width).view(groups, -1)[:, start : start + run].flatten(), features):
+    if width % groups != 0 or not torch.equal(
+        torch.arange(width).view(groups, -1)[:, start : start + run].flatten(), features
+    ):
         return None
     grouped = nodes.reshape(rows, (*rows.shape[:2], groups, width // groups))
     return nodes.reshape(nodes.narrow(grouped, -1, start, run), (*rows.shape[:2], len(features)))
 
 
-def _rotation(of_ones: Tensor) -> tuple[tuple[float, ...], float, float]:
+def _in_halves(rows: Node, count: int, pairs: int) -> Node:
+    """Each head's first features of the pairs, then their second ones, then the rest."""
+    size = rows.shape[-1] // count
+    heads = nodes.reshape(rows, (*rows.shape[:2], count, size))
+    paired = nodes.reshape(nodes.narrow(heads, -1, 0, 2 * pairs), (*heads.shape[:3], pairs, 2))
+    halves = nodes.reshape(nodes.transpose(paired, 3, 4), (*heads.shape[:3], 2 * pairs))
+    if 2 * pairs < size:
+        halves = nodes.cat([halves, nodes.narrow(heads, -1, 2 * pairs, size - 2 * pairs)], -1)
+    return nodes.reshape(halves, rows.shape)
+
+
+def _rotation(of_ones: Tensor, pairs: int) -> tuple[tuple[float, ...], float, float]:
     """The frequencies, their factor and the scale, from [positions, head size] for an input of ones."""
-    turning = (of_ones != of_ones[0]).any(0).nonzero()
-    pairs = (int(turning[-1]) + 1) // 2 if len(turning) else 0
     if pairs == 0:
         return (), 1, float(of_ones[0, 0])
     first, second = of_ones[1, :pairs], of_ones[1, pairs : 2 * pairs]
@@ -88,7 +112,9 @@ def _reference_for(heads: Node, probe: Probe) -> Reference:
     return reference
 
 
-def _described(heads: Node, rows: Node, run: Callable[[Tensor], Tensor], reference: Reference) -> Heads | None:
+def _described(
+    heads: Node, rows: Node, run: Callable[[Tensor], Tensor], reference: Reference
+) -> Heads | None:
     shape = reference.sizes_of(rows)
     of_ones = run(torch.ones(shape, dtype=torch.float64))
     # Nothing is rotated at the first position, so each feature's number shows where it goes.
@@ -100,12 +126,19 @@ def _described(heads: Node, rows: Node, run: Callable[[Tensor], Tensor], referen
     selection = _selection(rows, distinct.flatten())
     if selection is None or len(features) % len(distinct) != 0:
         return None
-    frequencies, factor, scale = _rotation(of_ones[0, 0])
+    turning = (of_ones[0, 0] != of_ones[0, 0, 0]).any(0).nonzero()
+    pairs, size = (int(turning[-1]) + 1) // 2 if len(turning) else 0, features.shape[-1]
     x = random_tensor(shape)
-    expected = scale * x[..., distinct].transpose(1, 2).repeat_interleave(len(features) // len(distinct), 1)
-    if frequencies:
-        expected = rotated(expected, reference.positions(shape[1]), frequencies, factor)
-    return Heads(selection, len(distinct), scale, frequencies, factor) if agree(run(x), expected) else None
+    found, repeats = run(x), len(features) // len(distinct)
+    for is_reordered in (False, True):
+        neighbours = [*range(0, 2 * pairs, 2), *range(1, 2 * pairs, 2), *range(2 * pairs, size)]
+        order = neighbours if is_reordered else list(range(size))
+        frequencies, factor, scale = _rotation(of_ones[0, 0][:, order], pairs)
+        expected = scale * x[..., distinct[:, order]].transpose(1, 2).repeat_interleave(repeats, 1)
+        if agree(found[..., order], rotated(expected, reference.positions(shape[1]), frequencies, factor)):
+            rows = _in_halves(selection, len(distinct), pairs) if is_reordered else selection
+            return Heads(rows, len(distinct), scale, frequencies, factor, is_reordered)
+    return None
 
 
 def heads_of(heads: Node, probe: Probe) -> Heads | None:

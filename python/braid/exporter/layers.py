@@ -21,7 +21,11 @@ def _embedding(node: Node) -> Node | None:
         node.args["sparse"] = False
         return None
     return nodes.like(
-        node, "braid.embedding", input=node.args["indices"], weight=table, padding_index=node.args["padding_idx"]
+        node,
+        "braid.embedding",
+        input=node.args["indices"],
+        weight=table,
+        padding_index=node.args["padding_idx"],
     )
 
 
@@ -41,7 +45,11 @@ def _convolution(node: Node) -> Node | None:
 
 def _max_pool(node: Node) -> Node | None:
     args, x = node.args, node.args["self"]
-    window = {"size": args["kernel_size"], "stride": args["stride"] or args["kernel_size"], "padding": args["padding"]}
+    window = {
+        "size": args["kernel_size"],
+        "stride": args["stride"] or args["kernel_size"],
+        "padding": args["padding"],
+    }
     if len(x.shape) != 4 or args["ceil_mode"] or set(args["dilation"]) != {1}:
         return None
     if x.shape[0] != SAMPLES or any(len(set(sides)) > 1 for sides in window.values()):
@@ -83,7 +91,9 @@ def _batch_norm(node: Node, graph: Graph) -> Node:
     channel = 1 + len(x.shape) - len(node.shape) if node.shape[0] != SAMPLES else 1
     y = nodes.transpose(x, 1, channel)
     images = y if len(y.shape) == 4 else nodes.reshape(y, (SAMPLES, y.shape[1], 1, product(y.shape[2:])))
-    mean, variance = (Parameter(each.args["name"], each.shape, "statistic", momentum=args["momentum"]) for each in buffers)
+    mean, variance = (
+        Parameter(each.args["name"], each.shape, "statistic", momentum=args["momentum"]) for each in buffers
+    )
     weight, bias = nodes.parameter_of(args["weight"]), nodes.parameter_of(args["bias"])
     is_affine = weight is not None and bias is not None
     normed = nodes.like(
@@ -118,7 +128,11 @@ def _dropout(node: Node) -> Node:
             node.origin,
         )
     rows, restore = moved
-    return restore(nodes.like(node, "braid.dropout", rows.shape, input=rows, rate=rate, site="", split=None, residual=None))
+    return restore(
+        nodes.like(
+            node, "braid.dropout", rows.shape, input=rows, rate=rate, site="", split=None, residual=None
+        )
+    )
 
 
 def lower_layers(graph: Graph) -> None:

@@ -3,8 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
+import torch
+
 from braid.exporter import nodes
 from braid.exporter.graph import Graph, Node, Parameter
+from braid.exporter.probe import Probe
 from braid.exporter.samples import samples_first
 
 
@@ -84,6 +87,28 @@ def lower_linear_layers(graph: Graph) -> None:
     graph.rewrite(with_bias)
 
 
+def slice_outputs_first(graph: Graph, probe: Probe) -> None:
+    """Where a part of a layer's output is taken after some views, as in nn.MultiheadAttention, it is taken before."""
+
+    def sliced(node: Node) -> Node | None:
+        if node.name not in ("select", "slice") or node.args["self"].name not in ("reshape", "permute"):
+            return None
+        layer = node.args["self"]
+        while layer.name in ("reshape", "permute"):
+            layer = layer.args["self"]
+        if layer.op != "braid.linear" or len(layer.shape) != 3 or len(node.shape) != 3:
+            return None
+        numbered = probe.numbered(layer)
+        found = probe.value(node, {layer: numbered})
+        start, width = int(found[0, 0, 0]), found.shape[-1]
+        for dims in ([0, 1, 2], [1, 0, 2]):
+            if torch.equal(found, numbered[..., start : start + width].permute(dims)):
+                return nodes.permute(nodes.narrow(layer, -1, start, width), dims)
+        return None
+
+    graph.rewrite(sliced)
+
+
 def separate_fused_layers(graph: Graph) -> None:
     """A layer whose output is used only in parts becomes one for each, so that tensor ranks can divide each part."""
     for node in graph.nodes:
@@ -118,7 +143,9 @@ def stacked(layers: Sequence[Node], graph: Graph) -> Node | None:
         return None
     weights = [each for layer in layers for each in layer.args["weights"]]
     biases = [each for layer in layers for each in layer.args["biases"]]
-    is_alike = all(each.args["input"] is first.args["input"] and each.divided == first.divided for each in layers)
+    is_alike = all(
+        each.args["input"] is first.args["input"] and each.divided == first.divided for each in layers
+    )
     if not is_alike or any(each.split and each.axis == 1 for each in weights):
         return None
     if len(biases) not in (0, len(weights)) or not _are_consecutive(weights) or not _are_consecutive(biases):
@@ -131,16 +158,21 @@ def stacked(layers: Sequence[Node], graph: Graph) -> Node | None:
 
 def rejoin_fused_layers(graph: Graph) -> None:
     """The parts of a fused layer that nothing has stacked become one layer again, whose output is sliced."""
-    groups: dict[tuple[str, Node], list[Node]] = {}
+    groups: dict[object, list[Node]] = {}
     for node in graph.nodes:
         if node.op == "braid.linear" and node.args["weights"][0].first_row is not None:
-            groups.setdefault((node.args["weights"][0].tensor, node.args["input"]), []).append(node)
+            groups.setdefault((node.args["weights"][0].tensor, node.args["input"], node.divided), []).append(
+                node
+            )
     for parts in groups.values():
         parts.sort(key=lambda part: part.args["weights"][0].first_row)
         whole = stacked(parts, graph) if len(parts) > 1 else None
         start = 0
         for part in parts if whole else ():
             end = start + part.local_shape[-1]
-            part.op, part.args = "aten.slice.Tensor", {"self": whole, "dim": -1, "start": start, "end": end, "step": 1}
+            part.op, part.args = (
+                "aten.slice.Tensor",
+                {"self": whole, "dim": -1, "start": start, "end": end, "step": 1},
+            )
             start = end
     graph.refresh()

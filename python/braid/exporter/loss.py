@@ -29,7 +29,12 @@ def _vocabulary_loss(graph: Graph, logits: Node, probe: Probe, splits: list[Spli
     tables = [user.args["weight"] for user in graph.nodes if _looks_up_tokens(user, graph, split.count)]
     for parameter in (weight, *biases, *tables):
         parameter.split = split
-    args = {"input": x, "weight": weight, "bias": biases[0] if biases else None, "soft_cap": float(scaling.cap)}
+    args = {
+        "input": x,
+        "weight": weight,
+        "bias": biases[0] if biases else None,
+        "soft_cap": float(scaling.cap),
+    }
     return Node("braid.predict_tokens", args, (), torch.float64, layer.origin)
 
 

@@ -61,20 +61,25 @@ def _summed(offsets: tuple[Offset, ...], reference: Reference, queries: Tensor, 
         value = value.reshape(-1, *value.shape[-2:])
         rows = value[:, queries] if value.shape[1] > 1 else value
         is_mask = offset.hides is not None
-        total = total + (torch.where(rows == offset.hides, -math.inf, 0) if is_mask else rows.double() * offset.factor)
+        total = total + (
+            torch.where(rows == offset.hides, -math.inf, 0) if is_mask else rows.double() * offset.factor
+        )
     return total
 
 
-def _mask_at(offsets: tuple[Offset, ...], reference: Reference, keys: int, heads: int, length: int) -> Mask | None:
+def _mask_at(
+    offsets: tuple[Offset, ...], reference: Reference, keys: int, heads: int, length: int
+) -> Mask | None:
     """`length` counts the keys before the padding."""
-    queries = torch.cat([torch.arange(min(keys, 40)), torch.linspace(0, keys - 1, 24).long()]).unique()
+    queries = torch.cat([torch.arange(min(length, 40)), torch.linspace(0, length - 1, 24).long()]).unique()
     total = _summed(offsets, reference, queries, keys)
     total = total - total.amax(-1, keepdim=True)
     is_visible = (total > HIDDEN).any(0)
     ahead = torch.arange(keys) - queries[:, None]
     window = int(is_visible.sum(-1).max())
-    if length == keys and torch.equal(is_visible, (ahead <= 0) & (-ahead < window)):
-        mask = Mask(causal=True, window=0 if window == keys else window)
+    # A causal mask already hides the padding from the real tokens.
+    if torch.equal(is_visible, (ahead <= 0) & (-ahead < window)):
+        mask = Mask(causal=True, window=0 if window == length else window)
     elif torch.equal(is_visible, (torch.arange(keys) < length).expand_as(is_visible)):
         mask = Mask(length_field="length" if length < keys else None)
     else:
@@ -92,19 +97,27 @@ def _mask_at(offsets: tuple[Offset, ...], reference: Reference, keys: int, heads
     return replace(mask, slopes=tuple(slopes.expand(heads).tolist()))
 
 
-def mask_of(offsets: tuple[Offset, ...], keys: Size, heads: int, probe: Probe, has_lengths: bool) -> Mask | None:
+def mask_of(
+    offsets: tuple[Offset, ...], keys: Size, heads: int, probe: Probe, has_lengths: bool
+) -> Mask | None:
     """For as many queries as keys. None unless the offsets are one that Braid's attention has."""
     if not offsets:
         return Mask()
     fields = frozenset().union(*(offset.node.fields for offset in offsets))
-    if any(offset.node.is_learned for offset in offsets) or not fields <= ({"length"} if has_lengths else set()):
+    if any(offset.node.is_learned for offset in offsets) or not fields <= (
+        {"length"} if has_lengths else set()
+    ):
         return None
     positions = _examined_length(offsets, probe) if probe.positions and keys == POSITIONS else None
     reference = probe.reference(1, positions)
     count = evaluate(keys, reference.symbols)
-    length = count - count // 3 if fields else count
+    length = max(1, count - 1) if fields else count
     reference.dtype, reference.fields = torch.float32, {"length": torch.tensor([length])}
-    mask = _mask_at(offsets, reference, count, heads, length) if keys == POSITIONS or isinstance(keys, int) else None
+    mask = (
+        _mask_at(offsets, reference, count, heads, length)
+        if keys == POSITIONS or isinstance(keys, int)
+        else None
+    )
     if mask and probe.positions and positions:
         probe.positions = range(probe.positions[0], positions + 1)
     return mask

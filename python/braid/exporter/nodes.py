@@ -13,7 +13,16 @@ from braid.exporter.sizes import Shape, Size, simplified
 CPU = torch.device("cpu")
 
 _UNTAGGED_POINTWISE = {"_to_copy", "detach", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"}
-_UNTAGGED_POINTWISE |= {"elu", "leaky_relu", "relu6", "softplus", "log_sigmoid", "where", "masked_fill", "rsub"}
+_UNTAGGED_POINTWISE |= {
+    "elu",
+    "leaky_relu",
+    "relu6",
+    "softplus",
+    "log_sigmoid",
+    "where",
+    "masked_fill",
+    "rsub",
+}
 _UNTAGGED_POINTWISE |= {"__and__", "__or__", "__xor__", "square"}
 _PRODUCTS = ("linear", "matmul", "addmm", "addbmm", "addmv", "bilinear", "einsum", "tensordot", "mv", "conv")
 _PRODUCTS += ("scaled_dot_product_attention", "lstm", "gru", "rnn_")
@@ -35,7 +44,7 @@ def is_product(node: Node) -> bool:
     return node.name.startswith(_PRODUCTS)
 
 
-def like(model: Node, op: str, /, shape: Sequence[Size] | None = None, **args: Any) -> Node:
+def like(model: Node, op: str, shape: Sequence[Size] | None = None, /, **args: Any) -> Node:
     """A node with the type and the origin of `model`, and by default its shape."""
     return Node(op, args, model.shape if shape is None else tuple(shape), model.dtype, model.origin)
 

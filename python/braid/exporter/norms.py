@@ -78,9 +78,11 @@ def lower_norms(graph: Graph, probe: Probe) -> None:
         for y, factor in nodes.operands(node, "mul"):
             gain = _gain(factor, node.shape[-1]) if node.shape and node.shape[-1] != 1 else None
             if gain and isinstance(y, Node) and y.shape == node.shape:
-                for x in reversed(list(_sources(y, graph))):
-                    if options := _options(y, x, probe):
-                        return _norm(node, x, gain, *options)
+                found = [(x, options) for x in _sources(y, graph) if (options := _options(y, x, probe))]
+                if found:
+                    # LayerNorm is also the RMSNorm of a later value.
+                    x, options = max(found, key=lambda each: each[1][0])
+                    return _norm(node, x, gain, *options)
         return None
 
     def with_bias(node: Node) -> Node | None:

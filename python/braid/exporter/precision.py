@@ -10,8 +10,32 @@ from braid.exporter import nodes
 from braid.exporter.convert import WIDE_TYPES
 from braid.exporter.graph import Graph, Node, leaves
 
-_WIDE = ("exp", "log", "pow", "square", "sqrt", "rsqrt", "reciprocal", "softmax", "softplus", "sum", "prod", "cum")
-_WIDE += ("var", "std", "norm", "linalg_", "cdist", "cosine_", "pairwise_", "kl_div", "binary_cross", "nll_loss")
+_WIDE = (
+    "exp",
+    "log",
+    "pow",
+    "square",
+    "sqrt",
+    "rsqrt",
+    "reciprocal",
+    "softmax",
+    "softplus",
+    "sum",
+    "prod",
+    "cum",
+)
+_WIDE += (
+    "var",
+    "std",
+    "norm",
+    "linalg_",
+    "cdist",
+    "cosine_",
+    "pairwise_",
+    "kl_div",
+    "binary_cross",
+    "nll_loss",
+)
 _WIDE += ("grid_sampler", "avg_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "upsample_bicubic")
 _OF_ANY_TYPE = ("item", "shard", "all_reduce", "all_reduce_gradient")
 _LARGEST_NARROW = torch.finfo(torch.float16).max
@@ -20,7 +44,9 @@ _LARGEST_NARROW = torch.finfo(torch.float16).max
 def _needs_range(node: Node) -> bool:
     numbers = [value for value in leaves(list(node.args.values())) if isinstance(value, float)]
     is_listed = node.name.startswith(_WIDE) and not node.name.startswith(("expand", "logical_"))
-    return is_listed or node.name.endswith("_loss") or any(_LARGEST_NARROW < abs(x) < torch.inf for x in numbers)
+    return (
+        is_listed or node.name.endswith("_loss") or any(_LARGEST_NARROW < abs(x) < torch.inf for x in numbers)
+    )
 
 
 def _type_of(node: Node, inputs: set[str]) -> str:

@@ -3,6 +3,7 @@
 Modules write one formula in many ways, so the passes recognise a part by what it computes, not by its operators.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -26,6 +27,11 @@ class Probe:
 
     def value(self, node: Node, given: Mapping[Node, Tensor]) -> Tensor:
         return self.reference().value(node, given)
+
+    def numbered(self, node: Node) -> Tensor:
+        """A value for the node whose elements count up, to see where views put them."""
+        shape = self.reference().sizes_of(node)
+        return torch.arange(math.prod(shape), dtype=torch.int32).view(shape)
 
     def number(self, value: object) -> float | None:
         """The value of a number, or of a constant tensor with one element."""

@@ -21,7 +21,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
     "geglu": lambda x: ACTIVATIONS["gelu_new"](x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
 }
-_EVAL_MODE = {"dropout": ("train", False), "feature_dropout": ("train", False), "batch_norm": ("training", False)}
+_EVAL_MODE = {
+    "dropout": ("train", False),
+    "feature_dropout": ("train", False),
+    "batch_norm": ("training", False),
+}
 # A streamed weight is widened this many rows at a time.
 _ROWS = 4096
 
@@ -89,7 +93,9 @@ class Reference:
             args["dtype"] = self.dtype
         elif isinstance(args.get("dtype"), str):
             args["dtype"] = getattr(torch, args["dtype"])
-        args |= {name: value for name, value in [_EVAL_MODE.get(node.name, ("dropout_p", 0.0))] if name in args}
+        args |= {
+            name: value for name, value in [_EVAL_MODE.get(node.name, ("dropout_p", 0.0))] if name in args
+        }
         result = nodes.overload(node.op)(**args)
         return result.to(self.dtype) if isinstance(result, Tensor) and result.dtype in WIDE_TYPES else result
 
@@ -103,7 +109,11 @@ class Reference:
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def field(self, name: str) -> Tensor:
-        return self._wide(self.fields[name]) if self.fields[name].is_floating_point() else self.fields[name].long()
+        return (
+            self._wide(self.fields[name])
+            if self.fields[name].is_floating_point()
+            else self.fields[name].long()
+        )
 
     def constant(self, name: str) -> Tensor:
         return self._wide(self.tensor(name))
@@ -125,7 +135,9 @@ class Reference:
         return y + torch.cat([self.weight(each) for each in biases]) if biases else y
 
     def embedding(self, input: Tensor, weight: Parameter, padding_index: int) -> Tensor:
-        return self._wide(functional.embedding(input, self._stored(weight), None if padding_index < 0 else padding_index))
+        return self._wide(
+            functional.embedding(input, self._stored(weight), None if padding_index < 0 else padding_index)
+        )
 
     def norm(
         self,
@@ -140,7 +152,9 @@ class Reference:
         y = normalised(input, centered, epsilon) * (self.weight(weight) + weight_offset)
         return y if bias is None else y + self.weight(bias)
 
-    def add_norm(self, input: Tensor, residual: Tensor | None, rate: float, site: str, **norm: Any) -> list[Tensor]:
+    def add_norm(
+        self, input: Tensor, residual: Tensor | None, rate: float, site: str, **norm: Any
+    ) -> list[Tensor]:
         total = self.dropout(input, residual)
         return [self.norm(total, **norm), total]
 
@@ -156,12 +170,16 @@ class Reference:
     def scale(self, input: Tensor, factor: float) -> Tensor:
         return input * factor
 
-    def attention(self, input: Tensor, memory: Tensor | None, heads: int, kv_heads: int, head_size: int, **options: Any) -> Tensor:
+    def attention(
+        self, input: Tensor, memory: Tensor | None, heads: int, kv_heads: int, head_size: int, **options: Any
+    ) -> Tensor:
         widths = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
         q, k, v = input.split(widths, -1) if memory is None else (input, *memory.chunk(2, -1))
         return self.attend(q, k, v, heads, kv_heads, head_size, **options)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, heads: int, kv_heads: int, head_size: int, **options: Any) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: int, kv_heads: int, head_size: int, **options: Any
+    ) -> Tensor:
         """`attention` before fusion.py has put q, k and v side by side."""
         q, k, v = (x.unflatten(-1, (-1, head_size)).transpose(1, 2) for x in (q, k, v))
         k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))
@@ -181,7 +199,9 @@ class Reference:
             sequence = (self.token_positions == 0).cumsum(0)
             scores = scores.masked_fill(sequence != sequence[:, None], -math.inf)
         elif options["length_field"]:
-            scores = scores.masked_fill(keys >= self.fields[options["length_field"]].view(-1, 1, 1, 1), -math.inf)
+            scores = scores.masked_fill(
+                keys >= self.fields[options["length_field"]].view(-1, 1, 1, 1), -math.inf
+            )
         return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
 
     def convolution(self, input: Tensor, weight: Parameter, stride: int) -> Tensor:
@@ -201,12 +221,18 @@ class Reference:
         relu: bool,
     ) -> Tensor:
         statistics = self.weight(mean), self.weight(variance)
-        y = functional.batch_norm(input, *statistics, self._optional(weight), self._optional(bias), eps=epsilon)
+        y = functional.batch_norm(
+            input, *statistics, self._optional(weight), self._optional(bias), eps=epsilon
+        )
         return y.relu() if relu else y
 
-    def predict_tokens(self, input: Tensor, weight: Parameter, bias: Parameter | None, soft_cap: float) -> Tensor:
+    def predict_tokens(
+        self, input: Tensor, weight: Parameter, bias: Parameter | None, soft_cap: float
+    ) -> Tensor:
         logits = self.linear(input, [weight], [bias] if bias else [])
-        return self.classify(soft_cap * (logits / soft_cap).tanh() if soft_cap else logits, self.fields["targets"])[0]
+        return self.classify(
+            soft_cap * (logits / soft_cap).tanh() if soft_cap else logits, self.fields["targets"]
+        )[0]
 
     def classify(self, input: Tensor, targets: Tensor) -> list[Tensor]:
         loss = functional.cross_entropy(input.flatten(0, -2), targets.flatten(), reduction="sum")

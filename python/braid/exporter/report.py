@@ -36,14 +36,20 @@ class Report:
     def __str__(self) -> str:
         graph = self.graph
         count = sum(math.prod(each["shape"]) for each in graph["parameters"] if each["role"] != "statistic")
-        lines = [f"Exported {graph['name']} to {self.folder}: {count:,} parameters in {len(graph['blocks'])} blocks."]
+        lines = [
+            f"Exported {graph['name']} to {self.folder}: {count:,} parameters in {len(graph['blocks'])} blocks."
+        ]
         if self.positions:
-            packing = "are packed" if graph["packs"] else "are padded, as tokens meet outside Braid's attention"
+            packing = (
+                "are packed" if graph["packs"] else "are padded, as tokens meet outside Braid's attention"
+            )
             lines.append(f"Samples have up to {self.positions[1]:,} tokens, and {packing}.")
         lines.append(f"Tensor parallelism splits {self.split_share:.0%} of the layers' weights.")
         splits = Counter((_pattern(each["name"]), each["unit"]) for each in graph["splits"])
         lines += [f"  {name} is split by {unit}" for name, unit in splits]
-        replicated = Counter((_pattern(each["name"]), _pattern(each["reason"])) for each in graph["replicated"])
+        replicated = Counter(
+            (_pattern(each["name"]), _pattern(each["reason"])) for each in graph["replicated"]
+        )
         lines += [f"  {name} is replicated, because {reason}" for name, reason in replicated]
         return "\n".join(lines)
 

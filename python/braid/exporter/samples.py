@@ -20,7 +20,9 @@ def sample_axis(node: Node) -> tuple[int, Size] | None:
         return dims[0], 1
     # Only a reshape merges dimensions, and the operators after it keep the merged one as it is.
     while node.name != "reshape" or size in node.args["self"].shape:
-        earlier = sorted((each for each in node.inputs if size in each.shape), key=lambda each: not each.is_learned)
+        earlier = sorted(
+            (each for each in node.inputs if size in each.shape), key=lambda each: not each.is_learned
+        )
         if not earlier:
             return None
         node = earlier[0]

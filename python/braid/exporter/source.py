@@ -51,7 +51,12 @@ def _variation(sample: Tensor, number: int) -> Tensor:
 
 class Source:
     def __init__(
-        self, module: nn.Module, sample: Mapping[str, Tensor], task: str, details: Details, weights: Weights | None
+        self,
+        module: nn.Module,
+        sample: Mapping[str, Tensor],
+        task: str,
+        details: Details,
+        weights: Weights | None,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise ExportError(f"the model is a {type(module).__name__}", "Pass a torch.nn.Module.")
@@ -69,7 +74,9 @@ class Source:
         }
         for name, value in self.state.items():
             if nn.parameter.is_lazy(value) or value.is_meta:
-                raise ExportError(f"{name} has no values yet", "Initialise the module, or run it once, first.")
+                raise ExportError(
+                    f"{name} has no values yet", "Initialise the module, or run it once, first."
+                )
         #: Each tensor's first name, by its id. Tied tensors have several.
         self.tensor_names = {id(value): name for name, value in reversed(self.state.items())}
         is_double = any(each.dtype == torch.float64 for each in module.parameters())

@@ -11,7 +11,15 @@ from dataclasses import dataclass, field
 
 from braid.exporter import nodes
 from braid.exporter.graph import Graph, Node, Parameter, Split, ancestors
-from braid.exporter.split_rules import NotDivisibleError, describe, spans, split_dimension
+from braid.exporter.split_rules import (
+    Axis,
+    NotDivisibleError,
+    describe,
+    divisible_heads,
+    is_shared_head,
+    spans,
+    split_axis,
+)
 
 # A split of fewer would limit the whole model's tensor degree, and gain nothing.
 _FEWEST_FEATURES = 8
@@ -49,7 +57,7 @@ class _Region:
                 raise NotDivisibleError("its output does not pass through another layer before the loss")
             neighbours = [user for user in users if not is_layer(user)]
             if not is_layer(node):
-                neighbours += [x for x in node.inputs if x.is_activation and _is_as_wide(x, node)]
+                neighbours += [x for x in node.inputs if _has_features(x, node)]
             pending += [each for each in neighbours if each not in seen]
             seen.update(neighbours)
             self._check_order(node)
@@ -65,23 +73,25 @@ class _Region:
         """The numbers of units to try, the largest first."""
         features = math.gcd(*(layer.shape[_feature_dim(layer)] for layer in self.columns))
         sizes = {size for node in self.between for size in node.shape if isinstance(size, int)}
-        sizes |= {node.args["kv_heads"] for node in self.between if node.name == "attend"}
-        return sorted({features, *(size for size in sizes if size > 1 and features % size == 0)}, reverse=True)
+        sizes |= {divisible_heads(node) for node in self.between if node.name == "attend"}
+        return sorted(
+            {features, *(size for size in sizes if size > 1 and features % size == 0)}, reverse=True
+        )
 
-    def split_dimensions(self, count: int) -> dict[Node, int]:
-        dims = {layer: _feature_dim(layer) for layer in self.columns}
+    def split_axes(self, count: int) -> dict[Node, Axis]:
+        axes = {layer: Axis(_feature_dim(layer)) for layer in self.columns}
         for node in self.between:
-            if any(x in dims for x in node.inputs):
-                dims[node] = split_dimension(node, dims, count)
+            if any(x in axes for x in node.inputs):
+                axes[node] = split_axis(node, axes, count)
         for layer in self.rows:
-            if dims.get(layer.args["input"]) != _feature_dim(layer):
+            if axes.get(layer.args["input"]) != Axis(_feature_dim(layer)):
                 raise NotDivisibleError(f"{describe(layer)} does not take those features as its inputs")
-        for node in (*self.columns, *self.rows, *(each for each in self.between if each in dims)):
+        for node in (*self.columns, *self.rows, *(each for each in self.between if each in axes)):
             if any(each.split for each in node.parameters):
                 raise NotDivisibleError(f"{describe(node)} is split already")
             if node.op != "braid.norm" and not all(map(self.graph.is_used_once, node.parameters)):
                 raise NotDivisibleError(f"the weight of {describe(node)} is used elsewhere too")
-        return dims
+        return axes
 
     def named_split(self, index: int, count: int) -> Split:
         names = [layer.origin.module.split(".") for layer in (*self.columns, *self.rows)]
@@ -96,16 +106,18 @@ class _Region:
         return feature_split(index, name, count, "feature")
 
 
-def _is_as_wide(x: Node, node: Node) -> bool:
-    """False for a value such as a gate with one number for each token, which every rank needs."""
-    return not nodes.is_pointwise(node) or len(x.shape) != len(node.shape) or x.shape[-1] != 1 or node.shape[-1] == 1
+def _has_features(x: Node, node: Node) -> bool:
+    """Whether an input may come from a column-parallel layer. A gate with one number for each token does not."""
+    if not x.is_activation or x.is_random_mask or is_shared_head(x, node):
+        return False
+    return not nodes.is_pointwise(node) or x.shape[-1] != 1 or node.shape[-1] == 1
 
 
 def _entering(x: Node, node: Node) -> Node:
     """A replicated input of a node in a region. Each rank has only a term of its gradient."""
     assert node.divided is not None
     split, dim = node.divided
-    if x.is_learned and x.dtype.is_floating_point:
+    if x.is_learned and x.dtype.is_floating_point and not x.is_random_mask:
         x = nodes.like(x, "braid.all_reduce_gradient", input=x)
     if spans(x, node, dim):
         aligned = dim + len(x.shape) - len(node.shape)
@@ -125,7 +137,9 @@ def _norm_across_ranks(node: Node) -> Node:
     x, args = node.args["input"], node.args
 
     def mean(values: Node) -> Node:
-        total = nodes.like(values, "aten.sum.dim_IntList", (*x.shape[:-1], 1), self=values, dim=[-1], keepdim=True)
+        total = nodes.like(
+            values, "aten.sum.dim_IntList", (*x.shape[:-1], 1), self=values, dim=[-1], keepdim=True
+        )
         return nodes.binary("div", nodes.like(total, "braid.all_reduce", input=total), x.shape[-1])
 
     if args["centered"]:
@@ -133,7 +147,9 @@ def _norm_across_ranks(node: Node) -> Node:
     variance = mean(nodes.unary("square", x))
     y = nodes.binary("mul", x, nodes.unary("rsqrt", nodes.binary("add", variance, args["epsilon"])))
     gain = nodes.weight(args["weight"], node)
-    y = nodes.binary("mul", y, nodes.binary("add", gain, args["weight_offset"]) if args["weight_offset"] else gain)
+    y = nodes.binary(
+        "mul", y, nodes.binary("add", gain, args["weight_offset"]) if args["weight_offset"] else gain
+    )
     y = y if args["bias"] is None else nodes.binary("add", y, nodes.weight(args["bias"], node))
     y.divided = node.divided
     return y
@@ -156,14 +172,14 @@ def _divide(region: _Region, splits: list[Split]) -> None:
     counts = region.counts()
     for count in counts:
         try:
-            dims = region.split_dimensions(count)
+            axes = region.split_axes(count)
             break
         except NotDivisibleError:
             if count == counts[-1]:
                 raise
     split = region.named_split(len(splits), count)
     splits.append(split)
-    for node, dim in dims.items():
+    for node, (dim, _) in axes.items():
         node.divide(split, dim)
     for axis, layers in enumerate((region.columns, region.rows)):
         for layer in layers:
