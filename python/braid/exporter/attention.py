@@ -114,7 +114,7 @@ def _fit_together(q: Heads, k: Heads, v: Heads, is_self_attention: bool) -> bool
         torch.tensor([*each.frequencies, each.rotary_factor], dtype=torch.float64) for each in (q, k)
     ]
     return (
-        agree(*rotations, 1e-12)
+        agree(rotations[0], rotations[1], 1e-12)
         and (is_self_attention or not q.frequencies)
         and q.is_reordered == k.is_reordered
         and k.count == v.count

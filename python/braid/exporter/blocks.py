@@ -42,7 +42,7 @@ def _is_mostly_a_list(module: nn.Module) -> bool:
 
 
 def _layer_finder(graph: Graph, source: Source) -> Callable[[Node], str | None]:
-    """A layer is the outermost submodule that has a sibling of its class, unless it is only a stage of such layers."""
+    """A layer is the outermost submodule with a sibling of its class, unless it is only a list of layers."""
     with_residuals = {node.origin.module for node in graph.nodes if node.name == "add" and node.is_activation}
 
     def layers_in(module: nn.Module) -> Iterator[str]:

@@ -6,10 +6,11 @@ import importlib.resources
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
@@ -38,8 +39,6 @@ class Capture:
     constants: dict[str, Tensor] = field(default_factory=dict)
     #: The lengths of text that the graph holds for.
     positions: range | None = None
-    #: The conditions on the sizes under which the module took the path that was traced.
-    guards: list[Any] = field(default_factory=list)
 
 
 @functools.cache
@@ -75,7 +74,7 @@ def _trace(source: Source) -> ExportedProgram:
     args, kwargs = source.arguments({name: value.clone() for name, value in source.batch.items()})
     dims = torch.export.ShapesCollection()
     for name, value in zip(source.batch, (*args, *kwargs.values()), strict=True):
-        is_text = name == "tokens" and source.task != "custom"
+        is_text = name == "tokens" and source.is_text
         dims[value] = {0: Dim.AUTO, 1: Dim.AUTO} if is_text else {0: Dim.AUTO}
     with _tracing(source.module):
         return torch.export.export(source.module, args, kwargs, dynamic_shapes=dims, strict=False)
@@ -95,12 +94,12 @@ def _traced_or_refused(source: Source) -> ExportedProgram:
         ) from error
 
 
-def batch_size_dependence(source: Source) -> ExportError:
+def _batch_size_dependence(source: Source) -> ExportError:
     """It traces again, to find the first line after which the trace holds only for some sizes of batch."""
     traced: list[Any] = []
 
     def is_restricted() -> bool:
-        return any(not _allows_any_batch(size.node) for size in traced if isinstance(size, torch.SymInt))
+        return not all(map(_allows_any_batch, traced))
 
     def note_sizes(_: nn.Module, args: Any, kwargs: Any) -> None:
         traced.extend(value.shape[0] for value in (*args, *kwargs.values()))
@@ -114,11 +113,20 @@ def batch_size_dependence(source: Source) -> ExportError:
     )
 
 
+def _guards(size: Any) -> list[Any]:
+    """The conditions on that size alone under which the module took the path that was traced."""
+    guards = (size.shape_env.replace(guard.expr) for guard in size.shape_env.guards)
+    return [guard for guard in guards if guard.free_symbols == {size.expr}]
+
+
+def _conjunction(guards: list[Any], symbol: Any) -> Callable[[int], bool]:
+    return lambda value: all(guard.xreplace({symbol: sympy.Integer(value)}) for guard in guards)
+
+
 def _allows_any_batch(size: Any) -> bool:
-    if size.expr.is_number:
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
         return False
-    bounds = size.shape_env.bound_sympy(size.expr)
-    return bool(bounds.lower <= 2 and bounds.upper >= 1 << 12)
+    return all(map(_conjunction(_guards(size.node), size.node.expr), [*range(2, 66), 1 << 12]))
 
 
 class _Inputs:
@@ -176,7 +184,8 @@ def _check_sizes(node: Node) -> None:
             sizes.encoded(size)
         except sizes.UnsupportedSizeError:
             raise ExportError(
-                f"forward computes the number {size} from the sizes, but Braid computes only integers from them",
+                f"forward computes the number {size} from the sizes, but Braid computes only integers from "
+                "them",
                 "Compute it in a tensor, as from torch.full((), x.shape[1]).",
                 node.origin,
             ) from None
@@ -205,18 +214,30 @@ def _check_operator(node: Node) -> None:
         raise ExportError(
             f"the operator {node.op} is not among those that Braid runs"
             + (", as it gives complex numbers" if node.dtype.is_complex else ""),
-            "Write it with those in braid/operators.txt or, if it needs no parameter, compute it in the dataset.",
+            "Write it with those in braid/operators.txt or, if it needs no parameter, compute it in the "
+            "dataset.",
             node.origin,
         )
 
 
 def _lengths(size: Any, source: Source) -> range:
+    """The run of lengths around the sample's for which the module takes the path that was traced."""
+    length = source.batch["tokens"].shape[1]
     if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-        return range(int(size), int(size) + 1)
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
-    most = min(bounds.upper, source.details.max_positions or DEFAULT_MAX_POSITIONS)
+        return range(length, length + 1)
+    symbol = size.node.expr
+    # Slicing a table leaves the condition that the length is not all of it, though the slice holds for that
+    # too.
+    guards = [
+        each
+        for each in _guards(size.node)
+        if not (each.is_Relational and each.rel_op == "!=" and each.lhs == symbol)
+    ]
+    holds = _conjunction(guards, symbol)
+    most = source.details.max_positions or DEFAULT_MAX_POSITIONS
     # The tracer assumes at least 2 of any size.
-    return range(1 if bounds.lower <= 2 else int(bounds.lower), int(most) + 1)
+    first = next((each + 1 for each in range(length, 1, -1) if not holds(each)), 1)
+    return range(first, next((each for each in range(length, most + 1) if not holds(each)), most + 1))
 
 
 def capture(source: Source) -> Capture:
@@ -229,24 +250,18 @@ def capture(source: Source) -> Capture:
         )
     specs = program.graph_signature.input_specs
     examples = [each.meta["val"] for each in program.graph.nodes if each.op == "placeholder"]
-    given = [
-        example for spec, example in zip(specs, examples, strict=True) if spec.kind == InputKind.USER_INPUT
+    shapes = [
+        each.shape for spec, each in zip(specs, examples, strict=True) if spec.kind == InputKind.USER_INPUT
     ]
-    if not all(
-        isinstance(each.shape[0], torch.SymInt) and _allows_any_batch(each.shape[0].node) for each in given
-    ):
-        raise batch_size_dependence(source)
-    symbols = {each.shape[0].node.expr: SAMPLES for each in given}
-    positions = (
-        _lengths(given[0].shape[1], source) if "tokens" in source.batch and source.task != "custom" else None
-    )
+    if not all(_allows_any_batch(shape[0]) for shape in shapes):
+        raise _batch_size_dependence(source)
+    symbols = {shape[0].node.expr: SAMPLES for shape in shapes}
+    fields = {name: (tuple(each.shape[1:]), each.is_floating_point()) for name, each in source.batch.items()}
+    positions = _lengths(shapes[0][1], source) if source.is_text else None
+    if positions and isinstance(shapes[0][1], torch.SymInt) and not shapes[0][1].node.expr.is_number:
+        symbols[shapes[0][1].node.expr] = POSITIONS
+        fields["tokens"] = (POSITIONS,), False
 
-    fields = {
-        name: (tuple(value.shape[1:]), value.is_floating_point()) for name, value in source.batch.items()
-    }
-    if positions is not None and len(positions) > 1:
-        symbols[given[0].shape[1].node.expr] = POSITIONS
-        fields["tokens"] = ((POSITIONS,), False)
     data = (_field(name, (SAMPLES, *shape), source.batch[name].dtype) for name, (shape, _) in fields.items())
     state = _Inputs(source, program)
     inputs = [
@@ -256,5 +271,4 @@ def capture(source: Source) -> Capture:
     graph = convert(program.graph, inputs, symbols, source.name)
     for node in graph.nodes:
         _check_operator(node)
-    guards = [guard.expr.xreplace(symbols) for guard in given[0].shape[0].node.shape_env.guards]
-    return Capture(graph, fields, state.constants, positions, guards)
+    return Capture(graph, fields, state.constants, positions)

@@ -47,7 +47,8 @@ def check_forward(source: Source) -> None:
     except Exception as error:
         raise ExportError(
             f"forward fails on the sample: {type(error).__name__}: {error}",
-            f"It is called with {', '.join(source.batch)}, each with {len(next(iter(source.batch.values())))} samples.",
+            f"It is called with {', '.join(source.batch)}, each with "
+            f"{len(next(iter(source.batch.values())))} samples.",
             source.origin_of(error),
         ) from error
     with torch.no_grad():
@@ -75,7 +76,8 @@ def check_result(graph: Graph, task: str) -> None:
         }
         raise ExportError(
             f"forward returns {list(result.shape)}, but for the task {task} it must return {wanted[rank]}",
-            "Average the loss over each sample's other dimensions or, for a module that returns logits, name its task.",
+            "Average the loss over each sample's other dimensions or, for a module that returns logits, "
+            "name its task.",
             result.origin,
         )
 
@@ -89,7 +91,7 @@ def _last_sample(value: Tensor, node: Node, reference: Reference) -> Tensor | No
     if axis is None:
         return None
     stride = reference.size(axis[1])
-    return value.unflatten(axis[0], (-1, reference.symbols["samples"], stride)).select(axis[0] + 1, -1)
+    return torch.unflatten(value, axis[0], (-1, reference.symbols["samples"], stride)).select(axis[0] + 1, -1)
 
 
 def _first_mixing(graph: Graph, together: Reference, alone: Reference) -> Node:
@@ -104,9 +106,9 @@ def _first_mixing(graph: Graph, together: Reference, alone: Reference) -> Node:
             _last_sample(known[node], node, reference) if node.has_samples else known[node]
             for reference, known in values.items()
         )
-        if first is None or second is None or not agree(first.double(), second.double(), _EXACT):
-            if node.fields or all(user.fields for user in graph.users[node]):
-                return node
+        is_same = first is not None and second is not None and agree(first.double(), second.double(), _EXACT)
+        if not is_same:
+            return node
     return graph.nodes[-1]
 
 
@@ -167,7 +169,7 @@ def without_training(source: Source) -> Iterator[None]:
     modes = {each: each.training for each in source.module.modules()}
     source.module.eval()
     try:
-        with _WithoutDropout():  # type: ignore[no-untyped-call]
+        with _WithoutDropout():
             yield
     finally:
         for each, mode in modes.items():
@@ -204,16 +206,17 @@ def _gradients(loss: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tens
 def check_blocks(
     blocks: list[Block], splits: list[Split], source: Source, batch: Batch, expected: Tensor, probe: Probe
 ) -> None:
-    """Their loss must be `expected`, and unless the weights are streamed, their gradients must be its gradients."""
+    """Their loss must be `expected` and, unless the weights are streamed, have the same gradients."""
     reference = reference_on(batch, probe.tensor, source.dtype)
     reference.symbols = {**reference.symbols, **{("units", split.index): split.count for split in splits}}
     with torch.set_grad_enabled(not source.is_streamed):
         loss = _loss_of_blocks(blocks, reference)
     if not agree(loss.detach().double(), expected.detach().double(), 1e-3):
         raise ExportError(
-            f"the exported graph gives a loss of {loss:.6g} on the sample, but the module in eval mode {expected:.6g}",
-            "Make forward a function of its arguments and parameters alone, which differs between training and eval "
-            "mode only through dropout and BatchNorm.",
+            f"the exported graph gives a loss of {loss:.6g} on the sample, but the module in eval mode "
+            f"{expected:.6g}",
+            "Make forward a function of its arguments and parameters alone, which differs between training "
+            "and eval mode only through dropout and BatchNorm.",
         )
     if source.is_streamed:
         return
@@ -224,7 +227,7 @@ def check_blocks(
         if (found[name] - wanted[name]).norm() > 1e-2 * wanted[name].norm() + floor:
             raise ExportError(
                 f"the exported graph gives {name} another gradient than the module does",
-                "Braid differentiates forward's operators, and runs no hook or autograd.Function's backward. Write the "
-                "gradient with detach, as in x + (x.round() - x).detach().",
+                "Braid differentiates forward's operators, and runs no hook or autograd.Function's "
+                "backward. Write the gradient with detach, as in x + (x.round() - x).detach().",
                 Origin(name.rpartition(".")[0]),
             )

@@ -38,6 +38,12 @@ def _named_arguments(op: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[s
     return {name: value for name, value in named.items() if name not in _UNUSED_ARGUMENTS}
 
 
+def _is_in_place(op: object) -> bool:
+    return (
+        isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable and op._schema.arguments[0].is_write
+    )
+
+
 def _functional(op: Any) -> str:
     """The name of an operator, or of the one that computes what it does in place."""
     namespace, name, variant = str(op).split(".")
@@ -173,11 +179,12 @@ class _Converter:
             return self.number(source)
         if op is not operator.getitem and not isinstance(op, torch._ops.OpOverload):
             raise ExportError(
-                f"the module uses a function transform such as torch.vmap ({op.__name__}), which Braid does not support",
+                f"the module uses a function transform such as torch.vmap ({op.__name__}), which Braid does "
+                "not support",
                 "Write that part with broadcasting.",
                 self.origin(source),
             )
-        if op is not operator.getitem and op._schema.is_mutable and op._schema.arguments[0].is_write:
+        if _is_in_place(op):
             return self.mutate(source)
         base = self.base_of(source)
         if base is not None:
@@ -256,7 +263,8 @@ class _Converter:
         ):
             raise ExportError(
                 f"the module uses {name.removeprefix('wrap_with_')}, which Braid does not support",
-                "Write it with ordinary tensor operators. For mixed precision, set the job's train.precision.",
+                "Write it with ordinary tensor operators. For mixed precision, set the job's "
+                "train.precision.",
                 self.origin(source),
             )
         body: Any
@@ -270,7 +278,7 @@ class _Converter:
         base: Any = source.args[0] if source.args else None
         if source.target is operator.getitem:
             base = base.args[0]
-        examples = [getattr(each, "meta", {}).get("val") for each in (source, base)]
+        examples: list[Any] = [getattr(each, "meta", {}).get("val") for each in (source, base)]
         if not all(isinstance(each, torch.Tensor) for each in examples):
             return None
         return base if len({each.untyped_storage()._cdata for each in examples}) == 1 else None
@@ -329,9 +337,7 @@ class _Converter:
             base, value = pending.pop()
             self.values[base] = value
             for view in self.views[base]:
-                is_same = view.op == "placeholder" or getattr(
-                    getattr(view.target, "_schema", None), "is_mutable", False
-                )
+                is_same = view.op == "placeholder" or _is_in_place(view.target)
                 pending.append((view, value if is_same else self.compute(view)))
 
 

@@ -46,7 +46,11 @@ class ParameterTable:
                     self.buckets[part] = key[0] if len(key) == 1 else buckets[key][0]
 
     def entry(self, parameter: Parameter) -> dict[str, Any]:
-        entry = {"name": self.names[parameter], "shape": parameter.shape, "block": self.buckets[parameter]}
+        entry: dict[str, Any] = {
+            "name": self.names[parameter],
+            "shape": parameter.shape,
+            "block": self.buckets[parameter],
+        }
         entry |= {"tensor": parameter.tensor, "role": parameter.role}
         if parameter.transposed:
             entry["transposed"] = True

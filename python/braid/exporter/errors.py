@@ -36,12 +36,12 @@ class Origin:
     @staticmethod
     def of_frames(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> "Origin":
         """The same from frames, outermost first. `names` has each submodule's name by its id."""
-        module, file, line = "", "", 0
+        module, file, line, is_inside = "", "", 0, False
         for frame, number in frames:
             module = names.get(id(frame.f_locals.get("self")), module)
-            if module or id(frame.f_locals.get("self")) in names or file:
-                if is_users(frame.f_code.co_filename):
-                    file, line = frame.f_code.co_filename, number
+            is_inside = is_inside or id(frame.f_locals.get("self")) in names
+            if is_inside and is_users(frame.f_code.co_filename):
+                file, line = frame.f_code.co_filename, number
         return Origin(module, file, line)
 
     def __str__(self) -> str:
@@ -62,17 +62,20 @@ class ExportError(ValueError):
 
 def data_dependence(origin: Origin) -> ExportError:
     return ExportError(
-        "the control flow or a shape depends on the values in a tensor, but the graph must be the same for all data",
-        "Compute both branches and choose with torch.where, or multiply by a mask instead of selecting with it.",
+        "the control flow or a shape depends on the values in a tensor, but the graph must be the same for "
+        "all data",
+        "Compute both branches and choose with torch.where, or multiply by a mask instead of selecting "
+        "with it.",
         origin,
     )
 
 
 def unkeyed_randomness(source: str, origin: Origin) -> ExportError:
     return ExportError(
-        f"{source} draws random numbers that are not keyed by the sample, so the result would depend on the plan",
-        "Use dropout, which Braid keys (dropout of ones gives a random mask), or draw the numbers in the dataset "
-        "and pass them to forward.",
+        f"{source} draws random numbers that are not keyed by the sample, so the result would depend on the "
+        "plan",
+        "Use dropout, which Braid keys (dropout of ones gives a random mask), or draw the numbers in the "
+        "dataset and pass them to forward.",
         origin,
     )
 
@@ -80,7 +83,8 @@ def unkeyed_randomness(source: str, origin: Origin) -> ExportError:
 def mixed_samples(origin: Origin) -> ExportError:
     return ExportError(
         "a sample's loss depends on the other samples in its batch, so the result would depend on the plan",
-        'Return one loss for each sample, as reduction="none" does, and reduce only over the other dimensions. '
+        'Return one loss for each sample, as reduction="none" does, and reduce only over the other '
+        "dimensions. "
         "Braid takes the mean. Only BatchNorm may mix samples.",
         origin,
     )

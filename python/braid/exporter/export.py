@@ -84,9 +84,8 @@ def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
         entries["pad_token"] = details.pad_token
     if details.labels:
         entries["labels"] = list(details.labels)
-    is_text = captured.positions is not None
     entries["fields"] = [
-        {"name": name, "shape": ["positions"] if is_text and shape else list(shape), "real": is_real}
+        {"name": name, "shape": ["positions"] if source.is_text and shape else list(shape), "real": is_real}
         for name, (shape, is_real) in fields.items()
     ]
     return entries
@@ -141,12 +140,15 @@ def export(
 ) -> Report:
     """Writes `module` into `folder`, for a job's `model.from`. The module is left as it was.
 
-    `sample` has tensors whose first dimension counts samples, and `module(**sample)` returns each one's loss. With
-    another `task`, the module takes the sample's tensors in order and returns logits, and Braid adds the loss.
+    `sample` has tensors whose first dimension counts samples, and `module(**sample)` returns each one's loss.
+    With another `task`, the module takes the sample's tensors in order and returns logits, and Braid adds the
+    loss.
 
-    If `weights` is given, it reads each parameter by its name in the `state_dict`, and the module's own need no values.
+    If `weights` is given, it reads each parameter by its name in the `state_dict`, and the module's own need
+    no values.
 
-    Raises `ExportError` for a module whose result could depend on the parallel plan, or that Braid cannot run.
+    Raises `ExportError` for a module whose result could depend on the parallel plan, or that Braid cannot
+    run.
     """
     path = Path(folder)
     check_destination(path)

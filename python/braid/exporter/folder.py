@@ -41,7 +41,10 @@ def check_destination(folder: Path) -> None:
 
 
 def _write_tensors(path: Path, names: Sequence[str], tensor: Callable[[str], Tensor]) -> None:
-    """One at a time, which the safetensors library cannot do. The header comes last, into the space left for it."""
+    """One at a time, which the safetensors library cannot do.
+
+    The header comes last, into the space left for it.
+    """
     space = math.ceil(sum(len(json.dumps(name)) + 256 for name in ["", *names]) / 8) * 8
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     with path.open("wb") as file:

@@ -80,7 +80,7 @@ def stack_projections(graph: Graph) -> None:
 
 def _is_layer_output(value: object, shape: object) -> bool:
     """Whether one of Braid's layers gives it, and so it has the model's type."""
-    if not isinstance(value, Node) or value.is_aten or value.name.startswith("all_reduce"):
+    if not isinstance(value, Node) or value.is_aten or value.name in ("all_reduce_gradient", "shard"):
         return False
     return (
         value.is_activation

@@ -69,7 +69,10 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """An operator, its arguments by name, and its result. Of several results, `shape` and `dtype` are the first's."""
+    """An operator, its arguments by name, and its result.
+
+    Of several results, `shape` and `dtype` are the first's.
+    """
 
     op: str
     args: dict[str, Any]
@@ -166,7 +169,10 @@ class Node:
 
 
 def ancestors(outputs: Iterable[Node], is_known: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """`outputs` and all that they need, each after its inputs. It stops at known nodes, and leaves them out."""
+    """`outputs` and all that they need, each after its inputs.
+
+    It stops at known nodes, and leaves them out.
+    """
     order: dict[Node, None] = {}
     stack = [(node, False) for node in reversed(list(outputs))]
     while stack:

@@ -1,4 +1,4 @@
-"""Finds where attention's queries, keys and values come from, and how they are scaled, rotated and repeated."""
+"""Finds where attention's q, k and v come from, and how they are scaled, rotated and repeated."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _MOVES = {
 class Heads:
     """One of q, k and v."""
 
-    rows: Node  #: [samples, positions, count × head size]
+    rows: Node  #: [samples, positions, count * head size]
     count: int
     scale: float = 1
     frequencies: tuple[float, ...] = ()
@@ -142,7 +142,10 @@ def _described(
 
 
 def heads_of(heads: Node, probe: Probe) -> Heads | None:
-    """From [samples, heads, positions, head size]. None if they are made in a way that Braid's attention lacks."""
+    """From [samples, heads, positions, head size].
+
+    None if they are made in a way that Braid's attention lacks.
+    """
     source, length = _source_of(heads), heads.shape[2]
     if source is None or source.shape[0] != SAMPLES or length not in source.shape[1:3]:
         return None

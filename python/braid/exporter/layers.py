@@ -122,8 +122,8 @@ def _dropout(node: Node) -> Node:
     moved = samples_first(x)
     if moved is None:
         raise ExportError(
-            f"dropout is applied to a tensor of shape {list(x.shape)}, whose elements do not each belong to one "
-            "sample, so its mask cannot be keyed by the sample",
+            f"dropout is applied to a tensor of shape {list(x.shape)}, whose elements do not each belong to "
+            "one sample, so its mask cannot be keyed by the sample",
             "Expand the tensor to the batch's size first.",
             node.origin,
         )

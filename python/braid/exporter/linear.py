@@ -78,9 +78,11 @@ def lower_linear_layers(graph: Graph) -> None:
     def with_bias(node: Node) -> Node | None:
         for x, other in nodes.operands(node, "add"):
             bias = nodes.parameter_of(other)
-            if bias and getattr(x, "op", "") == "braid.linear" and graph.is_used_once(x):
-                if bias.shape == x.shape[-1:] and not x.args["biases"]:
-                    return nodes.like(x, x.op, **x.args | {"biases": [bias]})
+            takes_bias = (
+                getattr(x, "op", "") == "braid.linear" and graph.is_used_once(x) and not x.args["biases"]
+            )
+            if takes_bias and bias and bias.shape == x.shape[-1:]:
+                return nodes.like(x, x.op, **x.args | {"biases": [bias]})
         return None
 
     graph.rewrite(lowered)
@@ -88,7 +90,7 @@ def lower_linear_layers(graph: Graph) -> None:
 
 
 def slice_outputs_first(graph: Graph, probe: Probe) -> None:
-    """Where a part of a layer's output is taken after some views, as in nn.MultiheadAttention, it is taken before."""
+    """Moves a slice of a layer's output in front of any views, which nn.MultiheadAttention has there."""
 
     def sliced(node: Node) -> Node | None:
         if node.name not in ("select", "slice") or node.args["self"].name not in ("reshape", "permute"):
@@ -110,7 +112,7 @@ def slice_outputs_first(graph: Graph, probe: Probe) -> None:
 
 
 def separate_fused_layers(graph: Graph) -> None:
-    """A layer whose output is used only in parts becomes one for each, so that tensor ranks can divide each part."""
+    """A layer whose output is used only in parts becomes one for each, which tensor ranks can divide."""
     for node in graph.nodes:
         if node.op != "braid.linear" or not all(map(graph.is_used_once, node.parameters)):
             continue

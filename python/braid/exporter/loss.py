@@ -11,7 +11,7 @@ from braid.exporter.tensor_parallel import feature_split
 
 
 def _vocabulary_loss(graph: Graph, logits: Node, probe: Probe, splits: list[Split]) -> Node | None:
-    """The loss with the vocabulary split, if the logits come from a linear layer that is tied only to embeddings."""
+    """With the vocabulary split, if the logits come from a linear layer that is tied only to embeddings."""
     scaling = scaling_of(logits, probe)
     layer = scaling.source
     if layer.op != "braid.linear":

@@ -1,6 +1,7 @@
 """Constructors of nodes, and facts about PyTorch's operators."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,9 @@ _UNTAGGED_POINTWISE |= {
     "rsub",
 }
 _UNTAGGED_POINTWISE |= {"__and__", "__or__", "__xor__", "square"}
-_PRODUCTS = ("linear", "matmul", "addmm", "addbmm", "addmv", "bilinear", "einsum", "tensordot", "mv", "conv")
-_PRODUCTS += ("scaled_dot_product_attention", "lstm", "gru", "rnn_")
+_PRODUCTS = re.compile(
+    r"(bi)?linear|matmul|add(b?mm|mv)|mv|einsum|tensordot|conv.*|scaled_dot.*|lstm.*|gru.*|rnn_.*"
+)
 
 
 @functools.cache
@@ -41,7 +43,7 @@ def is_pointwise(node: Node) -> bool:
 
 
 def is_product(node: Node) -> bool:
-    return node.name.startswith(_PRODUCTS)
+    return bool(_PRODUCTS.fullmatch(node.name))
 
 
 def like(model: Node, op: str, shape: Sequence[Size] | None = None, /, **args: Any) -> Node:

@@ -88,9 +88,15 @@ def lower_norms(graph: Graph, probe: Probe) -> None:
     def with_bias(node: Node) -> Node | None:
         for y, other in nodes.operands(node, "add"):
             bias = nodes.parameter_of(other)
-            if bias and getattr(y, "op", "") == "braid.norm" and graph.is_used_once(y):
-                if bias.shape == y.shape[-1:] and y.args["bias"] is None and y.args["centered"]:
-                    return nodes.like(y, y.op, **y.args | {"bias": bias})
+            is_own_norm = getattr(y, "op", "") == "braid.norm" and graph.is_used_once(y)
+            if (
+                is_own_norm
+                and bias
+                and bias.shape == y.shape[-1:]
+                and y.args["centered"]
+                and not y.args["bias"]
+            ):
+                return nodes.like(y, y.op, **y.args | {"bias": bias})
         return None
 
     graph.rewrite(lowered)

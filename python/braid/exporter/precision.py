@@ -1,8 +1,11 @@
 """Chooses each real value's type, so that one graph serves every precision.
 
-The rules are those of autocast. Products and Braid's layers take the model's type. Data, constants and the operators
-that need the range are wide, which is fp32 unless the run is in fp64. Any other operator is wide if an input is.
+The rules are those of autocast. Products and Braid's layers take the model's type. Data, constants and the
+operators that need the range are wide, which is fp32 unless the run is in fp64. Any other operator is wide if
+an input is.
 """
+
+import re
 
 import torch
 
@@ -10,43 +13,19 @@ from braid.exporter import nodes
 from braid.exporter.convert import WIDE_TYPES
 from braid.exporter.graph import Graph, Node, leaves
 
-_WIDE = (
-    "exp",
-    "log",
-    "pow",
-    "square",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "softmax",
-    "softplus",
-    "sum",
-    "prod",
-    "cum",
+_WIDE = re.compile(
+    r"exp[2m]?1?|log(?!ical).*|pow|square|r?sqrt|reciprocal|softmax|softplus|sum|prod|cum.*|var.*|std.*|norm"
+    r"|linalg_.*|cdist|cosine_.*|pairwise_.*|kl_div|binary_cross_entropy.*|.*_loss.*"
+    # LibTorch has these only for wide types on some devices.
+    r"|grid_sampler|.*_pool3d|upsample_bicubic2d"
 )
-_WIDE += (
-    "var",
-    "std",
-    "norm",
-    "linalg_",
-    "cdist",
-    "cosine_",
-    "pairwise_",
-    "kl_div",
-    "binary_cross",
-    "nll_loss",
-)
-_WIDE += ("grid_sampler", "avg_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d", "upsample_bicubic")
-_OF_ANY_TYPE = ("item", "shard", "all_reduce", "all_reduce_gradient")
+_OF_ANY_TYPE = ("item", "shard", "all_reduce_gradient")
 _LARGEST_NARROW = torch.finfo(torch.float16).max
 
 
 def _needs_range(node: Node) -> bool:
     numbers = [value for value in leaves(list(node.args.values())) if isinstance(value, float)]
-    is_listed = node.name.startswith(_WIDE) and not node.name.startswith(("expand", "logical_"))
-    return (
-        is_listed or node.name.endswith("_loss") or any(_LARGEST_NARROW < abs(x) < torch.inf for x in numbers)
-    )
+    return bool(_WIDE.fullmatch(node.name)) or any(_LARGEST_NARROW < abs(x) < torch.inf for x in numbers)
 
 
 def _type_of(node: Node, inputs: set[str]) -> str:

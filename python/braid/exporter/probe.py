@@ -1,6 +1,7 @@
 """Runs parts of a graph on inputs of its own.
 
-Modules write one formula in many ways, so the passes recognise a part by what it computes, not by its operators.
+Modules write one formula in many ways, so the passes recognise a part by what it computes, not by its
+operators.
 """
 
 import math
@@ -17,7 +18,8 @@ from braid.exporter.reference import Reference
 @dataclass
 class Probe:
     tensor: Callable[[str], Tensor]
-    #: The lengths of text that the graph holds for. A pass lowers the limit to the length that it has examined.
+    #: The lengths of text that the graph holds for. A pass lowers the limit to the length that it has
+    #: examined.
     positions: range | None
 
     def reference(self, samples: int = 2, positions: int | None = None) -> Reference:

@@ -1,4 +1,7 @@
-"""Runs a graph in PyTorch, on one rank and in eval mode. The passes probe with it, and the checks compare with it."""
+"""Runs a graph in PyTorch, on one rank and in eval mode.
+
+The passes probe with it, and the checks compare with it.
+"""
 
 import math
 from collections import Counter
@@ -202,7 +205,7 @@ class Reference:
             scores = scores.masked_fill(
                 keys >= self.fields[options["length_field"]].view(-1, 1, 1, 1), -math.inf
             )
-        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+        return torch.matmul(scores.softmax(-1), v).transpose(1, 2).flatten(2)
 
     def convolution(self, input: Tensor, weight: Parameter, stride: int) -> Tensor:
         return functional.conv2d(input, self.weight(weight), None, stride, weight.shape[-1] // 2)
@@ -238,7 +241,8 @@ class Reference:
         loss = functional.cross_entropy(input.flatten(0, -2), targets.flatten(), reduction="sum")
         return [loss, (input.argmax(-1) == targets).sum()]
 
-    def all_reduce(self, input: Tensor, **_: Any) -> Tensor:
+    def all_reduce_gradient(self, input: Tensor) -> Tensor:
         return input
 
-    all_reduce_gradient = shard = all_reduce
+    def shard(self, input: Tensor, **_: Any) -> Tensor:
+        return input

@@ -37,7 +37,8 @@ class Report:
         graph = self.graph
         count = sum(math.prod(each["shape"]) for each in graph["parameters"] if each["role"] != "statistic")
         lines = [
-            f"Exported {graph['name']} to {self.folder}: {count:,} parameters in {len(graph['blocks'])} blocks."
+            f"Exported {graph['name']} to {self.folder}: {count:,} parameters in {len(graph['blocks'])} "
+            "blocks."
         ]
         if self.positions:
             packing = (

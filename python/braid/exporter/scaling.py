@@ -9,7 +9,7 @@ from braid.exporter.probe import Probe
 
 @dataclass(frozen=True)
 class Scaling:
-    """A value is cap × tanh(factor × source / cap), or without a cap, factor × source."""
+    """A value is `cap * tanh(factor * source / cap)` or, without a cap, `factor * source`."""
 
     source: Node
     factor: float = 1

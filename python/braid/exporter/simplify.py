@@ -27,7 +27,7 @@ def merge_equal_constants(graph: Graph) -> None:
 
 
 def merge_views(graph: Graph, probe: Probe) -> None:
-    """Replaces a run of reshapes and permutations that leaves the elements in order by one reshape, or none."""
+    """Reshapes and permutations that together leave the elements in order become one reshape, or none."""
 
     def merged(node: Node) -> Node | None:
         if node.name not in ("reshape", "permute"):
@@ -47,7 +47,8 @@ def merge_views(graph: Graph, probe: Probe) -> None:
 def keep_samples_first(graph: Graph) -> None:
     """Elementwise operators and norms work on their inputs as they were before the samples were moved back.
 
-    So a module that has its positions first, as nn.Transformer does by default, copies nothing between layers.
+    So a module that has its positions first, as nn.Transformer does by default, copies nothing between
+    layers.
     """
 
     def before_permutation(node: Node) -> Node | None:

@@ -62,6 +62,7 @@ class Source:
             raise ExportError(f"the model is a {type(module).__name__}", "Pass a torch.nn.Module.")
         self.module = module
         self.task = task
+        self.is_text = task in TASKS and "tokens" in TASKS[task][0]
         self.details = details
         #: The module's own parameters have no values then.
         self.is_streamed = weights is not None
@@ -110,8 +111,8 @@ class Source:
     def working_copy(self) -> Iterator[None]:
         """Within this, the module trains on the CPU in fp32 or fp64. Afterwards it is as it was.
 
-        A parameter whose elements are all equal gets distinct ones, as a layer of zeros would hide from the checks
-        what comes before it.
+        A parameter whose elements are all equal gets distinct ones, as a layer of zeros would hide from the
+        checks what comes before it.
         """
         modes = {each: each.training for each in self.module.modules()}
         parameters = [] if self.is_streamed else list(self.module.parameters())

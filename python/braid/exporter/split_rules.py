@@ -1,7 +1,7 @@
 """How a split of one dimension among tensor ranks passes through each operator.
 
-A split dimension is `count` equal units, or several runs of them. A rule holds only if each unit of the result needs just the same unit of
-the inputs.
+A split dimension is `count` equal units, or several runs of them. A rule holds only if each unit of the
+result needs just the same unit of the inputs.
 """
 
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ def _past_dimensions(node: Node, x: Node, dim: int) -> int | None:
         return dim + (used[0] <= dim)
     if dim in used:
         return None
-    return dim if len(node.shape) == len(x.shape) else dim - sum(each < dim for each in used)
+    return dim if len(node.shape) == len(x.shape) else dim - len([each for each in used if each < dim])
 
 
 def _through(node: Node, x: Node, dim: int, count: int) -> int | None:
@@ -102,7 +102,7 @@ def _through(node: Node, x: Node, dim: int, count: int) -> int | None:
 
 def _axis_after(node: Node, x: Node, axis: Axis, count: int) -> Axis | None:
     if is_shared_head(x, node):
-        return None
+        raise NotDivisibleError("every rank needs the one key/value head")
     if node.name == "reshape":
         return _after_reshape(node, x, axis, count)
     dim = _through(node, x, axis.dim, count)
@@ -122,13 +122,16 @@ def split_axis(node: Node, axes: Mapping[Node, Axis], count: int) -> Axis:
 
 
 def _can_enter(x: Node, node: Node, axis: Axis) -> bool:
-    """Whether an input may be replicated. A rank can take its part of a mask or a bias, but not of an activation."""
+    """Whether an input may be replicated.
+
+    A rank can take its part of a mask or a bias, but not of an activation.
+    """
     if not broadcasts(node):
         return node.name == "index_select"
     return not spans(x, node, axis.dim) or (axis.runs == 1 and (not x.is_activation or x.is_random_mask))
 
 
 def spans(x: Node, node: Node, dim: int) -> bool:
-    """Whether an input of an operator that broadcasts has all of the result's dimension, not just one entry."""
+    """Whether an input of an operator that broadcasts has all of the result's dimension, not one entry."""
     aligned = dim + len(x.shape) - len(node.shape)
     return broadcasts(node) and aligned >= 0 and x.shape[aligned] != 1 and not is_shared_head(x, node)

@@ -1,8 +1,8 @@
 """Derives tensor parallelism.
 
-A region starts at the output features of some linear layers or convolutions, and ends at the input features of
-others. If the split passes through every operator in between, the first layers become column-parallel and the last
-row-parallel. All else stays replicated, which is always correct.
+A region starts at the output features of some linear layers or convolutions, and ends at the input features
+of others. If the split passes through every operator in between, the first layers become column-parallel and
+the last row-parallel. All else stays replicated, which is always correct.
 """
 
 import math
@@ -89,7 +89,8 @@ class _Region:
         for node in (*self.columns, *self.rows, *(each for each in self.between if each in axes)):
             if any(each.split for each in node.parameters):
                 raise NotDivisibleError(f"{describe(node)} is split already")
-            if node.op != "braid.norm" and not all(map(self.graph.is_used_once, node.parameters)):
+            is_by_head = node.op == "braid.norm" and axes[node].dim < len(node.shape) - 1
+            if not is_by_head and not all(map(self.graph.is_used_once, node.parameters)):
                 raise NotDivisibleError(f"the weight of {describe(node)} is used elsewhere too")
         return axes
 
@@ -107,7 +108,10 @@ class _Region:
 
 
 def _has_features(x: Node, node: Node) -> bool:
-    """Whether an input may come from a column-parallel layer. A gate with one number for each token does not."""
+    """Whether an input may come from a column-parallel layer.
+
+    A gate with one number for each token does not.
+    """
     if not x.is_activation or x.is_random_mask or is_shared_head(x, node):
         return False
     return not nodes.is_pointwise(node) or x.shape[-1] != 1 or node.shape[-1] == 1
@@ -132,40 +136,16 @@ def _divide_parameters(node: Node, split: Split, axis: int) -> None:
             parameter.split, parameter.axis = split, axis
 
 
-def _norm_across_ranks(node: Node) -> Node:
-    """A norm whose features are split, in plain operators."""
-    x, args = node.args["input"], node.args
-
-    def mean(values: Node) -> Node:
-        total = nodes.like(
-            values, "aten.sum.dim_IntList", (*x.shape[:-1], 1), self=values, dim=[-1], keepdim=True
-        )
-        return nodes.binary("div", nodes.like(total, "braid.all_reduce", input=total), x.shape[-1])
-
-    if args["centered"]:
-        x = nodes.binary("sub", x, mean(x))
-    variance = mean(nodes.unary("square", x))
-    y = nodes.binary("mul", x, nodes.unary("rsqrt", nodes.binary("add", variance, args["epsilon"])))
-    gain = nodes.weight(args["weight"], node)
-    y = nodes.binary(
-        "mul", y, nodes.binary("add", gain, args["weight_offset"]) if args["weight_offset"] else gain
-    )
-    y = y if args["bias"] is None else nodes.binary("add", y, nodes.weight(args["bias"], node))
-    y.divided = node.divided
-    return y
-
-
-def _localised(node: Node) -> Node | None:
+def _localise(node: Node) -> None:
     """Makes a node of a region work on one rank's part."""
     if node.divided is None or is_layer(node):
-        return None
+        return
     split, dim = node.divided
     node.args = node.map_inputs(lambda x: x if x.divided else _entering(x, node))
     if node.op == "braid.norm" and dim < len(node.shape) - 1:
         node.args["divided_rows"] = True
-        return None
-    _divide_parameters(node, split, 0)
-    return _norm_across_ranks(node) if node.op == "braid.norm" else None
+    else:
+        _divide_parameters(node, split, 0)
 
 
 def _divide(region: _Region, splits: list[Split]) -> None:
@@ -205,7 +185,7 @@ def derive_tensor_parallelism(graph: Graph, splits: list[Split]) -> dict[Paramet
         except NotDivisibleError as error:
             for each in (layer, *(region.rows if len(region.rows) == 1 else ())):
                 reasons.setdefault(each.parameters[0], str(error))
-    graph.rewrite(_localised)
+    graph.rewrite(_localise)
     for node in graph.nodes:
         for parameter in _plain_weights(node) if nodes.is_product(node) else ():
             reasons[parameter] = f"Braid has no parallel form of this {node.name}"
