@@ -99,7 +99,7 @@ class Node:
         self.is_learned = (
             any(node.is_learned for node in self.inputs)
             or bool(self.parameters)
-            or self.name in ("input", "dropout", "feature_dropout")
+            or self.name in ("input", "dropout", "feature_dropout", "shared_dropout")
         )
         numbers = [value for name, value in self.args.items() if name not in ("shape", "size")]
         self.uses_sizes = any(map(is_symbolic, leaves(numbers))) or any(
@@ -135,11 +135,6 @@ class Node:
     @property
     def is_activation(self) -> bool:
         return self.is_learned and self.has_samples
-
-    @property
-    def is_random_mask(self) -> bool:
-        """It is dropout of a constant, as in Dropout2d and stochastic depth."""
-        return self.op == "braid.dropout" and self.args["input"].is_static
 
     @property
     def local_shape(self) -> Shape:

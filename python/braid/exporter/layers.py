@@ -119,6 +119,8 @@ def _dropout(node: Node) -> Node:
     if node.name == "feature_dropout":
         ones = nodes.full((*x.shape[:2], *[1] * (len(x.shape) - 2)), 1.0, x.dtype, node.origin)
         return nodes.binary("mul", x, _dropout(nodes.like(ones, "aten.dropout.default", input=ones, p=rate)))
+    if not x.has_samples and not x.fields and all(isinstance(size, int) for size in x.shape):
+        return nodes.like(node, "braid.shared_dropout", input=x, rate=rate, site="")
     moved = samples_first(x)
     if moved is None:
         raise ExportError(

@@ -98,14 +98,14 @@ def slice_outputs_first(graph: Graph, probe: Probe) -> None:
         layer = node.args["self"]
         while layer.name in ("reshape", "permute"):
             layer = layer.args["self"]
-        if layer.op != "braid.linear" or len(layer.shape) != 3 or len(node.shape) != 3:
+        if layer.op != "braid.linear" or len(layer.shape) != 3 or len(node.shape) < 3:
             return None
         numbered = probe.numbered(layer)
-        found = probe.value(node, {layer: numbered})
+        found = probe.value(node, {layer: numbered}).flatten(2)
         start, width = int(found[0, 0, 0]), found.shape[-1]
         for dims in ([0, 1, 2], [1, 0, 2]):
             if torch.equal(found, numbered[..., start : start + width].permute(dims)):
-                return nodes.permute(nodes.narrow(layer, -1, start, width), dims)
+                return nodes.reshape(nodes.permute(nodes.narrow(layer, -1, start, width), dims), node.shape)
         return None
 
     graph.rewrite(sliced)

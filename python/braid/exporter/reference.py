@@ -167,6 +167,9 @@ class Reference:
     def dropout(self, input: Tensor, residual: Tensor | None, **_: Any) -> Tensor:
         return input if residual is None else input + residual
 
+    def shared_dropout(self, input: Tensor, **_: Any) -> Tensor:
+        return input
+
     def add(self, input: Tensor, other: Tensor) -> Tensor:
         return input + other
 

@@ -43,6 +43,11 @@ def is_shared_head(x: Node, node: Node) -> bool:
     return node.name == "attend" and node.args["kv_heads"] == 1 and x is not node.args["q"]
 
 
+def is_hidden_state(x: Node) -> bool:
+    """Unlike a mask or a bias, it depends on both the parameters and the data."""
+    return x.is_learned and bool(x.fields)
+
+
 def broadcasts(node: Node) -> bool:
     """Whether its inputs' dimensions line up with the result's from the end."""
     return nodes.is_pointwise(node) or node.name in (
@@ -126,12 +131,13 @@ def _can_enter(x: Node, node: Node, axis: Axis) -> bool:
 
     A rank can take its part of a mask or a bias, but not of an activation.
     """
-    if not broadcasts(node):
+    if not broadcasts(node) and node.name != "cat":
         return node.name == "index_select"
-    return not spans(x, node, axis.dim) or (axis.runs == 1 and (not x.is_activation or x.is_random_mask))
+    return not spans(x, node, axis.dim) or (axis.runs == 1 and not is_hidden_state(x))
 
 
 def spans(x: Node, node: Node, dim: int) -> bool:
     """Whether an input of an operator that broadcasts has all of the result's dimension, not one entry."""
     aligned = dim + len(x.shape) - len(node.shape)
-    return broadcasts(node) and aligned >= 0 and x.shape[aligned] != 1 and not is_shared_head(x, node)
+    is_aligned = (broadcasts(node) or node.name == "cat") and aligned >= 0
+    return is_aligned and x.shape[aligned] != 1 and not is_shared_head(x, node)

@@ -16,7 +16,7 @@ from braid.exporter.split_rules import (
     NotDivisibleError,
     describe,
     divisible_heads,
-    is_shared_head,
+    is_hidden_state, is_shared_head,
     spans,
     split_axis,
 )
@@ -112,7 +112,7 @@ def _has_features(x: Node, node: Node) -> bool:
 
     A gate with one number for each token does not.
     """
-    if not x.is_activation or x.is_random_mask or is_shared_head(x, node):
+    if not is_hidden_state(x) or is_shared_head(x, node):
         return False
     return not nodes.is_pointwise(node) or x.shape[-1] != 1 or node.shape[-1] == 1
 
@@ -121,7 +121,7 @@ def _entering(x: Node, node: Node) -> Node:
     """A replicated input of a node in a region. Each rank has only a term of its gradient."""
     assert node.divided is not None
     split, dim = node.divided
-    if x.is_learned and x.dtype.is_floating_point and not x.is_random_mask:
+    if x.dtype.is_floating_point and (is_hidden_state(x) or any(each.parameters for each in ancestors([x]))):
         x = nodes.like(x, "braid.all_reduce_gradient", input=x)
     if spans(x, node, dim):
         aligned = dim + len(x.shape) - len(node.shape)
