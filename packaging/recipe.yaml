@@ -1,4 +1,4 @@
-# The conda package, for CPUs: the program, and the library for your own models.
+# The conda package, for CPUs: the program, the Python package, and the library for your own models.
 #
 #   rattler-build build --recipe packaging --channel conda-forge --output-dir build-conda
 package:
@@ -14,6 +14,7 @@ build:
       -DCMAKE_REQUIRE_FIND_PACKAGE_{MPI,ucx,dnnl,Parquet}=ON
     - cmake --build build --parallel ${CPU_COUNT}
     - cmake --install build
+    - $PYTHON -m pip install . --no-deps --no-build-isolation
 
 requirements:
   build:
@@ -40,13 +41,26 @@ requirements:
     - pcre2 10.*
     - libutf8proc 2.*
     - libsentencepiece 0.2.*
+    # The Python package
+    - python 3.13.*
+    - pip
+    - setuptools >=77
   run:
+    - python
+    - pytorch 2.14.* cpu_mkl*
+    - numpy
+    - safetensors
     - libtorch * cpu_mkl*
     - onednn * omp*
+  run_constraints:
+    - transformers >=5 # For `python -m braid import`.
   ignore_run_exports:
     by_name: [xxhash] # Only its header is used.
 
 tests:
+  - python:
+      imports: [braid.training, braid.data.server]
+      pip_check: false
   - script:
       - braid --version | grep etcd
       - UCX_TLS=sm,self braid launch -n 2 train examples/demo/job.toml --set train.steps=20

@@ -72,6 +72,19 @@ def braid_processes(folder):
     return found
 
 
+def python_processes(folder):
+    """The ids of the living servers and workers of Python datasets that work in or below this folder."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            is_server = b"\0braid.data\0" in (process / "cmdline").read_bytes()
+            if is_server and Path(
+                str((process / "cwd").readlink()).removesuffix(" (deleted)")
+            ).is_relative_to(folder):
+                found.append(int(process.name))
+    return found
+
+
 def signal_all(processes, number):
     for process in processes:
         with contextlib.suppress(ProcessLookupError):

@@ -5,7 +5,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import tomllib
+from pathlib import Path
 
+import braid
 import pytest
 from conftest import BRAID, ROOT, run
 
@@ -37,6 +41,42 @@ def assert_trains_on_two_ranks(job, program, file, **options):
     assert steps[-1]["loss"] < steps[0]["loss"]
 
 
+def assert_readmes_python_example_trains(job, python, environment):
+    """It has no guard for `__main__`, so a worker that ran it again would print the last line twice."""
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (job.folder / "example.py").write_text(example + "print('The package is in', braid.__file__)\n")
+    environment = {name: value for name, value in environment.items() if name not in ("PYTHONPATH", "BRAID")}
+    options = dict(cwd=job.folder, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    printed = subprocess.run([python, "example.py"], **options).stdout
+    assert "2 ranks" in printed
+    losses = [float(loss) for loss in re.findall(r"(?m)^step \d+/\d+  loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 2
+    (package,) = map(Path, re.findall(r"The package is in (.*)", printed))
+    assert package.is_relative_to(job.folder)
+    assert (package.parent / "py.typed").exists()
+
+
+def test_the_python_package_from_a_git_url_trains_with_the_program_on_the_path(job):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    # A bare clone has no build folder for the package to find.
+    clone, python = job.folder / "braid.git", job.folder / "venv/bin/python"
+    run(["git", "clone", "--bare", "--depth=1", ROOT.as_uri(), clone])
+    run([sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", job.folder / "venv"])
+    run([python, "-m", "pip", "install", "--no-index", "--no-build-isolation", f"git+{clone.as_uri()}"])
+    shutil.rmtree(clone)
+    path = f"{Path(BRAID).parent}:{os.environ['PATH']}"
+    assert_readmes_python_example_trains(job, python, os.environ | {"PATH": path})
+
+
+def test_the_python_package_has_the_programs_version_and_is_the_same_from_either_folder():
+    assert run([BRAID, "--version"]).stdout.startswith(f"braid {braid.__version__}\n")
+    root, own = (tomllib.loads((each / "pyproject.toml").read_text()) for each in (ROOT, ROOT / "python"))
+    root["tool"] = {"setuptools": root["tool"]["setuptools"]}
+    root["tool"]["setuptools"]["packages"]["find"]["where"] = ["."]
+    assert own == root
+
+
 def test_a_project_that_fetches_braid_gets_it_optimised_and_without_its_tests(fetching_project):
     commands = json.loads((fetching_project / "compile_commands.json").read_text())
     by_name = {os.path.basename(each["file"]): each["command"].split() for each in commands}
@@ -56,14 +96,16 @@ def test_the_recipe_has_the_version_and_libraries_that_are_tested():
     recipe = (ROOT / "packaging/recipe.yaml").read_text()
     assert re.search(r"version: (\S+)", recipe)[1] in run([BRAID, "--version"]).stdout.splitlines()[0]
     libraries = (ROOT / "environment.yml").read_text().split("# Tensors")[1].split("# Tests")[0]
-    host = recipe.split("host:")[1].split("run:")[0]
+    host = recipe.split("host:")[1].split("# The Python package")[0]
     assert re.findall(r"- (.*)", host) == re.findall(r"- (.*)", libraries)
 
 
 @builds_braid
 def test_the_conda_package_trains_in_a_clean_environment(job):
     clean = {
-        name: value for name, value in os.environ.items() if not re.match("CONDA_|CMAKE_|CC$|CXX$", name)
+        name: value
+        for name, value in os.environ.items()
+        if not re.match("CONDA_|CMAKE_|PYTHONPATH$|CC$|CXX$", name)
     }
     paths = [path for path in clean["PATH"].split(":") if not path.startswith(os.environ["CONDA_PREFIX"])]
     clean["PATH"] = ":".join(paths)
@@ -82,3 +124,11 @@ def test_the_conda_package_trains_in_a_clean_environment(job):
     for leftover in (clone, channel):
         shutil.rmtree(leftover)
     assert_trains_on_two_ranks(job, [installed / "braid"], job.file, env=clean)
+    assert_readmes_python_example_trains(job, installed / "python", clean)
+
+    # The program finds its own environment's Python, though that is not on the PATH.
+    (job.folder / "my_data.py").write_text("texts = [list(b'rope walk')] * 7")
+    words = job.words(
+        "train", job.file, dict(data="{format='python', train='my_data:texts'}", output__dir="python")
+    )
+    subprocess.run([installed / "braid", *words], check=True, env=clean)

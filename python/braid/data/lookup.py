@@ -27,7 +27,9 @@ def find_dataset(name: str, folder: str) -> MapDataset:
     for part in attribute.split("."):
         if not hasattr(found, part):
             place = getattr(found, "__file__", None) or module_name
-            raise Refusal(f"is not there: {place} has no {part!r}; name a dataset, or a function that returns one")
+            raise Refusal(
+                f"is not there: {place} has no {part!r}; name a dataset, or a function that returns one"
+            )
         found = getattr(found, part)
     if callable(found) and not hasattr(type(found), "__getitem__"):
         seed_generators(CONSTRUCTION_KEY)
@@ -43,7 +45,9 @@ def import_from(folder: str, name: str) -> ModuleType:
     if beside is not None and beside.origin is not None and package in sys.modules:
         taken_by = getattr(sys.modules[package], "__file__", None) or "Python itself"
         if os.path.realpath(taken_by) != os.path.realpath(beside.origin):
-            raise Refusal(f"is in {beside.origin}, but {taken_by} already has the name {package}; rename yours")
+            raise Refusal(
+                f"is in {beside.origin}, but {taken_by} already has the name {package}; rename yours"
+            )
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -61,10 +65,12 @@ def require_map_style(found: Any) -> MapDataset:
         raise Refusal("is a DataLoader, but Braid does the batching and shuffling; give its `dataset`")
     if isinstance(found, Mapping | str):
         raise Refusal(f"is a {kind}, but it must be one dataset, whose samples are numbered from 0")
-    if isinstance(found, IterableDataset) or not all(hasattr(found, each) for each in ("__len__", "__getitem__")):
+    if isinstance(found, IterableDataset) or not all(
+        hasattr(found, each) for each in ("__len__", "__getitem__")
+    ):
         raise Refusal(
-            f"is of the type {kind}, which is not map-style. Any rank must be able to load any sample, so give "
-            "it __len__ and __getitem__, or make a list of an iterable dataset's samples"
+            f"is of the type {kind}, which is not map-style. Any rank must be able to load any sample, "
+            "so give it __len__ and __getitem__, or make a list of an iterable dataset's samples"
         )
     dataset: MapDataset = found
     return dataset

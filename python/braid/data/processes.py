@@ -84,7 +84,9 @@ def describe_end(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     if code >= 0:
         return f"exited with status {code}"
-    hint = "; if you did not kill it, the system may have run out of memory" if code == -signal.SIGKILL else ""
+    hint = (
+        "; if you did not kill it, the system may have run out of memory" if code == -signal.SIGKILL else ""
+    )
     return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}"
 
 

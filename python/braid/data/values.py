@@ -30,8 +30,8 @@ def require_numbers(name: str, value: Any) -> Array:
     array = as_numbers(value)
     if array is None:
         raise Refusal(
-            f'has a value of the type {type(value).__name__} for "{name}", but that must be a tensor, an array, '
-            "a number or a list of numbers"
+            f'has a value of the type {type(value).__name__} for "{name}", but that must be a tensor, '
+            "an array, a number or a list of numbers"
         )
     return array
 
@@ -48,7 +48,9 @@ def require_integers(name: str, value: Any, dimensions: int) -> Array:
 def require_class(name: str, value: Any) -> Array:
     label = require_integers(name, value, dimensions=0)
     if label < 0:
-        raise Refusal(f'has {label} for "{name}", but classes count from 0; leave out samples without a label')
+        raise Refusal(
+            f'has {label} for "{name}", but classes count from 0; leave out samples without a label'
+        )
     return label
 
 
