@@ -1,11 +1,13 @@
 """The import, from end to end."""
 
+import shutil
 from pathlib import Path
 
 from braid.exporter.details import Details
-from braid.exporter.export import export
+from braid.exporter.export import Report, export
 from braid.importer.companions import copy_companions
-from braid.importer.errors import refusing
+from braid.importer.errors import BadInput, refusing
+from braid.importer.inputs import text_sample
 from braid.importer.options import Options
 from braid.importer.output import check_replaceable, replacing
 from braid.importer.prepare import Prepared, prepare
@@ -14,29 +16,43 @@ from braid.importer.source import Source
 from braid.importer.tasks import classifies
 from braid.importer.weights import some_of
 from braid.importer.wrappers import PREFIX
+from torch import Tensor
 
 
 def import_model(name: str, folder: Path, options: Options) -> str:
-    """Returns a report for the user. Raises `BadInput` or `ExportError`, and then leaves `folder` as it was."""
+    """Returns a report for the user. After a `BadInput` or an `ExportError`, `folder` is as it was."""
     check_replaceable(folder)
     source = Source(name)
     prepared = prepare(source, options)
     remarks = remarks_on(prepared, options)
     with replacing(folder) as new:
-        report = export(
-            prepared.module,
-            prepared.sample,
-            new,
-            task=prepared.task,
-            details=details_of(prepared),
-            weights=prepared.streamed.read,
-        )
+        report = export_at_full_length(prepared, new, options)
         copy_companions(source.folder, new)
         with refusing("transformers cannot write the config"):
             prepared.config.save_pretrained(new)
         if "tokens" in prepared.sample and (remark := prepared.tokenizer.complete(new)):
             remarks.append(remark)
     return "\n".join([headline(name, folder, prepared), *remarks, str(report)])
+
+
+def export_at_full_length(prepared: Prepared, folder: Path, options: Options) -> Report:
+    """A model that loops over positions holds only for its sample's length, so the user must choose it."""
+
+    def run(sample: dict[str, Tensor]) -> Report:
+        details, weights = details_of(prepared), prepared.streamed.read
+        return export(prepared.module, sample, folder, task=prepared.task, details=details, weights=weights)
+
+    report = run(prepared.sample)
+    longest = prepared.max_positions
+    if longest is None or report.positions is None or report.positions[1] == longest:
+        return report
+    if report.positions[0] == report.positions[1] and options.sequence is None:
+        raise BadInput(
+            "the model's code depends on the length of the text, as a loop over positions does, so its graph "
+            "holds for one length only; choose that with --sequence"
+        )
+    shutil.rmtree(folder)
+    return run(text_sample(prepared.config, prepared.task, longest))
 
 
 def details_of(prepared: Prepared) -> Details:

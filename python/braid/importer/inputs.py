@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
 from braid.importer.errors import BadInput, refusing
 from braid.importer.options import DEFAULT_SEQUENCE, MAX_IMAGE_SIZE
+from torch import Tensor, nn
 
 SAMPLE_POSITIONS = 16
 DEFAULT_IMAGE_SIZE = 224
@@ -36,8 +35,7 @@ def longest_sequence(model: Any, wanted: int | None) -> int:
     return wanted or min(limit or DEFAULT_SEQUENCE, DEFAULT_SEQUENCE)
 
 
-def text_sample(config: Any, task: str, longest: int) -> dict[str, Tensor]:
-    positions = min(SAMPLE_POSITIONS, longest)
+def text_sample(config: Any, task: str, positions: int) -> dict[str, Tensor]:
     vocab = config.get_text_config().vocab_size
     tokens = torch.randint(vocab, (2, positions), generator=torch.Generator().manual_seed(0))
     if task == "causal_lm":

@@ -4,9 +4,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from braid.importer import inputs, tasks, wrappers
+from braid.importer.causality import require_causal
 from braid.importer.errors import BadInput
 from braid.importer.options import Options
 from braid.importer.rewrites import make_exportable
@@ -14,6 +13,7 @@ from braid.importer.source import Source
 from braid.importer.tensor_files import open_tensors
 from braid.importer.tokenizer import Tokenizer
 from braid.importer.weights import StreamedModel, build_skeleton
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,21 @@ def prepare(source: Source, options: Options) -> Prepared:
         sample = inputs.image_sample(inputs.image_shape(config, source.folder, options.image_size))
     else:
         longest = inputs.longest_sequence(skeleton, options.sequence)
-        sample = inputs.text_sample(config, task, longest)
+        sample = inputs.text_sample(config, task, min(inputs.SAMPLE_POSITIONS, longest))
 
     may_add_head = tasks.classifies(task) and (is_other_class or options.names_classes)
     stored = open_tensors(source.weight_files())
     streamed = StreamedModel(skeleton, config, stored, may_add_head=may_add_head, seed=options.seed)
     make_exportable(streamed.model)
+    if task == "causal_lm":
+        require_causal(streamed.model.eval())
     config.architectures = [model_class.__name__]
     return Prepared(
         task=task,
         config=config,
         tokenizer=tokenizer,
         streamed=streamed,
-        module=wrap(streamed.model, task, tokenizer),
+        module=wrap(streamed.model, task, tokenizer).train(),
         sample=sample,
         max_positions=longest,
         pad_token=pad_token_of(config),
@@ -89,7 +91,7 @@ def pad_token_of(config: Any) -> int | None:
 
 
 def choose_pad_token(tokenizer: Tokenizer, config: Any) -> int:
-    """A decoder finds the end of each text by it. It is the tokenizer's, or else the token that ends a text."""
+    """A decoder finds the end of each text by it. It is the tokenizer's, or else the end-of-text token."""
     ends = getattr(config.get_text_config(), "eos_token_id", None)
     for token in (tokenizer.pad_token(), *(ends if isinstance(ends, list) else [ends])):
         if token is not None and is_token_of(config, token):

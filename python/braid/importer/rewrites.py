@@ -6,16 +6,15 @@ from typing import Any
 from unittest import mock
 
 import torch
+from braid.importer.errors import BadInput
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
-
-from braid.importer.errors import BadInput
 
 DENSE_EXPERTS = "braid_dense"
 
 
 def make_exportable(model: Any) -> None:
-    """Changes the model in place, and leaves it in training mode. Its `state_dict` stays the same."""
+    """Changes the model in place. Its `state_dict` stays the same."""
     for name, module in list(model.named_modules()):
         if type(module).__name__.endswith("DropPath") and hasattr(module, "drop_prob"):
             model.set_submodule(name, StochasticDepth(module.drop_prob or 0.0))
@@ -28,7 +27,6 @@ def make_exportable(model: Any) -> None:
         if hasattr(module, "config"):
             module.config.use_cache = False
             module.config.return_dict = True
-    model.train()
 
 
 class StochasticDepth(nn.Module):

@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from braid.importer.errors import BadInput, refusing
+from huggingface_hub import snapshot_download
 
 # In order of preference.
 WEIGHT_FILES = (

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import transformers
-from transformers.models.auto import modeling_auto
-
 from braid.importer.errors import BadInput, refusing
 from braid.importer.options import Options
 from braid.importer.source import Source
+from transformers.models.auto import modeling_auto
 
 CLASS_NAMES: Mapping[str, Mapping[str, Any]] = {
     "causal_lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -132,10 +131,4 @@ def check_loss(config: Any, task: str) -> None:
         raise BadInput(
             "output_router_logits is true, which adds a load-balancing loss that mixes a batch's samples; "
             "train without that loss, with --set output_router_logits=false"
-        )
-    is_also_encoder = bool(class_names("masked_lm", config))
-    if task == "causal_lm" and is_also_encoder and not getattr(config, "is_decoder", True):
-        raise BadInput(
-            "is_decoder is false, so each token would see the one that it must predict; add --set "
-            "is_decoder=true, or choose --task masked_lm"
         )

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-
 from braid.importer.companions import files_in
 from braid.importer.errors import BadInput, summary_of
 from braid.importer.source import TOKENIZER_FILES
@@ -44,12 +43,10 @@ class Tokenizer:
         if not any(types):
             return None
         separator: int | None = self._loaded.sep_token_id
-        if separator is None:
-            return None
-        if follows(torch.tensor([pair["input_ids"]]), separator)[0].tolist() != types:
+        if separator is None or follows(torch.tensor([pair["input_ids"]]), separator)[0].tolist() != types:
             raise BadInput(
                 f"the tokenizer gives a pair of texts the token_type_ids {types}, but Braid can only give 1 "
-                "to the tokens after the first separator; pass them to a module of your own, with braid.export"
+                "to the tokens after the first separator; pass them to your own module, with braid.export"
             )
         return separator
 

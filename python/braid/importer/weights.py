@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-
 from braid.importer.conversion import convert
 from braid.importer.errors import BadInput, refusing
 from braid.importer.tensor_files import LazyTensor, quantized
+from torch import Tensor
 
 WEIGHT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -56,7 +55,7 @@ class StreamedModel:
         return tensor
 
     def _placeholders(self, groups: list[list[str]], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-        """transformers leaves tied tensors apart if their stored values differ, so placeholders then do too."""
+        """transformers does not tie tensors whose stored values differ, so their placeholders differ too."""
         values = {}
         for group in groups:
             present = [name for name in group if name in self._tensors]

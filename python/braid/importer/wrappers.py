@@ -1,9 +1,8 @@
 """Modules that give a transformers model the signature that the exporter expects of each task."""
 
 import torch
-from torch import Tensor, nn
-
 from braid.importer.rewrites import without_layer_drop
+from torch import Tensor, nn
 
 PREFIX = "model."
 
