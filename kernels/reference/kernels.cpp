@@ -35,6 +35,8 @@ std::vector<Tensor> heads_by_row(const Tensor& qkv, const HeadNormOptions& optio
       .split_with_sizes({options.heads, options.kv_heads, options.kv_heads}, 1);
 }
 
+const char* approximation_of(GeluForm form) { return form == GeluForm::tanh ? "tanh" : "none"; }
+
 Tensor gate_of(const Tensor& x, Gate gate) { return gate == Gate::silu ? at::silu(x) : at::gelu(x, "tanh"); }
 
 // The derivative of a soft cap, where it has given `capped`.
@@ -142,10 +144,11 @@ Tensor Kernels::norm_heads_backward(const Tensor& dy, const Tensor& qkv, const T
       .view(qkv.sizes());
 }
 
-Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
+Tensor Kernels::gelu(const Tensor& x, GeluForm form) const { return at::gelu(x, approximation_of(form)); }
 
-Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) const {
-  Tensor dx = at::gelu_backward(dy, x, "tanh");
+Tensor Kernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
+                              GeluForm form) const {
+  Tensor dx = at::gelu_backward(dy, x, approximation_of(form));
   if (bias_gradient.defined()) {
     Kernels::add_column_sums(bias_gradient, dx);
   }
@@ -223,7 +226,7 @@ Attention Kernels::attention(const Tensor& qkv, const AttentionOptions& options)
     const Tensor dout = split_heads(wide(dy), options.head_size);
     const Tensor dweights = dout.matmul(a.v.mT()).mul_(kept);
     const Tensor dscores = dweights.sub_((dweights * a.weights).sum(-1, true)).mul_(a.weights);
-    const Tensor dbias = options.bias.defined() ? score_bias_gradient(dscores, options) : Tensor();
+    const Tensor dbias = options.trains_bias() ? score_bias_gradient(dscores, options) : Tensor();
     if (a.slopes.defined()) {
       dscores.mul_(a.slopes);
     }

@@ -1,6 +1,6 @@
 #include "parallel/nn/layers/image.h"
 
-#include <ATen/ops/max_pool2d.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/native_batch_norm.h>
 
 #include <cmath>
@@ -20,6 +20,19 @@ void require_images(const Tensor& x, int64_t channels) {
   }
 }
 
+void require_poolable(const Tensor& x, const kernels::PoolOptions& options) {
+  if (x.dim() != 4 || x.size(2) == 0 || x.size(3) == 0) {
+    throw bad_input("pooling needs [samples, channels, height, width]");
+  }
+  constexpr Range sizes{1, 1 << 16};
+  if (!sizes.contains(options.size) || !sizes.contains(options.stride) || options.padding < 0 ||
+      options.padding > options.size / 2 ||
+      options.size > std::min(x.size(2), x.size(3)) + 2 * options.padding) {
+    throw bad_input("windows of size {}, stride {} and padding {} cannot pool an image of {} × {} pixels",
+                    options.size, options.stride, options.padding, x.size(2), x.size(3));
+  }
+}
+
 std::optional<TensorSplit> split_of(Channels channels, int axis) {
   return channels.is_divided ? std::optional(channels.features().split_along(axis)) : std::nullopt;
 }
@@ -34,6 +47,13 @@ Convolution::Convolution(const Scope& scope, Channels inputs, Channels outputs, 
       weight_(scope.parameter("weight", {outputs.count, inputs.count, size, size},
                               {.deviation = std::sqrt(2 / static_cast<float>(outputs.count * size * size))},
                               inputs.is_divided ? split_of(inputs, 1) : split_of(outputs, 0))) {}
+
+Convolution::Convolution(ParameterRef weight, const ParameterSpec& filters, int64_t stride)
+    : inputs_{filters.shape[1], filters.split && filters.split->axis == 1},
+      outputs_{filters.shape[0], filters.split && filters.split->axis == 0},
+      size_(filters.shape[2]),
+      stride_(stride),
+      weight_(weight) {}
 
 Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const Shape filters = context.parameters->shape(weight_);
@@ -118,26 +138,34 @@ Tensor BatchNorm::rectified(const Tensor& x, const Context& context) const {
 Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& context) const {
   if (CostTracer* trace = context.trace) {
     const ModelSpec& spec = context.parameters->spec();
-    require_images(x, context.parameters->shape(weight_)[0]);
+    require_images(x, context.parameters->shape(mean_)[0]);
     trace->use_once(spec.parameters[mean_.first].name);
     const int64_t statistics = 2 * x.size(1) * ceil_div(x.size(0), spec.sample_group);
     return trace->record({.inputs = {x},
                           .output = x.sizes().vec(),
                           .saves_inputs = true,
-                          .weight = weight_,
+                          .weight = mean_,
                           .saved_bytes = statistics * element_bytes(master_of(spec.precision)),
                           .scratch_bytes = trace->bytes(x.sizes().vec())});
   }
   const Parameters* parameters = context.parameters;
   const auto value = [=](ParameterRef parameter) { return kernels::wide(parameters->weight(parameter)); };
+  const auto filled = [channels = x.size(1), type = x.options().dtype(kernels::wide_type(x))](double number) {
+    return at::full({channels}, number, type);
+  };
+  const auto weight = [=, *this] { return weight_ ? value(weight_) : filled(1); };
+  const auto gradient = [=](ParameterRef parameter) {
+    return parameter ? parameters->gradient(parameter) : filled(0);
+  };
+  const Tensor bias = bias_ ? value(bias_) : filled(0);
   if (!context.training) {
-    return std::get<0>(at::native_batch_norm(x, value(weight_), value(bias_), value(mean_), value(variance_),
+    return std::get<0>(at::native_batch_norm(x, weight(), bias, value(mean_), value(variance_),
                                              false, 0, epsilon_));
   }
 
   const kernels::BatchNormOptions options{parameters->spec().sample_group, epsilon_, with_relu};
   const Tensor input = operand(x);
-  const auto [y, statistics] = context.kernels->batch_norm(input, value(weight_), value(bias_), options);
+  const auto [y, statistics] = context.kernels->batch_norm(input, weight(), bias, options);
   // The statistics are added in backward, which runs once however often forward does.
   return with_backward(
       {x}, y,
@@ -150,21 +178,28 @@ Tensor BatchNorm::normalise(const Tensor& x, bool with_relu, const Context& cont
               saved.statistics[group][1].pow(-2).sub_(epsilon_).clamp_min_(0),
               count / std::max(1.0, count - 1));
         }
-        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, value(weight_),
-                                                                parameters->gradient(weight_),
-                                                                parameters->gradient(bias_), options)};
+        return std::vector{context.kernels->batch_norm_backward(dy, input, saved, weight(), gradient(weight_), gradient(bias_), options)};
       });
 }
 
-Tensor max_pool(const Tensor& x, const Context& context) {
-  if (context.trace == nullptr) {
-    return at::max_pool2d(x, {3, 3}, {2, 2}, {1, 1});
+Tensor max_pool(const Tensor& x, const kernels::PoolOptions& options, const Context& context) {
+  require_poolable(x, options);
+  if (CostTracer* trace = context.trace) {
+    const Shape shape{x.size(0), x.size(1), options.output_side(x.size(2)), options.output_side(x.size(3))};
+    return trace->record({.inputs = {x},
+                          .output = shape,
+                          .saves_inputs = true,
+                          .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
   }
-  const Shape shape{x.size(0), x.size(1), ceil_div(x.size(2), 2), ceil_div(x.size(3), 2)};
-  return context.trace->record({.inputs = {x},
-                                .output = shape,
-                                .saves_inputs = true,
-                                .saved_bytes = element_count(shape) * static_cast<int64_t>(sizeof(int64_t))});
+  const Tensor input = operand(x);
+  const kernels::Pooled pooled = context.kernels->max_pool(input, options);
+  return with_backward({x}, pooled.output, [=, indices = pooled.indices](const Tensor& dy) {
+    return std::vector{context.kernels->max_pool_backward(dy, input, indices, options)};
+  });
+}
+
+Tensor max_pool(const Tensor& x, const Context& context) {
+  return max_pool(x, {.size = 3, .stride = 2, .padding = 1}, context);
 }
 
 Tensor mean_pool(const Tensor& x, const Context& context) {
