@@ -272,7 +272,7 @@ def test_an_older_tokenizer_gets_a_tokenizer_json(tmp_path):
     assert "cannot write a tokenizer.json" in Tokenizer(tmp_path / "model").complete(tmp_path / "absent")
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "arcee", "xglm"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "arcee", "xglm", "falcon-alibi"])
 def test_rewritten_models_have_the_same_logits_and_gradients(name):
     tokens = torch.randint(VOCAB, (2, POSITIONS), generator=torch.manual_seed(0))
     original, rewritten = make_model(name), make_model(name)

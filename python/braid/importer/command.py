@@ -1,10 +1,11 @@
 """The import, from end to end."""
 
-import shutil
+import dataclasses
 from pathlib import Path
 
 from braid.exporter.details import Details
-from braid.exporter.export import Report, export
+from braid.exporter.export import export
+from braid.exporter.report import Report
 from braid.importer.companions import copy_companions
 from braid.importer.errors import BadInput, refusing
 from braid.importer.inputs import text_sample
@@ -32,7 +33,7 @@ def import_model(name: str, folder: Path, options: Options) -> str:
             prepared.config.save_pretrained(new)
         if "tokens" in prepared.sample and (remark := prepared.tokenizer.complete(new)):
             remarks.append(remark)
-    return "\n".join([headline(name, folder, prepared), *remarks, str(report)])
+    return "\n".join([str(dataclasses.replace(report, folder=folder)), describe_task(prepared), *remarks])
 
 
 def export_at_full_length(prepared: Prepared, folder: Path, options: Options) -> Report:
@@ -51,7 +52,6 @@ def export_at_full_length(prepared: Prepared, folder: Path, options: Options) ->
             "the model's code depends on the length of the text, as a loop over positions does, so its graph "
             "holds for one length only; choose that with --sequence"
         )
-    shutil.rmtree(folder)
     return run(text_sample(prepared.config, prepared.task, longest))
 
 
@@ -67,12 +67,10 @@ def details_of(prepared: Prepared) -> Details:
     )
 
 
-def headline(name: str, folder: Path, prepared: Prepared) -> str:
-    if prepared.max_positions:
-        inputs = f"sequences of up to {prepared.max_positions} tokens"
-    else:
-        inputs = f"images of shape {list(prepared.sample['images'].shape[1:])}"
-    return f"Imported {name} into {folder}, for {prepared.task} on {inputs}."
+def describe_task(prepared: Prepared) -> str:
+    if "images" in prepared.sample:
+        return f"The task is {prepared.task}, on images of shape {list(prepared.sample['images'].shape[1:])}."
+    return f"The task is {prepared.task}."
 
 
 def remarks_on(prepared: Prepared, options: Options) -> list[str]:

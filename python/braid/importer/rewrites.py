@@ -8,9 +8,12 @@ from unittest import mock
 import torch
 from braid.importer.errors import BadInput
 from torch import Tensor, nn
+from transformers import masking_utils
 from transformers.integrations.moe import ExpertsInterface
 
 DENSE_EXPERTS = "braid_dense"
+# Each chooses another way to compute the same, which a graph of plain operators cannot hold.
+SWITCHES = ("gradient_checkpointing", "use_associative_scan")
 
 
 def make_exportable(model: Any) -> None:
@@ -18,8 +21,9 @@ def make_exportable(model: Any) -> None:
     for name, module in list(model.named_modules()):
         if type(module).__name__.endswith("DropPath") and hasattr(module, "drop_prob"):
             model.set_submodule(name, StochasticDepth(module.drop_prob or 0.0))
-        if getattr(module, "gradient_checkpointing", False):
-            module.gradient_checkpointing = False
+        for switch in SWITCHES:
+            if getattr(module, switch, False):
+                setattr(module, switch, False)
         if hasattr(module, "rope_type"):
             module.rope_type = with_fixed_frequencies(module.rope_type)
         if has_experts(module):
@@ -101,4 +105,19 @@ def without_layer_drop() -> Iterator[None]:
         return LayerDropDraw() if arguments == ([],) else rand(*arguments, **options)
 
     with mock.patch.object(torch, "rand", draw):
+        yield
+
+
+@contextlib.contextmanager
+def without_vmap() -> Iterator[None]:
+    """transformers builds a model's own kinds of mask with torch.vmap, but can also do it by broadcasting."""
+    sdpa_mask = masking_utils.sdpa_mask
+
+    def broadcast_mask(*arguments: Any, **options: Any) -> Any:
+        return sdpa_mask(*arguments, **options | {"use_vmap": False})
+
+    with (
+        mock.patch.object(masking_utils, "sdpa_mask", broadcast_mask),
+        mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, sdpa=broadcast_mask),
+    ):
         yield

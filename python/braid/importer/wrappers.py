@@ -1,7 +1,7 @@
 """Modules that give a transformers model the signature that the exporter expects of each task."""
 
 import torch
-from braid.importer.rewrites import without_layer_drop
+from braid.importer.rewrites import without_layer_drop, without_vmap
 from torch import Tensor, nn
 
 PREFIX = "model."
@@ -15,7 +15,7 @@ class Wrapper(nn.Module):
         self.model = model
 
     def logits(self, **inputs: Tensor) -> Tensor:
-        with without_layer_drop():
+        with without_layer_drop(), without_vmap():
             logits: Tensor = self.model(**inputs).logits
         return logits
 
