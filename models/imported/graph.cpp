@@ -13,6 +13,7 @@ constexpr int64_t graph_version = 1;
 // docs/graph-format.md states these.
 constexpr size_t max_graph_blocks = 1024;
 constexpr size_t max_graph_nodes = 200'000;
+constexpr size_t max_block_nodes = 16'384;
 constexpr size_t max_graph_parameters = 32'768;
 constexpr size_t max_graph_fields = 256;
 constexpr size_t max_block_inputs = 256;
@@ -64,8 +65,9 @@ class GraphReader {
       throw root_["format"].error("it must be \"braid-graph\"");
     }
     if (root_["version"].integer(1) > graph_version) {
-      throw root_["version"].error(fmt::format(
-          "this Braid reads version {}; upgrade it, or export the model with its own package", graph_version));
+      throw root_["version"].error(
+          fmt::format("this Braid reads version {}; upgrade it, or export the model with its own package",
+                      graph_version));
     }
   }
 
@@ -228,7 +230,7 @@ class GraphReader {
       }
       block.inputs.push_back(input.string());
     }
-    for (const JsonValue& node : entry["nodes"].items()) {
+    for (const JsonValue& node : bounded_items(entry["nodes"], max_block_nodes)) {
       block.nodes.push_back(read_graph_node(node, block.value_count(), graph_.splits.size()));
     }
     entry["outputs"].each_member([&](const std::string& name, const JsonValue& value) {
@@ -260,8 +262,9 @@ class GraphReader {
   }
 
   void read_notes() {
-    root_["aliases"].each_member(
-        [&](const std::string& alias, const JsonValue& name) { graph_.aliases[alias] = read_graph_name(name); });
+    root_["aliases"].each_member([&](const std::string& alias, const JsonValue& name) {
+      graph_.aliases[alias] = read_graph_name(name);
+    });
     for (const JsonValue& layer : bounded_items(root_["replicated"], max_graph_parameters)) {
       graph_.replicated.push_back({.name = layer["name"].string(),
                                    .elements = layer["elements"].integer(0, max_graph_elements),
