@@ -59,6 +59,7 @@ def write_model(folder: Path, layers: int) -> int:
         start, end = end, end + 2 * math.prod(shape)
         entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(8 + len(header) + end)

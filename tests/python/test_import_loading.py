@@ -80,6 +80,16 @@ def test_shards_keep_their_type(tmp_path):
     assert assert_reads_as_from_pretrained(tmp_path).read("lm_head.weight").dtype == torch.bfloat16
 
 
+def test_tensors_need_not_be_aligned_in_their_file(tmp_path):
+    file = save_model("bloom", tmp_path) / "model.safetensors"
+    content = file.read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + content[8 : 8 + size] + b" " + content[8 + size :])
+    streamed = prepared(tmp_path).streamed
+    for name, tensor in make_model("bloom").state_dict().items():
+        assert streamed.read(name).data_ptr() % 4 == 0 and torch.equal(streamed.read(name), tensor)
+
+
 def test_a_base_model_without_the_prefix_gets_its_tied_head(tmp_path):
     make_model("bloom").base_model.save_pretrained(tmp_path)
     model = assert_reads_as_from_pretrained(tmp_path, task="causal_lm").model

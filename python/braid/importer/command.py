@@ -17,6 +17,9 @@ from braid.importer.source import Source
 from braid.importer.tasks import classifies
 from braid.importer.weights import some_of
 from braid.importer.wrappers import PREFIX
+
+# Tracing takes minutes for a graph of this size.
+MAX_UNROLLED_NODES = 50_000
 from torch import Tensor
 
 
@@ -47,12 +50,22 @@ def export_at_full_length(prepared: Prepared, folder: Path, options: Options) ->
     longest = prepared.max_positions
     if longest is None or report.positions is None or report.positions[1] == longest:
         return report
-    if report.positions[0] == report.positions[1] and options.sequence is None:
+    least, most = report.positions
+    if least == most:
+        check_unrolled_length(report, most, options.sequence)
+    elif options.sequence is None:
+        return report
+    return run(text_sample(prepared.config, prepared.task, longest))
+
+
+def check_unrolled_length(report: Report, sample_length: int, wanted: int | None) -> None:
+    nodes = sum(len(block["nodes"]) for block in report.graph["blocks"])
+    limit = max(sample_length, MAX_UNROLLED_NODES * sample_length // nodes)
+    if wanted is None or wanted > limit:
         raise BadInput(
             "the model's code depends on the length of the text, as a loop over positions does, so its graph "
-            "holds for one length only; choose that with --sequence"
+            f"holds for one length only; choose that with --sequence, up to {limit}"
         )
-    return run(text_sample(prepared.config, prepared.task, longest))
 
 
 def details_of(prepared: Prepared) -> Details:

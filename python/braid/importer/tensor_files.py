@@ -2,6 +2,7 @@
 
 import functools
 import json
+import mmap
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,7 +65,7 @@ def open_safetensors(file: Path) -> dict[str, LazyTensor]:
             raise quantized(name, entry["dtype"])
         meta = torch.empty(entry["shape"], dtype=SAFETENSORS_TYPES[entry["dtype"]], device="meta")
         offset = start + entry["data_offsets"][0]
-        tensors[name] = LazyTensor(meta, functools.partial(read_at, file, offset, meta))
+        tensors[name] = LazyTensor(meta, functools.partial(map_tensor, file, offset, meta))
     return tensors
 
 
@@ -72,13 +73,16 @@ def quantized(name: str, dtype: object) -> BadInput:
     return BadInput(f"the tensor {name} has the type {dtype}; import a model that is not quantized")
 
 
-def read_at(file: Path, offset: int, meta: Tensor) -> Tensor:
-    tensor = torch.empty_like(meta, device="cpu")
+def map_tensor(file: Path, offset: int, meta: Tensor) -> Tensor:
+    """Only the tensor's own pages are mapped, and only for as long as it lives."""
+    if meta.numel() == 0:
+        return torch.empty_like(meta, device="cpu")
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
     with file.open("rb") as stream:
-        stream.seek(offset)
-        if stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-            raise BadInput(f"{file} became shorter during the import; import it again")
-    return tensor
+        pages = mmap.mmap(stream.fileno(), skipped + meta.nbytes, access=mmap.ACCESS_COPY, offset=offset - skipped)
+    data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+    is_aligned = offset % meta.element_size() == 0
+    return (data if is_aligned else data.clone()).view(meta.dtype).view(meta.shape)
 
 
 def open_pickle(file: Path) -> dict[str, LazyTensor]:

@@ -35,6 +35,7 @@ class StreamedModel:
         """The tensors of a new head."""
         require_computable([name for name in absent if name not in head], skeleton)
 
+        transformers.logging.disable_progress_bar()  # It would claim to be loading weights.
         with refusing(f"transformers cannot build this {model_class.__name__}"), torch.random.fork_rng([]):
             torch.manual_seed(seed)
             self.model = model_class.from_pretrained(
