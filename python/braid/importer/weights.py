@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-
 from braid.importer.conversion import convert
 from braid.importer.errors import BadInput, refusing
 from braid.importer.tensor_files import LazyTensor, quantized
+from torch import Tensor
 
 WEIGHT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -36,6 +35,7 @@ class StreamedModel:
         """The tensors of a new head."""
         require_computable([name for name in absent if name not in head], skeleton)
 
+        transformers.logging.disable_progress_bar()  # It would claim to be loading weights.
         with refusing(f"transformers cannot build this {model_class.__name__}"), torch.random.fork_rng([]):
             torch.manual_seed(seed)
             self.model = model_class.from_pretrained(
@@ -56,7 +56,7 @@ class StreamedModel:
         return tensor
 
     def _placeholders(self, groups: list[list[str]], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-        """transformers leaves tied tensors apart if their stored values differ, so placeholders then do too."""
+        """transformers does not tie tensors whose stored values differ, so their placeholders differ too."""
         values = {}
         for group in groups:
             present = [name for name in group if name in self._tensors]
