@@ -1,8 +1,8 @@
 """The speed of imported models, and how well the planner predicts them.
 
 An imported Llama meets the built-in family under the plan that the family chooses. The others meet the
-fastest of PyTorch's DDP modes, eager or compiled, which is found first. The two sides alternate in each round.
-Exits 1 if any goal is missed.
+fastest of PyTorch's DDP modes, eager or compiled, which is found first. The two sides alternate in each
+round. Exits 1 if any goal is missed.
 """
 
 import argparse
@@ -119,7 +119,7 @@ def spread(values: list[float], style: str) -> str:
 
 def table(outcomes: Mapping[str, Outcome]) -> str:
     lines = [
-        "| Model | Braid's plan | Against | Speed over it | Of the ceiling | Error in time | Peak, MiB (error) |",
+        "| Model | Plan | Against | Speed over it | Of the ceiling | Error in time | Peak, MiB (error) |",
         "| --- " * 7 + "|",
     ]
     for name, each in outcomes.items():
@@ -163,9 +163,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         options.models = (options.models or Path(folder)).resolve()
         outcomes = {name: measure(name, options) for name in options.rows}
-    print(
-        f"\n{options.precision}, {options.ranks} ranks, medians of {options.rounds} rounds:\n{table(outcomes)}\n"
-    )
+    print(f"\n{options.precision}, {options.ranks} ranks, medians of {options.rounds} rounds:")
+    print(table(outcomes) + "\n")
     sys.exit(0 if meets_goals(outcomes) else 1)
 
 
