@@ -215,8 +215,12 @@ class GraphReader {
   }
 
   static bool is_stacked_on(const GraphParameter& upper, const GraphParameter& lower) {
-    return upper.tensor == lower.tensor && upper.is_transposed == lower.is_transposed &&
-           !upper.shape.empty() && upper.shape.size() == lower.shape.size() &&
+    const auto inner_split = [](const GraphParameter& parameter) {
+      return std::pair(parameter.axis, parameter.axis > 0 ? parameter.split : std::nullopt);
+    };
+    return upper.tensor == lower.tensor && inner_split(upper) == inner_split(lower) &&
+           upper.is_transposed == lower.is_transposed && !upper.shape.empty() &&
+           upper.shape.size() == lower.shape.size() &&
            std::equal(upper.shape.begin() + 1, upper.shape.end(), lower.shape.begin() + 1);
   }
 

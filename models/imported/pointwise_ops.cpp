@@ -3,6 +3,7 @@
 #include "models/imported/ops.h"
 #include "parallel/nn/layer_support.h"
 #include "parallel/nn/layers/image.h"
+#include "parallel/nn/layers/split_norm.h"
 
 namespace braid::models {
 namespace {
@@ -31,39 +32,57 @@ void require_like(ParameterRef other, ParameterRef first, const NodeReader& node
 }
 
 struct GraphNorm {
-  Norm layer;
-  int64_t features;
-  Division division;
+  explicit GraphNorm(NodeReader& node)
+      : weight(node.parameter("weight")),
+        bias(node.optional_parameter("bias")),
+        options{.centered = node.flag("centered", true),
+                .epsilon = read_epsilon(node),
+                .weight_offset = node.number("weight_offset", 0)},
+        has_divided_rows(node.flag("divided_rows", false)),
+        is_split(node.declaration(weight).split.has_value()) {
+    require_like(bias, weight, node);
+    if (is_split && has_divided_rows) {
+      throw node.must_be("divided_rows", "false if its weight is split");
+    }
+  }
+
+  Norm layer() const { return {weight, bias, options, has_divided_rows}; }
+
+  Division division() const {
+    if (has_divided_rows) {
+      return Division::unsupported;
+    }
+    return is_split ? Division::features : Division::positions;
+  }
+
+  Tensor operand(const Frame& frame, int slot) const {
+    Tensor x = layer_operand(frame, slot);
+    require_features(x, frame.context.parameters->shape(weight)[0]);
+    return x;
+  }
+
+  ParameterRef weight;
+  ParameterRef bias;
+  NormOptions options;
+  bool has_divided_rows;
+  bool is_split;
 };
 
-GraphNorm read_norm(NodeReader& node) {
-  const ParameterRef weight = node.parameter("weight");
-  const ParameterRef bias = node.optional_parameter("bias");
-  require_like(bias, weight, node);
-  if (node.declaration(weight).split) {
-    throw bad_input("{} may not be split, as a norm needs whole rows", node.declaration(weight).name);
-  }
-  const NormOptions options{.centered = node.flag("centered", true),
-                            .epsilon = read_epsilon(node),
-                            .weight_offset = node.number("weight_offset", 0)};
-  const bool has_divided_rows = node.flag("divided_rows", false);
-  return {.layer = Norm(weight, bias, options, has_divided_rows),
-          .features = node.declaration(weight).shape[0],
-          .division = has_divided_rows ? Division::unsupported : Division::positions};
-}
-
 CompiledNode compile_norm(NodeReader& node) {
-  const GraphNorm norm = read_norm(node);
+  const GraphNorm norm(node);
   const auto run = [norm, input = node.input("input")](Frame& frame) {
-    const Tensor x = layer_operand(frame, input);
-    require_features(x, norm.features);
-    return NodeResults{norm.layer(x, frame.context)};
+    const Tensor x = norm.operand(frame, input);
+    return NodeResults{norm.is_split ? SplitNorm(norm.weight, norm.bias, norm.options)(x, frame.context)
+                                     : norm.layer()(x, frame.context)};
   };
-  return {.run = run, .is_traceable = true, .division = norm.division};
+  return {.run = run, .is_traceable = true, .division = norm.division()};
 }
 
 CompiledNode compile_add_norm(NodeReader& node) {
-  const GraphNorm norm = read_norm(node);
+  const GraphNorm norm(node);
+  if (norm.is_split) {
+    throw node.must_be("weight", "one that is not split");
+  }
   const int input = node.input("input");
   const std::optional<int> residual = node.optional_input("residual");
   const DropoutSite site(node);
@@ -71,10 +90,9 @@ CompiledNode compile_add_norm(NodeReader& node) {
     throw node.must_be("rate", "0 without a residual");
   }
   const auto run = [=, dropout = Dropout(site.name, site.rate)](Frame& frame) {
-    const Tensor x = layer_operand(frame, input);
-    require_features(x, norm.features);
+    const Tensor x = norm.operand(frame, input);
     if (!residual) {
-      const NormedStream made = norm.layer.branch_from(x, frame.context);
+      const NormedStream made = norm.layer().branch_from(x, frame.context);
       return NodeResults{made.normed, made.stream};
     }
     const Tensor stream = layer_operand(frame, *residual);
@@ -82,10 +100,10 @@ CompiledNode compile_add_norm(NodeReader& node) {
     if (site.rate > 0) {
       require_keyed_rows(x, frame);
     }
-    const NormedStream made = norm.layer.branch_from_sum(stream, x, dropout, frame.context);
+    const NormedStream made = norm.layer().branch_from_sum(stream, x, dropout, frame.context);
     return NodeResults{made.normed, made.stream};
   };
-  return {.run = run, .result_count = 2, .is_traceable = true, .division = norm.division};
+  return {.run = run, .result_count = 2, .is_traceable = true, .division = norm.division()};
 }
 
 CompiledNode compile_activation(NodeReader& node) {

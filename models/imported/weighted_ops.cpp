@@ -70,7 +70,8 @@ bool has_adapter_dropout(ParameterRef weights, const Context& context) {
     return false;
   }
   return std::ranges::any_of(adapters, [&](const AdapterSpec& adapter) {
-    return Range{weights.first, weights.first + weights.count}.contains(adapter.weight.first);
+    return adapter.weight.first < weights.first + weights.count &&
+           weights.first < adapter.weight.first + adapter.weight.count;
   });
 }
 

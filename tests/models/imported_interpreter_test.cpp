@@ -334,6 +334,48 @@ TEST(ImportedTensorGroup, NormalisesSplitFeaturesAndHeads) {
   EXPECT_EQ(costs.backward_collectives.size(), 4);
 }
 
+TEST(ImportedNorm, TakesRowsWhoseFeaturesAreSplit) {
+  GraphWriter net = custom_graph();
+  const int heads = net.split(5);
+  const auto own = [&](const std::string& name) { return net.parameter(name, {10}, split_along(heads, 0)); };
+  json x = net.linear(custom_input(), {net.parameter("up", {10, 6}, split_along(heads, 0))});
+  x = net.node("braid.norm", {{"input", x}, {"weight", own("layer")}, {"bias", own("bias")}});
+  x = net.node("braid.norm",
+               {{"input", x}, {"weight", own("rms")}, {"centered", false}, {"weight_offset", 1}});
+  net.end_in_sum(net.linear(x, {net.parameter("down", {2, 10}, split_along(heads, 1))}));
+
+  const auto model = net.build();
+  const Values weights = random_weights(*model);
+  const MicroBatch data = custom_data();
+  Tensor y = at::linear(data.fields.at("x") * weights.at("gain"), weights.at("up"));
+  y = at::rms_norm(at::layer_norm(y, {10}, weights.at("layer"), weights.at("bias")), {10},
+                   weights.at("rms") + 1, 1e-5);
+  expect_same_as(at::linear(y, weights.at("down")).sin().sum(), *model, weights, data);
+  EXPECT_EQ(model->spec().describe(0, {1, {0, 2}}).backward_collectives.size(), 4);
+}
+
+// As in multi-query attention, whose fused tensor is a split layer and a replicated one.
+TEST(ImportedAdapter, MayHaveItsWeightsInTwoLayers) {
+  GraphWriter net = custom_graph();
+  const int heads = net.split(3);
+  const json q = net.linear(custom_input(), {net.parameter("q", {9, 6}, split_along(heads, 0))});
+  const json kv = net.linear(custom_input(), {net.parameter("k", {2, 6}), net.parameter("v", {2, 6})});
+  const json out = net.linear(q, {net.parameter("out", {4, 9}, split_along(heads, 1))});
+  net.end_in_sum(net.node("aten.mul.Tensor", {{"self", out}, {"other", kv}}));
+
+  const auto model = net.build();
+  model->add_adapters({{1, 3}}, {.rank = 2, .scale = 0.5});
+  const Values weights = random_weights(*model);
+  const MicroBatch data = custom_data();
+  const Tensor x = data.fields.at("x") * weights.at("gain");
+  const auto adapted = [&](const std::string& name) {
+    return at::linear(x,
+                      weights.at(name) + 0.5 * weights.at(name + ".lora_B").matmul(weights.at("q.lora_A")));
+  };
+  const Tensor y = at::linear(adapted("q"), weights.at("out")) * at::cat({adapted("k"), adapted("v")}, 2);
+  expect_same_as(y.sin().sum(), *model, weights, data);
+}
+
 TEST(ImportedAttention, LeavesAnInputThatOthersReadAndHidesPadding) {
   GraphWriter net = custom_graph();
   const json qkv = net.linear(custom_input(), {net.parameter("qkv", {6, 6})});

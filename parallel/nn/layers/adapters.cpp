@@ -15,15 +15,15 @@ LayerAdapters::LayerAdapters(const Projection& projection, const Context& contex
   }
   const std::vector<AdapterSpec>& all = context.parameters->spec().adapters;
   const ParameterRef stack = projection.weight;
-  const auto start_of = [](const AdapterSpec& adapter) { return adapter.weight.first; };
-  for (auto adapter = std::ranges::lower_bound(all, stack.first, {}, start_of);
-       adapter != all.end() && start_of(*adapter) < stack.first + stack.count; ++adapter) {
-    const int before = start_of(*adapter) - stack.first;
-    add(*adapter, before > 0 ? context.parameters->shape({stack.first, before})[0] : 0, context);
+  const auto end_of = [](const AdapterSpec& adapter) { return adapter.weight.first + adapter.weight.count; };
+  for (auto adapter = std::ranges::upper_bound(all, stack.first, {}, end_of);
+       adapter != all.end() && adapter->weight.first < stack.first + stack.count; ++adapter) {
+    add(*adapter, stack, context);
   }
 }
 
-void LayerAdapters::add(const AdapterSpec& adapter, int64_t first_output, const Context& context) {
+// Some of an adapter's weights may be in other layers, each of which then adds its term to A's gradient.
+void LayerAdapters::add(const AdapterSpec& adapter, ParameterRef stack, const Context& context) {
   const Parameters& parameters = *context.parameters;
   const int64_t start = *this ? width() : 0;
   const Range hidden{start, start + parameters.shape(adapter.a)[0]};
@@ -34,8 +34,11 @@ void LayerAdapters::add(const AdapterSpec& adapter, int64_t first_output, const 
   } else {
     factors_a_.push_back({.weight = adapter.a, .hidden = hidden, .adapter = &adapter});
   }
-  for (int part = 0; part < adapter.b.count; ++part) {
-    const ParameterRef weight{adapter.b.first + part};
+  const int begin = std::max(stack.first, adapter.weight.first);
+  const int end = std::min(stack.first + stack.count, adapter.weight.first + adapter.weight.count);
+  int64_t first_output = begin > stack.first ? parameters.shape({stack.first, begin - stack.first})[0] : 0;
+  for (int adapted = begin; adapted < end; ++adapted) {
+    const ParameterRef weight{adapter.b.first + adapted - adapter.weight.first};
     const Range outputs{first_output, first_output + parameters.shape(weight)[0]};
     factors_b_.push_back({.weight = weight, .hidden = hidden, .outputs = outputs});
     first_output = outputs.end;

@@ -47,7 +47,7 @@ class LayerAdapters {
     Range outputs;
   };
 
-  void add(const AdapterSpec& adapter, int64_t first_output, const Context& context);
+  void add(const AdapterSpec& adapter, ParameterRef stack, const Context& context);
   int64_t width() const { return factors_a_.back().hidden.end; }
   const AdapterSpec& first() const { return *factors_a_.front().adapter; }
   bool drops(const Context& context) const { return context.training && first().dropout > 0; }
