@@ -13,6 +13,7 @@ constexpr int64_t graph_version = 1;
 // docs/graph-format.md states these.
 constexpr size_t max_graph_blocks = 1024;
 constexpr size_t max_graph_nodes = 200'000;
+constexpr size_t max_block_nodes = 16'384;
 constexpr size_t max_graph_parameters = 32'768;
 constexpr size_t max_graph_fields = 256;
 constexpr size_t max_block_inputs = 256;
@@ -214,8 +215,12 @@ class GraphReader {
   }
 
   static bool is_stacked_on(const GraphParameter& upper, const GraphParameter& lower) {
-    return upper.tensor == lower.tensor && upper.is_transposed == lower.is_transposed &&
-           !upper.shape.empty() && upper.shape.size() == lower.shape.size() &&
+    const auto inner_split = [](const GraphParameter& parameter) {
+      return std::pair(parameter.axis, parameter.axis > 0 ? parameter.split : std::nullopt);
+    };
+    return upper.tensor == lower.tensor && inner_split(upper) == inner_split(lower) &&
+           upper.is_transposed == lower.is_transposed && !upper.shape.empty() &&
+           upper.shape.size() == lower.shape.size() &&
            std::equal(upper.shape.begin() + 1, upper.shape.end(), lower.shape.begin() + 1);
   }
 
@@ -229,7 +234,7 @@ class GraphReader {
       }
       block.inputs.push_back(input.string());
     }
-    for (const JsonValue& node : entry["nodes"].items()) {
+    for (const JsonValue& node : bounded_items(entry["nodes"], max_block_nodes)) {
       block.nodes.push_back(read_graph_node(node, block.value_count(), graph_.splits.size()));
     }
     entry["outputs"].each_member([&](const std::string& name, const JsonValue& value) {
