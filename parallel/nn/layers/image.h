@@ -5,6 +5,10 @@
 
 namespace braid {
 
+namespace kernels {
+struct PoolOptions;
+}  // namespace kernels
+
 /// How many channels an image has, and whether each tensor rank has only its share of them.
 struct Channels {
   int64_t count = 0;
