@@ -18,7 +18,10 @@ std::optional<LengthProfile> surveyed_lengths(config::Job job, Task task) {
   const auto has_records = [](const data::SourceConfig& source) {
     return data::has_records(source.corpus.format);
   };
-  if (!job.data.isolates_documents && std::ranges::none_of(job.data.sources, has_records)) {
+  const auto has_own_lengths = [&](const data::SourceConfig& source) {
+    return has_records(source) || source.corpus.format == data::DataFormat::python;
+  };
+  if (!job.data.isolates_documents && std::ranges::none_of(job.data.sources, has_own_lengths)) {
     if (task == Task::next_token) {
       return std::nullopt;
     }

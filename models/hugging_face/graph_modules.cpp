@@ -136,13 +136,8 @@ std::map<std::string, ParameterRef> adaptable_layers(const Graph& graph) {
   std::set<std::string> used_otherwise;
   for (const GraphBlock& block : graph.blocks) {
     for (const GraphNode& node : block.nodes) {
-      std::map<std::string, int> parts;  // By tensor.
       for (const std::string& name : names_in_argument(node, "weights")) {
-        ++parts[tensor_of[name]];
-      }
-      for (const auto& [tensor, count] : parts) {
-        (count == stacks[tensor].count && node.op == "braid.linear" ? multiplied : used_otherwise)
-            .insert(tensor);
+        (node.op == "braid.linear" ? multiplied : used_otherwise).insert(tensor_of[name]);
       }
       for (const char* key : {"weight", "parameter"}) {
         for (const std::string& name : names_in_argument(node, key)) {

@@ -25,8 +25,7 @@ std::map<std::string, checkpoints::RawTensor> state_dict_constants(const Importe
 /// Every module that has a parameter in it, in the model's order.
 std::vector<std::string> module_names(const Graph& graph);
 
-/// The weights that can have an adapter, by layer: those that are not tied, and that only linear layers use,
-/// each in full.
+/// The weights that can have an adapter, by layer: those that are not tied, and that only linear layers use.
 std::map<std::string, ParameterRef> adaptable_layers(const Graph& graph);
 /// Those of them that PEFT cannot adapt, as no `nn.Linear` is called. `nn.MultiheadAttention` has two.
 std::set<std::string> layers_without_module(const Graph& graph);

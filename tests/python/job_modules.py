@@ -45,7 +45,7 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Of bytes. If it `sums`, it mixes positions outside attention, and so cannot be packed."""
+    """Of bytes. If it `sums`, it cannot be packed, and its logits are not a linear layer's."""
 
     def __init__(self, dropout=0.0, sums=False):
         super().__init__()
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
             x = x.cumsum(1) / 4
         for layer in self.layers:
             x = layer(x)
-        return self.head(x)
+        return self.head(x).clamp(max=9) if self.sums else self.head(x)
 
     def export(self, folder):
         sample = {"tokens": torch.randint(256, (2, 9))}
@@ -78,20 +78,20 @@ class Decoder(nn.Module):
 class Classifier(nn.Module):
     """Of images that are neither square nor in colour."""
 
-    def __init__(self, table_bytes=3):
+    def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first = nn.Conv2d(2, 6, 3, padding=1, bias=False)
-        self.norm = nn.BatchNorm2d(6, momentum=0.3)
-        self.second = nn.Conv2d(6, 4, 3, padding=1, bias=False)
+        self.first = nn.Conv2d(2, 9, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(9, momentum=0.3)
+        self.second = nn.Conv2d(9, 4, 3, padding=1, bias=False)
         self.offset = nn.Parameter(torch.randn(1, 1, 4))
         self.gain = nn.Parameter(torch.tensor(1.5))
         self.fixed = nn.Parameter(torch.randn(4), requires_grad=False)
         self.unused = nn.Linear(2, 3)
-        self.register_buffer("table", torch.arange(table_bytes) % 2 == 0)
+        self.register_buffer("table", torch.arange(3) % 2 == 0)
         self.register_buffer("scale", torch.rand(4))
-        self.hidden = nn.Linear(4, 7)
-        self.fc = nn.Linear(7, 5)
+        self.hidden = nn.Linear(4, 11)
+        self.fc = nn.Linear(11, 5)
 
     def forward(self, images):
         x = self.second(functional.relu(self.norm(self.first(images)))).flatten(2).transpose(1, 2)
