@@ -44,10 +44,15 @@ void require_keyed_rows(const Tensor& x, const Frame& frame) {
   }
 }
 
-DropoutSite::DropoutSite(NodeReader& node) : rate(node.number("rate", 0)), name(node.text("site", "")) {
+double read_rate(NodeReader& node) {
+  const double rate = node.number("rate", 0);
   if (rate < 0 || rate >= 1) {
     throw node.must_be("rate", "at least 0 and below 1");
   }
+  return rate;
+}
+
+DropoutSite::DropoutSite(NodeReader& node) : rate(read_rate(node)), name(node.text("site", "")) {
   if (rate > 0) {
     node.use_once(fmt::format("the dropout site {:?}", name));
   }

@@ -17,6 +17,9 @@ void require_same_shape(const at::Tensor& x, const at::Tensor& other);
 /// Dropout is keyed by sample, and in a packed row by token, so those must come first.
 void require_keyed_rows(const at::Tensor& x, const Frame& frame);
 
+/// The argument `rate` of a dropout.
+double read_rate(NodeReader& node);
+
 /// From the arguments `rate` and `site`. If the rate is over 0, no other node may have the site.
 struct DropoutSite {
   explicit DropoutSite(NodeReader& node);

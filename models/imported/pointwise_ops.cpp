@@ -181,6 +181,23 @@ CompiledNode compile_dropout(NodeReader& node) {
   return {.run = dropout, .is_traceable = true, .division = dropout.division()};
 }
 
+// Every micro-batch masks it as the first sample of the batch.
+CompiledNode compile_shared_dropout(NodeReader& node) {
+  const Dropout layer(node.text("site"), read_rate(node));
+  const auto run = [layer, input = node.input("input")](Frame& frame) {
+    const Tensor x = layer_operand(frame, input, /*dimensions=*/0);
+    if (frame.context.trace != nullptr) {
+      // The layer would claim its site, which several blocks may have.
+      return NodeResults{scale(x, 1, frame.context)};
+    }
+    Context context = frame.context;
+    context.first_sample = 0;
+    context.packing = nullptr;
+    return NodeResults{layer(x.view({1, -1}), context).view(x.sizes())};
+  };
+  return {.run = run, .is_traceable = true};
+}
+
 CompiledNode compile_add(NodeReader& node) {
   const auto run = [input = node.input("input"), other = node.input("other")](Frame& frame) {
     const Tensor x = layer_operand(frame, input, /*dimensions=*/0);
@@ -245,6 +262,7 @@ OpTable pointwise_ops() {
           {"braid.add_norm", compile_add_norm},
           {"braid.activation", compile_activation},
           {"braid.dropout", compile_dropout},
+          {"braid.shared_dropout", compile_shared_dropout},
           {"braid.add", compile_add},
           {"braid.scale", compile_scale},
           {"braid.batch_norm", compile_batch_norm},

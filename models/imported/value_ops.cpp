@@ -67,14 +67,13 @@ CompiledNode compile_positions(NodeReader& /*node*/) {
   }};
 }
 
-template <Tensor (*Sum)(const Tensor&, const Context&)>
-CompiledNode compile_group_sum(NodeReader& node) {
+CompiledNode compile_all_reduce_gradient(NodeReader& node) {
   return {.run = [input = node.input("input")](Frame& frame) {
     const Tensor& x = frame.slots[input];
     if (!x.is_floating_point()) {
       throw bad_input("it takes real numbers, but was given {}", c10::toString(x.scalar_type()));
     }
-    return NodeResults{Sum(x, frame.context)};
+    return NodeResults{all_reduce_gradient(x, frame.context)};
   }};
 }
 
@@ -103,8 +102,7 @@ OpTable value_ops() {
           {"braid.constant", compile_constant},
           {"braid.weight", compile_weight},
           {"braid.positions", compile_positions},
-          {"braid.all_reduce", compile_group_sum<all_reduce>},
-          {"braid.all_reduce_gradient", compile_group_sum<all_reduce_gradient>},
+          {"braid.all_reduce_gradient", compile_all_reduce_gradient},
           {"braid.shard", compile_shard}};
 }
 

@@ -299,15 +299,10 @@ TEST(ImportedFields, OfRealNumbersAreWide) {
   EXPECT_EQ(net.build(Precision::fp64)->spec().sample_bytes, 31 * 8);
 }
 
-TEST(ImportedTensorGroup, NormalisesSplitFeaturesAndHeads) {
+TEST(ImportedTensorGroup, SumsTheGradientsOfWhatEachRankUsesForItsOwnHeads) {
   GraphWriter net = custom_graph();
   const int heads = net.split(5);
   json x = net.linear(custom_input(), {net.parameter("up", {20, 6}, split_along(heads, 0))});
-  const json squares = net.node("aten.square.default", {{"self", x}});
-  const json own_sum =
-      net.node("aten.sum.dim_IntList", {{"self", squares}, {"dim", {-1}}, {"keepdim", true}});
-  x = net.node("aten.div.Tensor",
-               {{"self", x}, {"other", net.node("braid.all_reduce", {{"input", own_sum}})}});
   const json whole =
       net.node("braid.all_reduce_gradient", {{"input", net.weight(net.parameter("shift", {20}))}});
   x = net.node(
@@ -326,12 +321,35 @@ TEST(ImportedTensorGroup, NormalisesSplitFeaturesAndHeads) {
   const Values weights = random_weights(*model);
   const MicroBatch data = custom_data();
   Tensor y = at::linear(data.fields.at("x") * weights.at("gain"), weights.at("up"));
-  y = y / y.square().sum(-1, true) + weights.at("shift");
+  y = y + weights.at("shift");
   y = at::layer_norm(y.unflatten(2, {5, 4}), {4}, weights.at("norm"), weights.at("bias"));
   expect_same_as(at::linear(y.flatten(2), weights.at("down")).sin().sum(), *model, weights, data);
   const BlockDescription costs = model->spec().describe(0, {1, {0, 2}});
-  EXPECT_EQ(costs.forward_collectives.size(), 2);
-  EXPECT_EQ(costs.backward_collectives.size(), 4);
+  EXPECT_EQ(costs.forward_collectives.size(), 1);
+  EXPECT_EQ(costs.backward_collectives.size(), 3);
+}
+
+TEST(ImportedDropout, OfAWeightIsTheSameInEveryMicroBatchAndBlock) {
+  GraphWriter net = custom_graph();
+  net.output("hidden", custom_input());
+  net.parameter("shared", {5, 6}, {{"block", "shared"}});
+  for (const std::string name : {"first", "second"}) {
+    const json x = net.block(name, name, {"hidden"});
+    const json dropped =
+        net.node("braid.shared_dropout", {{"input", net.weight("shared")}, {"rate", 0.5}, {"site", "s"}});
+    net.output(name, net.node("aten.mul.Tensor", {{"self", x}, {"other", dropped}}));
+  }
+  net.end_in_sum(net.block("end", "end", {"first", "second"}));
+  const auto model = net.build();
+  const MicroBatch data = custom_data();
+  GraphRank rank(*model, random_weights(*model), data);
+  const Values values = rank.forward();
+  EXPECT_TRUE(values.at("first").eq(0).any().item<bool>());
+  EXPECT_TRUE(values.at("first").equal(values.at("second")));
+  rank.context.first_sample = 3;
+  EXPECT_TRUE(rank.forward().at("first").equal(values.at("first")));
+  rank.context.step_key = rank.context.step_key.with("later");
+  EXPECT_FALSE(rank.forward().at("first").equal(values.at("first")));
 }
 
 TEST(ImportedNorm, TakesRowsWhoseFeaturesAreSplit) {
