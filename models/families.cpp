@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "models/imported/imported_model.h"
-
 namespace braid::models {
 namespace {
 
@@ -70,18 +68,6 @@ const Family& family_named(std::string_view name) {
     throw bad_input("this program has no model family \"{}\"", name);
   }
   return *found;
-}
-
-const Family& family_of(const ModelConfig& config) {
-  return config.imported ? imported_family(config.imported->graph.task) : family_named(config.family);
-}
-
-std::string model_name(const ModelConfig& config) {
-  return config.imported ? config.imported->graph.name : config.family;
-}
-
-bool can_pack(const ModelConfig& config) {
-  return config.imported ? config.imported->graph.packs : family_of(config).is_transformer();
 }
 
 void add_family(const CustomFamily& custom) {

@@ -66,6 +66,18 @@ ModelConfig imported_config(std::shared_ptr<const ImportedModel> imported) {
           .imported = std::move(imported)};
 }
 
+const Family& family_of(const ModelConfig& config) {
+  return config.imported ? imported_family(config.imported->graph.task) : family_named(config.family);
+}
+
+std::string model_name(const ModelConfig& config) {
+  return config.imported ? config.imported->graph.name : config.family;
+}
+
+bool can_pack(const ModelConfig& config) {
+  return config.imported ? config.imported->graph.packs : family_of(config).is_transformer();
+}
+
 bool has_batch_norm(const Graph& graph) {
   return std::ranges::any_of(graph.blocks, [](const GraphBlock& block) {
     return std::ranges::count(block.nodes, "braid.batch_norm", &GraphNode::op) > 0;
