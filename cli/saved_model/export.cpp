@@ -177,11 +177,11 @@ ExportedConstants constants_to_export(const models::ModelConfig& config, Precisi
   }
   const auto by_name = models::state_dict_constants(*config.imported);
   RawTensors all(by_name.begin(), by_name.end());
-  const auto width = [](const auto& entry) {
+  const auto element_size = [](const auto& entry) {
     return entry.second.bytes.size() / std::max<int64_t>(1, element_count(entry.second.shape));
   };
-  std::ranges::stable_sort(all, std::greater(), width);
-  const auto narrow = std::ranges::upper_bound(all, element_bytes(precision), std::greater(), width);
+  std::ranges::stable_sort(all, std::greater(), element_size);
+  const auto narrow = std::ranges::upper_bound(all, element_bytes(precision), std::greater(), element_size);
   return {.before = {all.begin(), narrow}, .after = {narrow, all.end()}};
 }
 
