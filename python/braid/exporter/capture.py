@@ -5,20 +5,22 @@ import functools
 import importlib.resources
 import io
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from braid.exporter import nodes, sizes
-from braid.exporter.convert import convert
+from braid.exporter.convert import SOURCE_LINE, convert
 from braid.exporter.errors import ExportError, Origin, data_dependence, is_users, unkeyed_randomness
 from braid.exporter.graph import Graph, Node, Parameter, leaves
 from braid.exporter.sizes import POSITIONS, SAMPLES, Shape
@@ -70,13 +72,26 @@ def _tracing(module: nn.Module) -> Iterator[None]:
             del scope["len"]
 
 
+def _noting_lines() -> contextlib.AbstractContextManager[object]:
+    """Gives each node its line in the user's code. PyTorch's own traces omit all functions but `forward`."""
+    create_node = fx.Graph.create_node
+
+    def with_line(*args: Any, **kwargs: Any) -> fx.Node:
+        node = create_node(*args, **kwargs)
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+        node.meta["custom"] = {SOURCE_LINE: next((each for each in frames if is_users(each[0])), ())}
+        return node
+
+    return mock.patch.object(fx.Graph, "create_node", with_line)
+
+
 def _trace(source: Source) -> ExportedProgram:
     args, kwargs = source.arguments({name: value.clone() for name, value in source.batch.items()})
     dims = torch.export.ShapesCollection()
     for name, value in zip(source.batch, (*args, *kwargs.values()), strict=True):
         is_text = name == "tokens" and source.is_text
         dims[value] = {0: Dim.AUTO, 1: Dim.AUTO} if is_text else {0: Dim.AUTO}
-    with _tracing(source.module):
+    with _tracing(source.module), _noting_lines():
         return torch.export.export(source.module, args, kwargs, dynamic_shapes=dims, strict=False)
 
 
@@ -191,26 +206,30 @@ def _check_sizes(node: Node) -> None:
             ) from None
 
 
-def _check_operator(node: Node) -> None:
-    if node.name == "scalar":
-        raise data_dependence(node.origin)
-    if node.op.startswith("braid."):
-        return
-    is_known = node.is_aten and hasattr(getattr(torch.ops.aten, node.name, None), node.op.split(".")[2])
-    if is_known and node.name in ("lstm", "gru", "rnn_relu", "rnn_tanh"):
+def _check_randomness(node: Node) -> None:
+    if node.name in ("lstm", "gru", "rnn_relu", "rnn_tanh"):
         if node.args["dropout"] > 0 and node.args["train"] and node.args["num_layers"] > 1:
             raise unkeyed_randomness(
                 f"the dropout between the layers of one {node.name.upper()}", node.origin
             )
         node.args["dropout"] = 0.0
-    elif (
-        is_known
-        and node.name not in _KEYED
-        and torch.Tag.nondeterministic_seeded in nodes.overload(node.op).tags
-    ):
+        return
+    # It may have been in place, with an overload that has no functional form.
+    packets = [getattr(torch.ops.aten, name, None) for name in (node.name, f"{node.name}_")]
+    tags = [tag for packet in packets if packet for each in packet for tag in getattr(packet, each).tags]
+    if torch.Tag.nondeterministic_seeded in tags and node.name not in _KEYED:
         raise unkeyed_randomness(f"torch.{node.name}", node.origin)
+
+
+def _check_operator(node: Node) -> None:
+    if node.op == "braid.scalar":
+        raise data_dependence(node.origin)
+    if node.op.startswith("braid."):
+        return
+    if node.is_aten:
+        _check_randomness(node)
     _check_sizes(node)
-    if not is_known or node.name not in allowed_operators() | _LOWERED or node.dtype.is_complex:
+    if not node.is_aten or node.name not in allowed_operators() | _LOWERED or node.dtype.is_complex:
         raise ExportError(
             f"the operator {node.op} is not among those that Braid runs"
             + (", as it gives complex numbers" if node.dtype.is_complex else ""),

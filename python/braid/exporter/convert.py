@@ -28,6 +28,8 @@ _SPLITS = {"split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk",
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
 _SYNONYMS = {"concat": "cat", "concatenate": "cat", "bmm": "matmul", "mm": "matmul"}
 _UNUSED_ARGUMENTS = {"layout", "pin_memory", "memory_format"}
+#: The key of a node's file and line, among the metadata that torch.export keeps for its user.
+SOURCE_LINE = "braid"
 WIDE_TYPES = (torch.float32, torch.float64)
 
 
@@ -143,9 +145,8 @@ class _Converter:
 
     def origin(self, source: fx.Node) -> Origin:
         stack = list(source.meta.get("nn_module_stack", {}).values())
-        return Origin.of_trace(
-            self.module_name(stack[-1][0]) if stack else "", source.meta.get("stack_trace", "")
-        )
+        line = source.meta.get("custom", {}).get(SOURCE_LINE, ())
+        return Origin(self.module_name(stack[-1][0]) if stack else "", *line)
 
     def size(self, value: Any) -> Size:
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):

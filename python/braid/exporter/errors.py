@@ -1,16 +1,20 @@
 """Refusals, and the places in a user's code that they point to."""
 
+import contextlib
 import linecache
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import FrameType
 
 import torch
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<")
-_LINE_OF_TRACE = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    "<",
+    contextlib.__file__,
+)
 
 
 def is_users(file: str) -> bool:
@@ -27,15 +31,8 @@ class Origin:
     line: int = 0
 
     @staticmethod
-    def of_trace(module: str, trace: str) -> "Origin":
-        """The last of the user's lines in a printed stack trace, or else its last line."""
-        lines = _LINE_OF_TRACE.findall(trace)
-        file, line = ([each for each in lines if is_users(each[0])] or lines or [("", 0)])[-1]
-        return Origin(module, file, int(line))
-
-    @staticmethod
     def of_frames(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> "Origin":
-        """The same from frames, outermost first. `names` has each submodule's name by its id."""
+        """The innermost of some frames that is the user's. `names` has each submodule's name by its id."""
         module, file, line, is_inside = "", "", 0, False
         for frame, number in frames:
             module = names.get(id(frame.f_locals.get("self")), module)

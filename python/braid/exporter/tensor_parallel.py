@@ -16,7 +16,8 @@ from braid.exporter.split_rules import (
     NotDivisibleError,
     describe,
     divisible_heads,
-    is_hidden_state, is_shared_head,
+    is_hidden_state,
+    is_shared_head,
     spans,
     split_axis,
 )
