@@ -20,7 +20,7 @@ from braid.exporter.document import FORMAT_VERSION, ParameterTable, block_entry,
 from braid.exporter.folder import check_destination, write_folder
 from braid.exporter.fusion import fuse_within_block, stack_projections
 from braid.exporter.graph import Graph, Split
-from braid.exporter.layers import lower_layers, name_sites
+from braid.exporter.layers import lower_embeddings, lower_layers, name_sites
 from braid.exporter.loss import add_loss
 from braid.exporter.norms import lower_norms
 from braid.exporter.precision import choose_types
@@ -31,11 +31,9 @@ from braid.exporter.tensor_parallel import derive_tensor_parallelism
 
 
 def _lower(graph: Graph, probe: Probe, task: str) -> None:
-    """Replaces plain operators with Braid's layers."""
+    """Replaces the other plain operators with Braid's layers."""
     simplify.find_positions(graph, probe)
     simplify.merge_equal_constants(graph)
-    linear.separate_sliced_weights(graph)
-    linear.lower_linear_layers(graph)
     simplify.merge_views(graph, probe)
     lower_norms(graph, probe)
     lower_activations(graph, probe)
@@ -95,6 +93,10 @@ def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]
     graph = captured.graph
     checks.check_result(graph, source.task)
     document = {"format": "braid-graph", "version": FORMAT_VERSION, **_describe_task(source, captured)}
+    # These two come first, as they let the reference work without a wide copy of a whole weight.
+    linear.separate_sliced_weights(graph)
+    linear.lower_linear_layers(graph)
+    lower_embeddings(graph)
     batch, expected = _expected_loss(source, captured, probe)
 
     _lower(graph, probe, source.task)

@@ -137,13 +137,17 @@ def _dropout(node: Node) -> Node:
     )
 
 
+def lower_embeddings(graph: Graph) -> None:
+    graph.rewrite(lambda node: _embedding(node) if node.op == "aten.embedding.default" else None)
+
+
 def lower_layers(graph: Graph) -> None:
+    """Attention must be lowered first, as its dropout is its own."""
+
     def lowered(node: Node) -> Node | None:
         if not node.is_aten:
             return None
         match node.name:
-            case "embedding":
-                return _embedding(node)
             case "conv2d":
                 return _convolution(node)
             case "max_pool2d":

@@ -29,8 +29,8 @@ _EVAL_MODE = {
     "feature_dropout": ("train", False),
     "batch_norm": ("training", False),
 }
-# A streamed weight is widened this many rows at a time.
-_ROWS = 4096
+# Elements of a weight. A wide copy of a whole output layer may not fit in memory.
+_WIDENED_AT_ONCE = 1 << 19
 
 
 def rotated(x: Tensor, positions: Tensor, frequencies: Sequence[float], factor: float) -> Tensor:
@@ -133,8 +133,14 @@ class Reference:
         return input[index]
 
     def linear(self, input: Tensor, weights: list[Parameter], biases: list[Parameter]) -> Tensor:
-        parts = (rows for each in weights for rows in self._stored(each).split(_ROWS))
-        y = torch.cat([functional.linear(input, self._wide(rows)) for rows in parts], -1)
+        if torch.is_grad_enabled():
+            y = torch.cat([functional.linear(input, self.weight(each)) for each in weights], -1)
+        else:
+            y = input.new_empty(*input.shape[:-1], sum(each.shape[0] for each in weights))
+            step = max(1, _WIDENED_AT_ONCE // input.shape[-1])
+            parts = [rows for each in weights for rows in self._stored(each).split(step)]
+            for rows, columns in zip(parts, y.split([len(rows) for rows in parts], -1), strict=True):
+                columns.copy_(functional.linear(input, self._wide(rows)))
         return y + torch.cat([self.weight(each) for each in biases]) if biases else y
 
     def embedding(self, input: Tensor, weight: Parameter, padding_index: int) -> Tensor:

@@ -150,8 +150,7 @@ class Source:
 
         def on_line(frame: FrameType, event: str, _: object) -> Any:
             nonlocal found, is_final
-            is_final = is_final or has_happened()
-            if is_final or not is_users(frame.f_code.co_filename):
+            if not is_users(frame.f_code.co_filename) or (is_final := is_final or has_happened()):
                 return None
             if event == "line" and id(frame.f_locals.get("self")) in self.module_names:
                 found = Origin.of_frames([(frame, frame.f_lineno)], self.module_names)
