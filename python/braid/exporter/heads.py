@@ -98,7 +98,8 @@ def _rotation(of_ones: Tensor, pairs: int) -> tuple[tuple[float, ...], float, fl
     first, second = of_ones[1, :pairs], of_ones[1, pairs : 2 * pairs]
     frequencies = torch.atan2(second - first, second + first)
     scale = float(of_ones[0, -1])
-    return tuple(frequencies.tolist()), float(of_ones[0, 0]) / scale, scale
+    # Processors differ in the last digits, and a module that is exported again must give the same graph.
+    return tuple(float(f"{each:.13g}") for each in frequencies), float(of_ones[0, 0]) / scale, scale
 
 
 def _reference_for(heads: Node, probe: Probe) -> Reference:
