@@ -66,6 +66,11 @@ def _expected_loss(source: Source, captured: Capture, probe: Probe) -> tuple[Bat
         return batch, checks.summed_loss(result, targets)
 
 
+def _blank_value(field: Tensor) -> int:
+    """What the engine fills the field with to profile a block. A length or a mask of zeros may not run."""
+    return int(field[field > 0].min() if field.max() > 0 else field.max())
+
+
 def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
     details, task, result = source.details, source.task, captured.graph.outputs["result"]
     fields = dict(captured.fields)
@@ -86,6 +91,9 @@ def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
         {"name": name, "shape": ["positions"] if source.is_text and shape else list(shape), "real": is_real}
         for name, (shape, is_real) in fields.items()
     ]
+    for entry in entries["fields"]:
+        if task == "custom" and not entry["real"]:
+            entry["blank"] = _blank_value(source.batch[entry["name"]].long())
     return entries
 
 
