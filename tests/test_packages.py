@@ -57,11 +57,15 @@ def assert_readmes_python_example_trains(job, python, environment):
 
 
 def test_the_python_package_from_a_git_url_trains_with_the_program_on_the_path(job):
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    # A bare clone has no build folder for the package to find.
-    clone, python = job.folder / "braid.git", job.folder / "venv/bin/python"
-    run(["git", "clone", "--bare", "--depth=1", ROOT.as_uri(), clone])
+    """A new repository, as the checkout may be shallow, and pip's partial clone of such a one can hang."""
+    clone, python = job.folder / "repository", job.folder / "venv/bin/python"
+    shutil.copytree(
+        ROOT / "python/braid", clone / "python/braid", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    shutil.copy(ROOT / "pyproject.toml", clone)
+    git = ["git", "-C", clone, "-c", "user.name=Test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=The Python package"]):
+        run([*git, *words])
     run([sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", job.folder / "venv"])
     run([python, "-m", "pip", "install", "--no-index", "--no-build-isolation", f"git+{clone.as_uri()}"])
     shutil.rmtree(clone)

@@ -31,7 +31,7 @@ OWN_KEYS = {
     "data.format": "python",
     "data.train": TRAINING_DATA,
     "checkpoint.enabled": True,
-    "output.dir": ".",
+    "output.dir": None,
 }
 PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -93,7 +93,6 @@ def fit(
         "optimizer.lr": lr,
     }
     keys = job_keys(arguments, flattened(settings or {}))
-    text = job_text(keys)
     program = engine.find_program()
 
     with contextlib.ExitStack() as stack:
@@ -102,7 +101,7 @@ def fit(
         folder = Path(output if output is not None else stack.enter_context(temporary_folder())).absolute()
         checkpoints = folder / keys.get("checkpoint.dir", "checkpoints")
         export_into(folder, checkpoints, module, list(datasets.values()), task, keys.get("model.sequence"))
-        (folder / "job.toml").write_text(text, encoding="utf-8")
+        (folder / "job.toml").write_text(job_text(keys | {"output.dir": folder}), encoding="utf-8")
         command = [program, "launch", "-n", str(ranks), "train", str(folder / "job.toml")]
         try:
             engine.run_visibly(command, {"BRAID_FIT_SOCKET": str(socket)}, socket)

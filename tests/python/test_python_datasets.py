@@ -189,11 +189,12 @@ def test_text_under_transformers_names_trains_as_the_same_records_do(job):
     (job.folder / "pairs.jsonl").write_text(
         "".join(json.dumps(dict(prompt=prompt, completion=answer)) + "\n" for prompt, answer in pairs)
     )
+    end = 3  # The byte tokenizer's.
     settings = dict(train__steps=2, train__batch=3, data="{train='pairs.jsonl', shuffle=false}")
     job.run(**settings, output__dir="records")
 
     def sample(index):
-        prompt, answer = (list(text.encode()) for text in pairs[index])
+        prompt, answer = list(pairs[index][0].encode()), [*pairs[index][1].encode(), end]
         left, right = [0] * index, [0] * (2 - index)
         return dict(
             input_ids=left + prompt + answer + right,
@@ -289,7 +290,8 @@ def test_a_name_that_is_no_map_style_dataset_is_refused(tmp_path, monkeypatch, n
     monkeypatch.delitem(sys.modules, "lookup_cases", raising=False)
     (tmp_path / "random.py").write_text("data = [1]")
     (tmp_path / "lookup_cases.py").write_text(
-        "from torch.utils.data import *\nclass Stream(IterableDataset): pass\nloader = DataLoader([1])"
+        "from torch.utils.data import *\nclass Stream(IterableDataset): __iter__ = list\n"
+        "loader = DataLoader([1])"
     )
     with pytest.raises(Refusal, match=words):
         find_dataset(name, str(tmp_path))
@@ -330,9 +332,9 @@ def own_processes(images, monkeypatch):
 def test_workers_open_slowly_print_outlast_a_signal_to_all_and_end_with_their_ranks(images, own_processes):
     """The ranks agree on the data only if both construct the same."""
     command = images.command(via="launch", ranks=2, train__steps=10**9, output__print_every=1)
-    command[2:2] = ["--stuck-timeout", "1"]
+    command[2:2] = ["--stuck-timeout", "2s"]
     options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    with subprocess.Popen(command, env=os.environ | {"SECONDS_TO_OPEN": "2"}, **options) as process:
+    with subprocess.Popen(command, env=os.environ | {"SECONDS_TO_OPEN": "3"}, **options) as process:
         try:
             printed = read_until(process, "step 1/")
             assert len(own_processes()) == 2 * (2 + 2)
