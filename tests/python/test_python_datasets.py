@@ -158,7 +158,7 @@ def divide_by_zero():
             ["raised an exception:\nTraceback", "in divide_by_zero\n    return 1 / 0", "ZeroDivisionError"],
         ),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), ["the worker that was loading", "killed by signal 9"]),
-        (lambda: (torch.zeros(3, 8, 9), 0), ["of shape [3, 8, 8], but", "of shape [3, 8, 9]"]),
+        long_case(lambda: (torch.zeros(3, 8, 9), 0), ["of shape [3, 8, 8], but", "of shape [3, 8, 9]"]),
         long_case(lambda: os._exit(0), ["exited with status 0"]),
         long_case(lambda: sys.exit(3), ["SystemExit: 3"]),
         long_case(lambda: (np.zeros((3, 8, 8), np.uint8), 0), ["as real numbers", "has integers"]),
@@ -175,6 +175,11 @@ def test_one_ranks_bad_sample_stops_all_with_one_message_after_a_save(images, fa
     assert [each for each in words if each not in errors] == []
     assert "braid/data" not in errors
     assert images.kept() == [1]
+
+
+def test_a_wrong_shape_is_refused_at_the_start(images):
+    errors = run_with(images, {"train_set": [(torch.zeros(8, 8, 3), 0)]}, status=2).stderr
+    assert "[3, 8, 8], but sample 0 of my_data:train_set has real numbers of shape [8, 8, 3]" in errors
 
 
 def test_a_dataset_with_a_generator_of_its_own_is_refused(images):

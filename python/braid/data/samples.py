@@ -11,7 +11,7 @@ from braid.data.values import Array, as_numbers, require_class, require_numbers,
 Fields = dict[str, Array]
 
 # For each task, what the values of a tuple may be.
-TUPLES = {
+TUPLES: dict[str, list[tuple[str, ...]]] = {
     "image_classification": [("images", "labels")],
     "causal_lm": [("tokens",), ("tokens", "targets")],
     "masked_lm": [("tokens", "targets"), ("tokens", "length", "targets")],

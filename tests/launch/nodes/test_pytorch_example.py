@@ -41,7 +41,9 @@ def test_the_job_loses_its_first_node_and_has_an_unbroken_runs_losses(cluster, s
     cluster.list_hosts([1, 1])
     for index in (0, 1):
         start_node(cluster, index, example)
-    cluster.await_saved(world=2)
+    cluster.await_first("step", world=2)
+    # The warm-up leaves the weights as they are for two steps.
+    wait_until(lambda: any(event["step"] >= 3 for event in cluster.of_kind("checkpoint")), "trained weights")
     assert python_processes(cluster.disk(0))
     cluster.kill(0)
     cluster.await_event("step", world=1)
@@ -49,7 +51,7 @@ def test_the_job_loses_its_first_node_and_has_an_unbroken_runs_losses(cluster, s
     wait_until(lambda: not python_processes(cluster.job.folder), "the data workers to end")
 
     steps = cluster.of_kind("step")
-    assert cluster.of_kind("resume")[-1]["step"] > 0
+    assert cluster.of_kind("resume")[-1]["step"] >= 3
     last = max(event["step"] for event in steps)
     run([BRAID, *training_words(example, train__steps=last)], env=dict(OMP_NUM_THREADS="1"))
     expected = {event["step"]: event["loss"] for event in cluster.job.events("step", "example/out")}
