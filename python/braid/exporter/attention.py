@@ -67,10 +67,13 @@ def _last_step(scores: Node, probe: Probe) -> tuple[Node, Offset | None] | None:
     return None
 
 
-def _from_product(node: Node, probe: Probe) -> Attention | None:
+def _from_product(node: Node, graph: Graph, probe: Probe) -> Attention | None:
     """`node` may be the product of attention's probabilities and its values."""
     weights, rate = node.args["self"], 0.0
     while weights.name == "reshape" or (weights.name == "dropout" and rate == 0):
+        # The module may use the probabilities for something else, which must then see the same dropout.
+        if len(graph.users[weights]) > 1:
+            return None
         rate += weights.args.get("p", 0)
         (weights,) = weights.inputs
     if weights.name != "softmax" or weights.args["dim"] not in (-1, len(weights.shape) - 1):
@@ -219,7 +222,7 @@ def lower_attention(graph: Graph, probe: Probe, has_lengths: bool) -> None:
     lowering = _Lowering(probe, has_lengths)
 
     def lowered(node: Node) -> Node | None:
-        if node.op == "aten.matmul.default" and (attention := _from_product(node, probe)):
+        if node.op == "aten.matmul.default" and (attention := _from_product(node, graph, probe)):
             return lowering.lowered(attention, node)
         if node.op != "aten.scaled_dot_product_attention.default":
             return None

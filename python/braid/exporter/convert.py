@@ -1,9 +1,4 @@
-"""Converts what torch.export gives into a `Graph` of few, functional operators.
-
-Each kind of view becomes a reshape, a permutation, an expansion, a slice or a selection, each factory
-becomes `full`, and in-place operators give new values. Casts between fp32 and fp64 go, as precision.py
-chooses the types.
-"""
+"""Converts what torch.export gives into a `Graph`, with no subgraphs and no in-place operators."""
 
 import operator
 from collections import defaultdict
@@ -16,21 +11,12 @@ from torch import fx
 from braid.exporter import nodes
 from braid.exporter.errors import ExportError, Origin, data_dependence
 from braid.exporter.graph import Graph, Node, ancestors, mapped
+from braid.exporter.normal_form import PERMUTATIONS, RESHAPES, SPLITS, normalised, permutation, result_at
 from braid.exporter.sizes import Shape, Size, simplified
 
-_IDENTITIES = {"alias", "clone", "contiguous", "lift_fresh_copy", "lift_fresh", "positive", "resolve_conj"}
-_CASTS = {"to", "_to_copy", "type_as"}
-_RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
-_RESHAPES |= {"view_as", "reshape_as", "ravel"}
-_EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
-_PERMUTATIONS = {"permute", "transpose", "t", "numpy_T", "mT", "swapaxes", "swapdims", "movedim", "moveaxis"}
-_SPLITS = {"split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk", "tensor_split"}
-_FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
-_SYNONYMS = {"concat": "cat", "concatenate": "cat", "bmm": "matmul", "mm": "matmul"}
 _UNUSED_ARGUMENTS = {"layout", "pin_memory", "memory_format"}
 #: The key of a node's file and line, among the metadata that torch.export keeps for its user.
 SOURCE_LINE = "braid"
-WIDE_TYPES = (torch.float32, torch.float64)
 
 
 def _named_arguments(op: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -56,69 +42,6 @@ def _functional(op: Any) -> str:
     if name == "pow" and op._schema.is_mutable:
         variant = f"Tensor_{variant}"
     return f"{namespace}.{name}.{variant}"
-
-
-def _converted(x: Node, dtype: torch.dtype) -> Node:
-    is_same = x.dtype == dtype or (x.dtype in WIDE_TYPES and dtype in WIDE_TYPES)
-    return x if is_same else nodes.cast(x, dtype)
-
-
-def _permutation(node: Node) -> list[int]:
-    """It applies the operator to a tensor whose sizes number its dimensions."""
-    numbered = torch.empty([dim + 2 for dim in range(len(node.shape))], device="meta")
-    return [size - 2 for size in nodes.overload(node.op)(**node.args | {"self": numbered}).shape]
-
-
-def _fill_value(node: Node) -> Any:
-    """None unless the operator fills a tensor with one number."""
-    name = node.name.removeprefix("new_").removesuffix("_like")
-    if name in ("full", "fill", "scalar_tensor"):
-        return next(node.args[key] for key in ("fill_value", "value", "s") if key in node.args)
-    return _FILLS.get(name)
-
-
-def _normalised(node: Node) -> Node:
-    name, args = node.name, node.args
-    x: Node = args.get("self")  # type: ignore[assignment]
-    if not node.is_aten:
-        return node
-    if name in _IDENTITIES or (name == "detach" and not x.is_learned):
-        return x
-    if name in _CASTS:
-        return _converted(x, node.dtype)
-    if name in _RESHAPES and "dtype" not in args:
-        return nodes.reshape(x, node.shape)
-    if name in _EXPANSIONS:
-        return nodes.expand(x, node.shape)
-    if name in _PERMUTATIONS:
-        return nodes.permute(x, _permutation(node))
-    if name in ("slice", "narrow") and node.shape == x.shape:
-        return x
-    if name == "narrow":
-        start = args["start"]
-        is_negative = isinstance(start, int) and start < 0
-        return nodes.narrow(
-            x, args["dim"], x.shape[args["dim"]] + start if is_negative else start, args["length"]
-        )
-    if name == "copy" or isinstance(_fill_value(node), Node):
-        source = args["src" if name == "copy" else "value"]
-        while len(source.shape) > len(node.shape):
-            source = nodes.reshape(source, source.shape[1:])
-        return nodes.expand(_converted(source, node.dtype), node.shape)
-    if (value := _fill_value(node)) is not None:
-        return nodes.full(node.shape, value, node.dtype, node.origin)
-    if name in ("dropout", "feature_dropout") and (args["p"] == 0 or not args["train"]):
-        return args["input"]  # type: ignore[no-any-return]
-    if name == "baddbmm":
-        product = nodes.like(node, "aten.matmul.default", self=args["batch1"], other=args["batch2"])
-        product = nodes.binary("mul", product, args["alpha"])
-        return nodes.binary("add", product, nodes.binary("mul", x, args["beta"])) if args["beta"] else product
-    if name in _SYNONYMS:
-        renamed = {"other" if key == "mat2" else key: value for key, value in args.items()}
-        return nodes.like(node, f"aten.{_SYNONYMS[name]}.default", **renamed)
-    if "device" in args:
-        args |= {"device": nodes.CPU, "dtype": node.dtype}
-    return node
 
 
 def _scattered(base: Node, view: Node, value: Node) -> Node | None:
@@ -211,7 +134,7 @@ class _Converter:
         first = example if isinstance(example, torch.Tensor) else example[0]
         origin = self.origin(source)
         return self.keep(
-            _normalised(Node(_functional(op), args, self.shape(first), first.dtype, origin)), origin
+            normalised(Node(_functional(op), args, self.shape(first), first.dtype, origin)), origin
         )
 
     def keep(self, node: Node, origin: Origin) -> Node:
@@ -226,34 +149,12 @@ class _Converter:
         assert isinstance(index, int)
         if isinstance(results, list):
             return results[index]
-        example = source.meta["val"]
-        shape = self.shape(example)
-        if results.name in (*_SPLITS, "unbind"):
-            x = self.values[producer.args[0]]
-            dim = results.args["dim"] % len(x.shape)
-        if results.name in _SPLITS:
-            start = sum(self.size(part.shape[dim]) for part in producer.meta["val"][:index])
-            node = nodes.narrow(x, dim, start, shape[dim])
-        elif results.name == "unbind":
-            node = nodes.like(x, "aten.select.int", shape, self=x, dim=dim, index=index)
-        elif results.name == "broadcast_tensors":
-            node = nodes.expand(results.args["tensors"][index], shape)
-        elif results.name == "meshgrid":
-            node = self.grid(results, index, shape)
-        else:
-            node = Node(
-                "braid.item", {"input": results, "index": index}, shape, example.dtype, results.origin
-            )
+        # Its input may have been written to since.
+        if results.name in SPLITS:
+            results.args["self"] = self.values[producer.args[0]]
+        examples = producer.meta["val"]
+        node = result_at(results, index, [self.shape(each) for each in examples], examples[index].dtype)
         return self.keep(node, results.origin)
-
-    @staticmethod
-    def grid(results: Node, index: int, shape: Shape) -> Node:
-        is_swapped = results.args.get("indexing") == "xy" and index < 2 <= len(shape)
-        dim = 1 - index if is_swapped else index
-        line = nodes.reshape(
-            results.args["tensors"][index], nodes.with_size((1,) * len(shape), dim, shape[dim])
-        )
-        return nodes.expand(line, shape)
 
     def inline(self, source: fx.Node) -> list[Any]:
         name, args = source.target.__name__, list(source.args)  # type: ignore[union-attr]
@@ -316,12 +217,12 @@ class _Converter:
         """The view's base, once the view has that value."""
         base = self.values[self.bases[view]]
         name = str(view.target).split(".")[1] if isinstance(view.target, torch._ops.OpOverload) else ""
-        if name in _RESHAPES:
+        if name in RESHAPES:
             return nodes.reshape(value, base.shape)
-        if name in _PERMUTATIONS:
+        if name in PERMUTATIONS:
             args = _named_arguments(view.target, self.argument(view.args), {})
             return nodes.permute(
-                value, nodes.inverse(_permutation(nodes.like(value, str(view.target), **args)))
+                value, nodes.inverse(permutation(nodes.like(value, str(view.target), **args)))
             )
         whole = _scattered(base, self.values[view], value)
         if whole is None:

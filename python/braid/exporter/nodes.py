@@ -12,6 +12,7 @@ from braid.exporter.graph import Node, Parameter
 from braid.exporter.sizes import Shape, Size, simplified
 
 CPU = torch.device("cpu")
+WIDE_TYPES = (torch.float32, torch.float64)
 
 _UNTAGGED_POINTWISE = {"_to_copy", "detach", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"}
 _UNTAGGED_POINTWISE |= {

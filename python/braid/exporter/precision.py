@@ -10,8 +10,8 @@ import re
 import torch
 
 from braid.exporter import nodes
-from braid.exporter.convert import WIDE_TYPES
 from braid.exporter.graph import Graph, Node, leaves
+from braid.exporter.nodes import WIDE_TYPES
 
 _WIDE = re.compile(
     r"exp[2m]?1?|log(?!ical).*|pow|square|r?sqrt|reciprocal|softmax|softplus|sum|prod|cum.*|var.*|std.*|norm"

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from braid.exporter import nodes, sizes
-from braid.exporter.convert import WIDE_TYPES
 from braid.exporter.graph import Node, Parameter, ancestors, mapped
+from braid.exporter.nodes import WIDE_TYPES
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,

@@ -18,21 +18,24 @@ def sample_axis(node: Node) -> tuple[int, Size] | None:
         return None
     if merged == 1:
         return dims[0], 1
-    # Only a reshape merges dimensions, and the operators after it keep the merged one as it is.
-    while node.name != "reshape" or size in node.args["self"].shape:
-        earlier = sorted(
-            (each for each in node.inputs if size in each.shape), key=lambda each: not each.is_learned
-        )
-        if not earlier:
-            return None
-        node = earlier[0]
-    source = node.args["self"]
-    axis = sample_axis(source)
+    # Most operators keep a merged dimension as it is.
+    while earlier := [each for each in node.inputs if size in each.shape]:
+        node = max(earlier, key=lambda each: each.is_learned)
+    stride = _stride_after_merge(node, node.shape.index(size))
+    return None if stride is None or quotient(merged, stride) is None else (dims[0], stride)
+
+
+def _stride_after_merge(node: Node, dim: int) -> Size | None:
+    axes = {sample_axis(each) for each in node.inputs}
+    axis = axes.pop() if len(axes) == 1 else None
     if axis is None:
         return None
-    elements = axis[1] * product(source.shape[axis[0] + 1 :])
-    stride = quotient(elements, product(node.shape[node.shape.index(size) + 1 :]))
-    return None if stride is None or quotient(merged, stride) is None else (dims[0], stride)
+    source = node.inputs[0]
+    if node.name == "reshape":
+        return quotient(axis[1] * product(source.shape[axis[0] + 1 :]), product(node.shape[dim + 1 :]))
+    if node.name == "repeat_interleave" and node.args["dim"] is not None:
+        return axis[1] * quotient(node.shape[dim], source.shape[dim])
+    return axis[1] if node.name in ("cat", "repeat") else None
 
 
 def samples_first(x: Node) -> tuple[Node, Callable[[Node], Node]] | None:
