@@ -114,7 +114,8 @@ def without_vmap() -> Iterator[None]:
     sdpa_mask = masking_utils.sdpa_mask
 
     def broadcast_mask(*arguments: Any, **options: Any) -> Any:
-        return sdpa_mask(*arguments, **options | {"use_vmap": False})
+        options["use_vmap"] = False
+        return sdpa_mask(*arguments, **options)
 
     with (
         mock.patch.object(masking_utils, "sdpa_mask", broadcast_mask),

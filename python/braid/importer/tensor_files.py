@@ -53,7 +53,7 @@ def open_safetensors(file: Path) -> dict[str, LazyTensor]:
     """
     with (
         refusing(f"{file} is damaged; download it again"),
-        safe_open(file, "numpy"),
+        safe_open(file, "numpy"),  # type: ignore[no-untyped-call]
         file.open("rb") as stream,
     ):
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
@@ -79,7 +79,9 @@ def map_tensor(file: Path, offset: int, meta: Tensor) -> Tensor:
         return torch.empty_like(meta, device="cpu")
     skipped = offset % mmap.ALLOCATIONGRANULARITY
     with file.open("rb") as stream:
-        pages = mmap.mmap(stream.fileno(), skipped + meta.nbytes, access=mmap.ACCESS_COPY, offset=offset - skipped)
+        pages = mmap.mmap(
+            stream.fileno(), skipped + meta.nbytes, access=mmap.ACCESS_COPY, offset=offset - skipped
+        )
     data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
     is_aligned = offset % meta.element_size() == 0
     return (data if is_aligned else data.clone()).view(meta.dtype).view(meta.shape)
