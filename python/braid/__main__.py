@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from braid.importer.errors import BadInput
+from braid.importer.errors import BadInput, summary_of
 from braid.importer.options import DEFAULT_SEQUENCE, TASKS, Options
 
 
@@ -88,6 +88,15 @@ def run_import(arguments: argparse.Namespace) -> str:
         return import_model(arguments.source, arguments.out, options)
     except ExportError as error:
         raise BadInput(f"cannot import {arguments.source}: {error}") from error
+    except (BadInput, OSError):
+        raise
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        raise BadInput(
+            f"cannot import {arguments.source}: {type(error).__name__}: {summary_of(error)}\n"
+            "  Check its config.json. `python -X dev -m braid import` shows where this happened."
+        ) from error
 
 
 def printable(text: str) -> str:

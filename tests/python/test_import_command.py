@@ -108,6 +108,13 @@ def test_text_from_the_files_cannot_act_on_the_terminal(tmp_path, capsys):
     assert "is a A\\x1b[2J, whose head" in refusal(capsys, tmp_path / "model", tmp_path / "out")
 
 
+def test_an_unforeseen_error_is_one_message_too(tmp_path, capsys):
+    model = save_model("bloom", tmp_path / "model")
+    file = model / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | dict(max_position_embeddings="many")))
+    assert "TypeError: '>' not supported" in refusal(capsys, model, tmp_path / "out")
+
+
 def test_a_path_that_is_absent_is_not_taken_for_a_hub_name(tmp_path, capsys):
     assert "neither a folder nor a Hub name" in refusal(capsys, tmp_path / "absent", tmp_path / "out")
 
