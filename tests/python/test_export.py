@@ -321,7 +321,7 @@ def test_a_length_is_limited_to_those_that_take_the_traced_path(tmp_path):
     "function, kinds",
     [
         (lambda self, x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))), ["gelu"]),
-        (lambda self, x: x.clamp(min=0), ["relu"]),
+        (lambda self, x: x.clamp_min(1e-12), []),
         (lambda self, x: x.clamp(0, 1000), []),
         (lambda self, x: x * torch.sigmoid(1.702 * x), []),
     ],

@@ -34,7 +34,7 @@ class ResNet(nn.Module):
         self.stage1 = nn.Sequential(BasicBlock(8, 8, 1), BasicBlock(8, 8, 1))
         self.stage2 = nn.Sequential(BasicBlock(8, 12, 2), BasicBlock(12, 12, 1))
         self.head = nn.Sequential(
-            nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(12), nn.Dropout(0.2), nn.Linear(12, 5)
+            nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(12), nn.Dropout(0.2, True), nn.Linear(12, 5)
         )
 
     def forward(self, image, label):

@@ -8,7 +8,7 @@ from braid.exporter.graph import Graph, Node
 from braid.exporter.probe import Probe, agree, is_constant_number
 from braid.exporter.reference import ACTIVATIONS
 
-_KINDS = {kind: ACTIVATIONS[kind] for kind in ("gelu", "gelu_new", "relu")} | {"silu": functional.silu}
+_KINDS = {kind: ACTIVATIONS[kind] for kind in ("gelu", "gelu_new")} | {"silu": functional.silu}
 
 
 def lower_activations(graph: Graph, probe: Probe) -> None:
@@ -26,6 +26,9 @@ def lower_activations(graph: Graph, probe: Probe) -> None:
             or node.name == "detach"
         ):
             return None
+        # Only the operator itself counts: a clamp has another gradient at 0, and may have a tiny lower bound.
+        if node.name == "relu":
+            return nodes.like(node, "braid.activation", input=node.args["self"], kind="relu")
         inputs = {each for each in node.inputs if not is_constant_number(each)}
         earliest = {arguments.get(each, each) for each in inputs}
         if len(earliest) > 1:

@@ -50,7 +50,7 @@ def _is_linear(node: Node) -> bool:
     learned = [each for each in node.inputs if each.is_learned]
     if not node.is_aten or any(each.fields or each.uses_sizes for each in node.inputs if not each.is_learned):
         return False
-    if node.name in ("mul", "div"):
+    if node.name in ("mul", "div", "index", "index_select"):
         return len(learned) == 1 and (node.name == "mul" or learned[0] is node.args["self"])
     if node.name in ("add", "sub"):
         return len(learned) == 2

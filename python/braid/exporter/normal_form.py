@@ -22,7 +22,14 @@ _EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
 PERMUTATIONS = {"permute", "transpose", "t", "numpy_T", "mT", "swapaxes", "swapdims", "movedim", "moveaxis"}
 SPLITS = {"unbind", "split", "split_with_sizes", "chunk", "unsafe_split", "unsafe_chunk", "tensor_split"}
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0}
-_SYNONYMS = {"concat": "cat", "concatenate": "cat", "bmm": "matmul", "mm": "matmul"}
+_ARITHMETIC_SYNONYMS = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub"}
+_SYNONYMS = {
+    "concat": "cat",
+    "concatenate": "cat",
+    "linalg_matmul": "matmul",
+    "bmm": "matmul",
+    "mm": "matmul",
+}
 
 
 def _converted(x: Node, dtype: torch.dtype) -> Node:
@@ -42,6 +49,17 @@ def _fill_value(node: Node) -> Any:
     if name in ("full", "fill", "scalar_tensor"):
         return next(node.args[key] for key in ("fill_value", "value", "s") if key in node.args)
     return _FILLS.get(name)
+
+
+def _standardised(node: Node) -> Node:
+    """BatchNorm of a weight, as in weight standardization, is the InstanceNorm of its channels."""
+    channels = nodes.transpose(node.args["input"], 0, 1)
+    rows = nodes.reshape(channels, (1, channels.shape[0], product(channels.shape[1:])))
+    args = {name: value for name, value in node.args.items() if name != "training"}
+    y = nodes.like(
+        node, "aten.instance_norm.default", rows.shape, **args | {"input": rows, "use_input_stats": True}
+    )
+    return nodes.transpose(nodes.reshape(y, channels.shape), 0, 1)
 
 
 def _as_product(node: Node) -> Node | None:
@@ -102,14 +120,23 @@ def normalised(node: Node) -> Node:
         return nodes.expand(_converted(source, node.dtype), node.shape)
     if (value := _fill_value(node)) is not None:
         return nodes.full(node.shape, value, node.dtype, node.origin)
-    if name in ("dropout", "feature_dropout") and (args["p"] == 0 or not args["train"]):
-        return args["input"]  # type: ignore[no-any-return]
+    if name in ("dropout", "feature_dropout"):
+        x = args.get("input", x)  # In place, it has another name.
+        return (
+            nodes.like(node, node.op, input=x, p=args["p"], train=True)
+            if args["p"] > 0 and args["train"]
+            else x
+        )
+    if name == "batch_norm" and args["running_mean"] is None and not args["input"].has_samples:
+        return _standardised(node)
     if name == "baddbmm":
         product = nodes.like(node, "aten.matmul.default", self=args["batch1"], other=args["batch2"])
         product = nodes.binary("mul", product, args["alpha"])
         return nodes.binary("add", product, nodes.binary("mul", x, args["beta"])) if args["beta"] else product
     if name == "einsum":
         return _as_product(node) or node
+    if name in _ARITHMETIC_SYNONYMS:
+        node.op = node.op.replace(name, _ARITHMETIC_SYNONYMS[name])
     if name in _SYNONYMS:
         renamed = {"other" if key == "mat2" else key: value for key, value in args.items()}
         return nodes.like(node, f"aten.{_SYNONYMS[name]}.default", **renamed)

@@ -49,7 +49,7 @@ def _options(y: Node, x: Node, probe: Probe) -> tuple[bool, float] | None:
     except RuntimeError:  # It normalises other dimensions too.
         return None
     epsilon = float(f"{max(epsilon, 0):.7g}") if torch.tensor(epsilon).isfinite() else 0
-    trials = [scale * (rows + 1) for scale in (1e-6, 1e-3, 1, 1e3)]
+    trials = [scale * (rows + 1) for scale in (0, 1e-6, 1e-3, 1, 1e3)]
     for centered in (True, False):
         if all(agree(probe.value(y, {x: trial}), normalised(trial, centered, epsilon)) for trial in trials):
             return centered, epsilon

@@ -24,11 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
     "geglu": lambda x: ACTIVATIONS["gelu_new"](x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
 }
-_EVAL_MODE = {
-    "dropout": ("train", False),
-    "feature_dropout": ("train", False),
-    "batch_norm": ("training", False),
-}
+_WITHOUT_DROPOUT = {"train": False, "dropout_p": 0.0}
 # Elements of a weight. A wide copy of a whole output layer may not fit in memory.
 _WIDENED_AT_ONCE = 1 << 19
 
@@ -96,9 +92,10 @@ class Reference:
             args["dtype"] = self.dtype
         elif isinstance(args.get("dtype"), str):
             args["dtype"] = getattr(torch, args["dtype"])
-        args |= {
-            name: value for name, value in [_EVAL_MODE.get(node.name, ("dropout_p", 0.0))] if name in args
-        }
+        if node.name.endswith(("dropout", "attention")):
+            args |= {name: value for name, value in _WITHOUT_DROPOUT.items() if name in args}
+        if node.name == "batch_norm":
+            args["training"] = args["running_mean"] is None
         result = nodes.overload(node.op)(**args)
         return result.to(self.dtype) if isinstance(result, Tensor) and result.dtype in WIDE_TYPES else result
 
