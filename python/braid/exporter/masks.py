@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from braid.exporter.graph import Node, ancestors
-from braid.exporter.probe import Probe, agree
+from braid.exporter.probe import Probe
 from braid.exporter.reference import Reference
 from braid.exporter.sizes import POSITIONS, Size, evaluate
 
@@ -92,7 +92,7 @@ def _mask_at(
     slopes = (total[:, -1, last[-1]] - total[:, -1, first[-1]]) / (last[-1] - first[-1])
     lines = slopes[:, None, None] * (torch.arange(keys) - first[:, None])
     lines = lines + total.gather(-1, first.expand(len(total), -1)[..., None])
-    if not agree(total, lines.masked_fill(~is_visible, 0), 1e-6 * keys):
+    if not (total - lines.masked_fill(~is_visible, 0)).abs().max() <= 1e-6 * total.abs().max():
         return None
     return replace(mask, slopes=tuple(slopes.expand(heads).tolist()))
 
