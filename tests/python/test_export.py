@@ -18,7 +18,7 @@ from braid.exporter.details import Details
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
-from user_modules import Encoder, LanguageModel, PlainEncoder, Recurrent, ResNet, UNet
+from user_modules import Encoder, LanguageModel, Matcher, PlainEncoder, Recurrent, ResNet, UNet
 
 
 class Step(nn.Module):
@@ -252,6 +252,12 @@ def test_all_of_pytorchs_transformer_layer_is_split(module, tmp_path):
     assert [each["name"] for each in report.graph["replicated"]] == ["head"]
     assert len({block["kind"] for block in report.graph["blocks"][1:3]}) == 1
     assert bool(arguments(report, "braid.attention")) == (module is PlainEncoder)
+
+
+def test_attention_is_found_in_einsum(tmp_path):
+    report = braid.export(Matcher(), Matcher.data(1), tmp_path)
+    (attention,) = arguments(report, "braid.attention")
+    assert (attention["heads"], attention["scale"], attention["rate"]) == (3, 0.5, 0.1)
 
 
 def test_the_report_says_why_a_layer_is_replicated(tmp_path):

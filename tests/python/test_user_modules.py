@@ -7,7 +7,7 @@ from conftest import IS_LONG, long_case
 from job_modules import PLAIN_SGD, assert_same_state, export_run, take_sgd_step, use_model
 from safetensors.torch import load_file
 from torch import nn
-from user_modules import Encoder, LanguageModel, PlainEncoder, Recurrent, ResNet, Translator, UNet
+from user_modules import Encoder, LanguageModel, Matcher, PlainEncoder, Recurrent, ResNet, Translator, UNet
 
 DATASET = """\
 import pathlib, torch
@@ -38,7 +38,7 @@ def without_dropout(module):
 
 
 @pytest.mark.parametrize(
-    "kind", [Recurrent, *map(long_case, [ResNet, UNet, Encoder, PlainEncoder, Translator])]
+    "kind", [Recurrent, *map(long_case, [ResNet, UNet, Encoder, PlainEncoder, Translator, Matcher])]
 )
 def test_a_step_is_pytorchs(job, kind):
     torch.manual_seed(0)
@@ -54,7 +54,7 @@ def test_a_step_is_pytorchs(job, kind):
 
 
 QUICK = [(ResNet, 2), (UNet, 3), (Encoder, 4)]
-KINDS = [ResNet, UNet, Encoder, PlainEncoder, Translator, Recurrent]
+KINDS = [ResNet, UNet, Encoder, PlainEncoder, Translator, Recurrent, Matcher]
 REST = [(kind, ranks) for kind in KINDS for ranks in range(1, 7) if (kind, ranks) not in QUICK]
 
 

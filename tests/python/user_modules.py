@@ -157,6 +157,30 @@ class Recurrent(nn.Module):
         return {"series": torch.randn(count, 5, 4), "target": torch.randn(count, 3)}
 
 
+class Matcher(nn.Module):
+    """It runs both texts of a pair as one batch, attends with einsum, and counts its ids from 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(29, 12)
+        self.q, self.k, self.v, self.out = (nn.Linear(12, 12) for _ in range(4))
+        self.dropout = nn.Dropout(0.1)
+        self.projection = nn.utils.parametrizations.weight_norm(nn.Linear(12, 5))
+
+    def forward(self, first, second):
+        u, v = self.dropout(self.embedding(torch.cat([first, second]) - 1)).chunk(2)
+        q, k, values = (
+            layer(x).unflatten(-1, (3, 4)) for layer, x in ((self.q, u), (self.k, v), (self.v, v))
+        )
+        weights = self.dropout(torch.einsum("bqhd,bkhd->bhqk", q, k).div(2).softmax(-1))
+        y = self.out(torch.einsum("bhqk,bkhd->bqhd", weights, values).flatten(2))
+        return functional.pairwise_distance(self.projection(y.mean(1)), self.projection(u.mean(1)))
+
+    @staticmethod
+    def data(count):
+        return {"first": torch.randint(1, 30, (count, 5)), "second": torch.randint(1, 30, (count, 5))}
+
+
 class CausalLayer(nn.Module):
     def __init__(self, width, heads):
         super().__init__()
@@ -194,6 +218,3 @@ class LanguageModel(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return self.output(x)
-
-
-WITH_LOSSES = [ResNet, UNet, Encoder, PlainEncoder, Translator, Recurrent]
