@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import re
+import shutil
 
 import pytest
 import torch
@@ -62,7 +63,8 @@ def write_data(job, task, count, letters=(40, 9, 14)):
     }[task]
     lines = [json.dumps(record(index, text)) + "\n" for index, text in enumerate(texts)]
     (job.folder / "records.jsonl").write_text("".join(lines))
-    return "{format='jsonl', train='records.jsonl', pack=false, shuffle=false}"
+    packing = ", pack=false" if task == "masked_lm" else ""
+    return f"{{format='jsonl', train='records.jsonl', shuffle=false{packing}}}"
 
 
 def model_table(folder, norm_group):
@@ -75,13 +77,17 @@ def model_table(folder, norm_group):
     return f"{{{', '.join(keys)}}}"
 
 
-def load(folder, class_name):
-    """In fp32, with no tensor missing or left over."""
-    model, report = getattr(transformers, class_name).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+def load(folder, precision):
+    """With no tensor missing or left over. Only transformers' eager attention applies a soft cap."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model, report = getattr(transformers, config.architectures[0]).from_pretrained(
+        folder,
+        dtype={"fp32": torch.float32, "fp64": torch.float64}[precision],
+        attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
+        output_loading_info=True,
     )
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    return model
+    return model.train()
 
 
 def loss_of(model, batch):
@@ -99,34 +105,39 @@ def loss_of(model, batch):
     return torch.nn.functional.cross_entropy(logits.flatten(0, -2).double(), labels.flatten())
 
 
-def compare_with_transformers(job, source, folder, data, batch=None):
+def gradients_of(model, batch):
+    """And the loss."""
+    loss = loss_of(model, batch)
+    names, weights = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return dict(zip(names, gradients, strict=True)), loss.item()
+
+
+def compare_with_transformers(job, source, folder, data, precision="fp32", tolerance=1e-4, batch=None):
     """One step of plain SGD, at so large a rate that each exported weight shows its gradient alone."""
     rate = 2**16
     settings = ONE_RANK | dict(
         model=model_table(folder, BATCH),
         data=data,
-        train=f"{{steps=1, batch={BATCH}, precision='fp32', clip=0}}",
+        train=f"{{steps=1, batch={BATCH}, precision='{precision}', clip=0}}",
         parallel__micro_batch=BATCH,
         checkpoint="{}",
     )
     batch = batch or first_samples(job, BATCH, **settings)
     job.run(**settings, optimizer=f"{{type='sgd', lr={rate}}}")
-    class_name = graph_of(folder)["name"]
-    after = load(export(job, "export", "--precision", "fp32"), class_name)
+    after = load(export(job, "export", "--precision", precision), precision)
 
-    model = load(source, class_name).train()
-    loss = loss_of(model, batch)
-    loss.backward()
-    assert job.events("step")[0]["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    theirs, ours = {}, {}
-    for name, weight in model.named_parameters():
-        theirs[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        ours[name] = (weight - after.get_parameter(name)).detach() / rate
-    worst = assert_close(ours, theirs, 1e-4)
-    # With the same weights, the export's config must describe the same model.
-    after.load_state_dict(model.state_dict())
+    model = load(source, precision)
+    theirs, loss = gradients_of(model, batch)
+    assert job.events("step")[0]["loss"] == pytest.approx(loss, rel=1e-4)
     with torch.no_grad():
-        assert loss_of(after.train(), batch).item() == pytest.approx(loss.item(), rel=1e-6)
+        ours = {name: (weight - after.get_parameter(name)) / rate for name, weight in model.named_parameters()}
+        worst = assert_close(ours, theirs, tolerance)
+        # With the same weights, the export's config must describe the same model.
+        after.load_state_dict(model.state_dict())
+        assert loss_of(after, batch).item() == pytest.approx(loss, rel=1e-6)
+    for large in ("out", "export"):
+        shutil.rmtree(job.folder / large)
     return worst
 
 
@@ -172,23 +183,26 @@ def test_every_plan_gives_one_ranks_result_with_dropout(job, imported, name, ran
     job.run(f"verify -n {ranks} --trials {3 if IS_LONG else 1}", **settings)
 
 
-def download(name, *flags, folder):
+def download(name, folder):
     try:
         source = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
     except Exception as error:
         fail_or_skip_download(f"the weights of {name}", error)
-    return source, run_import(name, folder, *flags)
+    return source, run_import(name, folder)
 
 
-def test_pythia_70m_equals_transformers(job, real_weights):
-    source, folder = download("EleutherAI/pythia-70m", folder=job.folder / "imported")
-    worst = compare_with_transformers(job, source, folder, write_data(job, "causal_lm", BATCH, (200, 30, 50)))
-    real_weights(f"EleutherAI/pythia-70m, imported: gradients within {worst:.0e}")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-4), long_case("fp32", 2e-2)])
+def test_pythia_70m_equals_transformers(job, real_weights, precision, tolerance):
+    """Its attention scores are so large that in fp32, transformers' own two ways to attend are 2e-2 apart."""
+    source, folder = download("EleutherAI/pythia-70m", job.folder / "imported")
+    data = write_data(job, "causal_lm", BATCH, (200, 30, 50))
+    worst = compare_with_transformers(job, source, folder, data, precision, tolerance)
+    real_weights(f"EleutherAI/pythia-70m, imported: gradients within {worst:.0e} in {precision}")
 
 
 @long_test
 def test_vit_base_equals_transformers(job, real_weights):
-    source, folder = download("google/vit-base-patch16-224", folder=job.folder / "imported")
+    source, folder = download("google/vit-base-patch16-224", job.folder / "imported")
     images = torch.rand(BATCH, 3, 224, 224, generator=torch.manual_seed(0)) * 2 - 1
     batch = dict(images=images, labels=torch.tensor([1, 281, 999]))
     torch.save(batch, job.folder / "batch.pt")
@@ -198,5 +212,5 @@ def test_vit_base_equals_transformers(job, real_weights):
         "train = torch.utils.data.StackDataset(**batch)\n"
     )
     data = "{format='python', train='pictures:train', shuffle=false}"
-    worst = compare_with_transformers(job, source, folder, data, batch)
+    worst = compare_with_transformers(job, source, folder, data, batch=batch)
     real_weights(f"google/vit-base-patch16-224, imported: gradients within {worst:.0e}")
