@@ -144,6 +144,9 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
     if (details.source) {
       write_text(folder / "config.json", models::imported_hugging_face_config(details));
     }
+    if (const std::optional<std::string> preprocessor = saved.files().preprocessor_config()) {
+      write_text(folder / models::preprocessor_config_file, *preprocessor);
+    }
   }
   write_generation_config(saved, tokenizer, details.end_tokens, folder);
 }

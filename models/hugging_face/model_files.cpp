@@ -64,6 +64,10 @@ ModelFiles ModelFiles::of(const data::DatasetsConfig& config, const data::JobDat
       data::text::with_subject((*config.model_folder / name).string(), [&] { end_tokens_in(content); });
       files[name] = content;
     }
+    const std::filesystem::path preprocessor = *config.model_folder / preprocessor_config_file;
+    if (is_imported_folder(*config.model_folder) && !is_absent(preprocessor)) {
+      parse_hugging_face_json(files[preprocessor_config_file] = read_bytes(preprocessor), preprocessor);
+    }
   }
   for (const char* name : config_names) {
     if (const auto content = inherited.find(name)) {

@@ -8,6 +8,9 @@ namespace braid::models {
 
 struct ImportedModel;
 
+/// How transformers prepares a model's images.
+inline constexpr const char* preprocessor_config_file = "preprocessor_config.json";
+
 /// A view of the files that a checkpoint carries.
 class ModelFiles {
  public:
@@ -27,6 +30,8 @@ class ModelFiles {
   const FileSet& all() const { return files_; }
   std::optional<std::string> config() const { return find("config.json"); }
   std::optional<std::string> generation_config() const { return find("generation_config.json"); }
+  /// Only an imported model's is carried.
+  std::optional<std::string> preprocessor_config() const { return find(preprocessor_config_file); }
   /// Null if there is none. `place` is for messages.
   std::shared_ptr<const data::Tokenizer> tokenizer(const std::filesystem::path& place) const;
   /// That chats were trained with, by the number of their corpus, from 1.

@@ -58,7 +58,8 @@ def test_a_decoders_step_on_tensor_ranks_is_pytorchs_and_its_export_is_a_model_a
 
 
 def test_a_classifier_comes_back_with_its_scalars_statistics_buffers_and_frozen_weights(job, classifier):
-    use_classifier(job, classifier)
+    use_classifier(job, shutil.copytree(classifier, job.folder / "model"))
+    (job.folder / "model/preprocessor_config.json").write_text('{"do_resize": false}')
     job.run(**TENSOR_RANKS, **PLAIN_SGD, model__freeze="['hidden.*']")
 
     module = Classifier().double()
@@ -66,6 +67,7 @@ def test_a_classifier_comes_back_with_its_scalars_statistics_buffers_and_frozen_
     take_sgd_step(module, module.loss(first_batch(job)))
     module.norm.num_batches_tracked.zero_()
     assert_same_state(load_file(export_run(job) / "model.safetensors"), module.state_dict())
+    assert (job.folder / "export/preprocessor_config.json").read_text() == '{"do_resize": false}'
 
     sharded = export_run(job, "sharded", "--precision", "bf16", "--shard-size", "300B")
     index = json.loads((sharded / "model.safetensors.index.json").read_text())["weight_map"]
@@ -115,11 +117,12 @@ def test_a_resume_takes_the_same_module_exported_again_and_refuses_another_graph
     use_model(job, decoder)
     job.run()
     again = Decoder().double().export(job.folder / "again")
-    (again / "model.safetensors").unlink()
     assert "Resuming after step 2" in job.run(model__from="again", train__steps=3).stdout
+    (again / "model.safetensors").unlink()
+    assert "Resuming after step 3" in job.run(model__from="again", train__steps=4).stdout
 
     other = Decoder(dropout=0.5).double().export(job.folder / "other")
-    refusal = job.run(model__from=other, train__steps=4, status=2).stderr
+    refusal = job.run(model__from=other, train__steps=5, status=2).stderr
     assert "another graph.json in model.from" in refusal and "model.weights" in refusal
     started = job.run(model__from=other, model__weights="out/checkpoints", output__dir="next").stdout
     assert "starting from the weights of" in started
@@ -186,7 +189,7 @@ def test_a_plan_says_what_is_split_and_escapes_the_graphs_text(job, decoder):
     (folder / "graph.json").write_text(json.dumps(graph))
     use_model(job, folder)
     cluster = ROOT / "examples/plan/cluster.toml"
-    printed = run([*job.command("plan", parallel__ranks=1), "--cluster", cluster]).stdout
+    printed = run([*job.command("plan"), "--cluster", cluster]).stdout
     share = 200 / sum(weight.numel() for weight in Decoder().parameters())
     assert f"it replicates layers.*.gate ({share:.1%} of the weights): layers.*.sort \\u001b[2Jsorts it." in printed
 
@@ -195,4 +198,4 @@ def test_a_micro_batch_from_a_deepspeed_config_keeps_batch_norms_groups(job, cla
     use_model(job, classifier, data='format = "synthetic"', model="")
     (job.folder / "ds.json").write_text('{"train_batch_size": 32, "gradient_accumulation_steps": 8}')
     run([*job.command(), "--deepspeed-config", job.folder / "ds.json"])
-    assert job.events("plan")[0]["micro_batch"] == 16
+    assert job.events("plan")[0]["plan"]["micro_batch"] == 16

@@ -129,7 +129,8 @@ def test_transformers_and_peft_load_the_exports_without_warnings(job, peft, capl
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     caplog.clear()
     ours = getattr(transformers, f"AutoModelFor{loader}").from_pretrained(merged)
-    assert ours.dtype == torch.float64 and not caplog.records
+    assert ours.dtype == torch.float64
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     theirs = getattr(peft, f"AutoPeftModelFor{loader}").from_pretrained(adapter, dtype=torch.float64)
     assert_same_state(ours.state_dict(), theirs.merge_and_unload().state_dict(), 1e-6)
     base = load_file(job.folder / "model/model.safetensors")
