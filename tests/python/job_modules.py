@@ -38,7 +38,9 @@ class DecoderLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
-        q, k, v = (part.unflatten(-1, (3, 4)).transpose(1, 2) for part in self.qkv(self.norm(x)).split(12, -1))
+        q, k, v = (
+            part.unflatten(-1, (3, 4)).transpose(1, 2) for part in self.qkv(self.norm(x)).split(12, -1)
+        )
         attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.dropout(self.out(attended.transpose(1, 2).flatten(2)))
         return x + self.down(functional.gelu(self.up(x)))

@@ -107,7 +107,14 @@ def test_a_model_without_a_family_gets_the_command_that_imports_it(job):
     ]:
         printed = refusal(**config)
         assert "set model.from to OUT" in printed
-        assert shlex.split(printed.splitlines()[-1]) == ["python", "-m", "braid", "import", str(folder), "OUT"]
+        assert shlex.split(printed.splitlines()[-1]) == [
+            "python",
+            "-m",
+            "braid",
+            "import",
+            str(folder),
+            "OUT",
+        ]
     assert "python -m braid import" in run([BRAID, "sample", folder], status=2).stderr
     assert "import" not in refusal(model_type="llama", hidden_size="wide").replace(str(folder), "")
     assert "import" not in refusal(model_type="falcon", quantization_config={}).replace(str(folder), "")
@@ -135,7 +142,9 @@ def test_a_checkpoint_is_evaluated_and_exported_without_the_folder(job, decoder,
     own = evaluate(job, **few)
     shutil.rmtree(job.folder / "model")
     for model in (job.folder / "out", export_run(job)):
-        assert evaluate(job, "--model", model, model__from=summing_decoder, **few) == pytest.approx(own, rel=1e-9)
+        assert evaluate(job, "--model", model, model__from=summing_decoder, **few) == pytest.approx(
+            own, rel=1e-9
+        )
 
 
 def test_constants_too_large_for_a_checkpoint_are_found_in_the_folder(job, classifier):
@@ -191,7 +200,10 @@ def test_a_plan_says_what_is_split_and_escapes_the_graphs_text(job, decoder):
     cluster = ROOT / "examples/plan/cluster.toml"
     printed = run([*job.command("plan"), "--cluster", cluster]).stdout
     share = 200 / sum(weight.numel() for weight in Decoder().parameters())
-    assert f"it replicates layers.*.gate ({share:.1%} of the weights): layers.*.sort \\u001b[2Jsorts it." in printed
+    assert (
+        f"it replicates layers.*.gate ({share:.1%} of the weights): layers.*.sort \\u001b[2Jsorts it."
+        in printed
+    )
 
 
 def test_a_micro_batch_from_a_deepspeed_config_keeps_batch_norms_groups(job, classifier):

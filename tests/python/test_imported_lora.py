@@ -120,7 +120,9 @@ def test_multihead_attention_is_adapted_by_name_and_only_exported_merged(job):
 @pytest.mark.parametrize(
     ("name", "loader"), [("bloom", "CausalLM"), ("distilbert", "SequenceClassification")]
 )
-def test_transformers_and_peft_load_the_exports_without_warnings(job, peft, caplog, monkeypatch, name, loader):
+def test_transformers_and_peft_load_the_exports_without_warnings(
+    job, peft, caplog, monkeypatch, name, loader
+):
     assert main(["import", str(save_model(name, job.folder / "source")), str(job.folder / "model")]) == 0
     use_model(job, "model", data='format = "synthetic"\nsamples = 16')
     job.run(lora__rank=2, optimizer__lr=0.1)
