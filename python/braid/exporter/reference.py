@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from braid.exporter import nodes, sizes
-from braid.exporter.convert import WIDE_TYPES
 from braid.exporter.graph import Node, Parameter, ancestors, mapped
+from braid.exporter.nodes import WIDE_TYPES
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
@@ -24,13 +24,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
     "geglu": lambda x: ACTIVATIONS["gelu_new"](x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
 }
-_EVAL_MODE = {
-    "dropout": ("train", False),
-    "feature_dropout": ("train", False),
-    "batch_norm": ("training", False),
-}
-# A streamed weight is widened this many rows at a time.
-_ROWS = 4096
+_WITHOUT_DROPOUT = {"train": False, "dropout_p": 0.0}
+# Elements of a weight. A wide copy of a whole output layer may not fit in memory.
+_WIDENED_AT_ONCE = 1 << 19
 
 
 def rotated(x: Tensor, positions: Tensor, frequencies: Sequence[float], factor: float) -> Tensor:
@@ -96,9 +92,10 @@ class Reference:
             args["dtype"] = self.dtype
         elif isinstance(args.get("dtype"), str):
             args["dtype"] = getattr(torch, args["dtype"])
-        args |= {
-            name: value for name, value in [_EVAL_MODE.get(node.name, ("dropout_p", 0.0))] if name in args
-        }
+        if node.name.endswith(("dropout", "attention")):
+            args |= {name: value for name, value in _WITHOUT_DROPOUT.items() if name in args}
+        if node.name == "batch_norm":
+            args["training"] = args["running_mean"] is None
         result = nodes.overload(node.op)(**args)
         return result.to(self.dtype) if isinstance(result, Tensor) and result.dtype in WIDE_TYPES else result
 
@@ -133,8 +130,14 @@ class Reference:
         return input[index]
 
     def linear(self, input: Tensor, weights: list[Parameter], biases: list[Parameter]) -> Tensor:
-        parts = (rows for each in weights for rows in self._stored(each).split(_ROWS))
-        y = torch.cat([functional.linear(input, self._wide(rows)) for rows in parts], -1)
+        if torch.is_grad_enabled():
+            y = torch.cat([functional.linear(input, self.weight(each)) for each in weights], -1)
+        else:
+            y = input.new_empty(*input.shape[:-1], sum(each.shape[0] for each in weights))
+            step = max(1, _WIDENED_AT_ONCE // input.shape[-1])
+            parts = [rows for each in weights for rows in self._stored(each).split(step)]
+            for rows, columns in zip(parts, y.split([len(rows) for rows in parts], -1), strict=True):
+                columns.copy_(functional.linear(input, self._wide(rows)))
         return y + torch.cat([self.weight(each) for each in biases]) if biases else y
 
     def embedding(self, input: Tensor, weight: Parameter, padding_index: int) -> Tensor:
