@@ -81,6 +81,17 @@ Tensor gelu_elements_backward(const Tensor& dy, const Tensor& x) {
   return dx;
 }
 
+template <class T>
+void rotate_head(T* head, const float* cosine, const float* sine, int64_t half) {
+#pragma omp simd
+  for (int64_t i = 0; i < half; ++i) {
+    const float a = head[i];
+    const float b = head[half + i];
+    head[i] = a * cosine[i] - b * sine[i];
+    head[half + i] = b * cosine[i] + a * sine[i];
+  }
+}
+
 }  // namespace
 
 Tensor CpuKernels::gelu(const Tensor& x, GeluForm form) const {
@@ -144,12 +155,11 @@ void CpuKernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& 
       auto* head = target.data(qkv) + row * qkv.size(2);
       for (int64_t turned = 0; turned < options.heads + options.kv_heads;
            ++turned, head += options.head_size) {
-#pragma omp simd
-        for (int64_t i = 0; i < half; ++i) {
-          const float a = head[i];
-          const float b = head[half + i];
-          head[i] = a * cosine[i] - b * sine[i];
-          head[half + i] = b * cosine[i] + a * sine[i];
+        // Some models turn only a few features, which a loop of unknown length would take one by one.
+        if (half == 8) {
+          rotate_head(head, cosine, sine, 8);
+        } else {
+          rotate_head(head, cosine, sine, half);
         }
       }
     }
