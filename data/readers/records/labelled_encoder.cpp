@@ -103,6 +103,9 @@ void LabelledTextEncoder::report_on(Corpus& corpus) const {
   report(tally.cut, fmt::format("cut to fit model.sequence = {}", recipe_.sequence));
   report(tally.dropped, fmt::format("dropped as too long for model.sequence = {}", recipe_.sequence));
   report(tally.had_no_target, "left out for being empty");
+  if (frame_.size() > 0 && tally.lengths.contains(frame_.size())) {
+    report(tally.lengths.at(frame_.size()), "kept with no text");
+  }
   if (!corpus.examples) {
     throw bad_input("{}: no example is left: {}; {}", subject_, fmt::join(findings, ", and "),
                     tally.dropped > 0 ? R"(raise the limit, or set data.overlong = "cut")"

@@ -89,7 +89,7 @@ int32_t ClassLabels::class_of(const RecordValue& label, const std::string& field
   }
   if (!number) {
     throw bad_input(R"("{}" is {}, but the model's classes are {}; use those, or import the model with the )"
-                    "data's names for its classes",
+                    "data's names in --labels",
                     field, text::excerpt(text), describe());
   }
   if (*number != std::floor(*number)) {
@@ -105,9 +105,10 @@ int32_t ClassLabels::class_of(const RecordValue& label, const std::string& field
     return *named;
   }
   throw bad_input(R"("{}" is {}, but the model's classes are {}; {})", field, *number, describe(),
-                  *number == -1 ? "-1 usually marks a record without a label, as in GLUE's test sets, so use "
-                                  "another split or remove such records"
-                                : "renumber the labels, or import the model with the data's classes");
+                  *number == -1
+                      ? "-1 usually marks a record without a label, as in GLUE's test sets, so use "
+                        "another split or remove such records"
+                      : "renumber the labels, or import the model with other --classes or --labels");
 }
 
 // A name that matches exactly comes before those that differ in case.

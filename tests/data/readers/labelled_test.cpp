@@ -41,6 +41,7 @@ TEST_F(LabelledRecords, TextsAndPairsAreFoundByTheirUsualNames) {
   EXPECT_EQ(labelled(corpus), (Texts{"<ab>2", "<>0"}));
   EXPECT_EQ(corpus.schema, R"(texts in "sentence", with labels in "label")");
   EXPECT_EQ(corpus.tally.labels, (std::map<int64_t, int64_t>{{0, 1}, {2, 1}}));
+  EXPECT_TRUE(corpus.notes.front().ends_with("1 of 2 examples was kept with no text"));
   EXPECT_TRUE(corpus.notes.back().ends_with(R"(unused: "idx")"));
   EXPECT_EQ(read(R"({"hypothesis": "b", "premise": "a", "label": 1})"), Texts{"<a|b>1"});
   EXPECT_EQ(read(R"({"sentence1": "c", "sentence2": "d", "label": 1})"), Texts{"<c|d>1"});
