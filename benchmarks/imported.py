@@ -72,17 +72,17 @@ def make_bench(name: str, options: argparse.Namespace) -> Bench:
     return bench
 
 
-def against_family(bench: Bench, job: str) -> Callable[[float], float]:
+def against_family(bench: Bench, job: str) -> tuple[str, Callable[[float], float]]:
     family = Bench(argparse.Namespace(**vars(bench.options) | {"workload": job}))
     plan = runs.of_kind(family.train({}), "step")[-1]["plan"]
-    print(f"{job} chooses {runs.describe(plan)}", flush=True)
-    return lambda _: bench.braid(plan)[0] / family.braid(plan)[0]
+    name = f"the built-in family, both under {runs.describe(plan)}"
+    return name, lambda _: bench.braid(plan)[0] / family.braid(plan)[0]
 
 
 def choose_peer(bench: Bench, row: Row) -> tuple[str, Callable[[float], float]]:
     """Its name, and a function from the imported model's latest rate to one round's ratio of speeds."""
     if row.family_job:
-        return "the built-in family", against_family(bench, row.family_job)
+        return against_family(bench, row.family_job)
     modes = ["ddp", f"ddp --micro-batch {row.micro_batch}"]
     mode = bench.fastest(bench.options.mode or [*modes, *(f"{mode} --compile" for mode in modes)])
     return mode, lambda rate: rate / bench.peer(mode, bench.options.steps)[0]
