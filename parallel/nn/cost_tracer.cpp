@@ -112,7 +112,7 @@ void CostTracer::consume(const at::Tensor& input) {
         c10::toString(input.scalar_type()), name_of(precision_));
   }
   if (operator_profiler_) {
-    graphs_.push_back(with_backward({input}, activation({}), nullptr));
+    graphs_.push_back(with_backward({input}, activation({0}), nullptr));
   }
 }
 
