@@ -18,7 +18,7 @@ from braid.exporter.details import Details
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
-from user_modules import Encoder, LanguageModel, PlainEncoder, Recurrent, ResNet, UNet
+from user_modules import Encoder, LanguageModel, Matcher, PlainEncoder, Recurrent, ResNet, UNet
 
 
 class Step(nn.Module):
@@ -254,6 +254,12 @@ def test_all_of_pytorchs_transformer_layer_is_split(module, tmp_path):
     assert bool(arguments(report, "braid.attention")) == (module is PlainEncoder)
 
 
+def test_attention_is_found_in_einsum(tmp_path):
+    report = braid.export(Matcher(), Matcher.data(1), tmp_path)
+    (attention,) = arguments(report, "braid.attention")
+    assert (attention["heads"], attention["scale"], attention["rate"]) == (3, 0.5, 0.1)
+
+
 def test_the_report_says_why_a_layer_is_replicated(tmp_path):
     report = str(braid.export(UNet(), UNet.data(1), tmp_path))
     assert "middle is split by channel" in report
@@ -321,7 +327,7 @@ def test_a_length_is_limited_to_those_that_take_the_traced_path(tmp_path):
     "function, kinds",
     [
         (lambda self, x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))), ["gelu"]),
-        (lambda self, x: x.clamp(min=0), ["relu"]),
+        (lambda self, x: x.clamp_min(1e-12), []),
         (lambda self, x: x.clamp(0, 1000), []),
         (lambda self, x: x * torch.sigmoid(1.702 * x), []),
     ],
