@@ -30,7 +30,8 @@ class ImportedBlock final : public Base {
 };
 
 FieldSpec imported_field(const GraphField& field, const Graph& graph, int64_t sequence) {
-  FieldSpec spec{.shape = field.shape, .is_real = field.is_real, .is_wide = field.is_real};
+  FieldSpec spec{
+      .shape = field.shape, .is_real = field.is_real, .is_wide = field.is_real, .blank = field.blank};
   int64_t room = max_field_elements;
   for (int64_t& size : spec.shape) {
     size = size == GraphField::positions ? sequence : size;

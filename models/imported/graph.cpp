@@ -97,6 +97,9 @@ class GraphReader {
       graph_.fields.push_back({.name = read_graph_name(field["name"]),
                                .shape = read_graph_shape(field["shape"], /*takes_positions=*/true),
                                .is_real = field["real"].boolean_or(false)});
+      if (field["blank"] && !graph_.fields.back().is_real) {
+        graph_.fields.back().blank = field["blank"].integer();
+      }
     }
     if (graph_.fields.empty()) {
       throw root_["fields"].error("a model needs at least one field");

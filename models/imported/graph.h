@@ -65,6 +65,7 @@ struct GraphField {
   std::string name;
   Shape shape;
   bool is_real = false;
+  std::optional<int64_t> blank;  ///< See `FieldSpec::blank`.
 };
 
 /// Tensor ranks take the `count` units in multiples of `alignment`.

@@ -155,8 +155,8 @@ MicroBatch blank_micro_batch(const ModelSpec& spec, int64_t samples, const std::
   for (const auto& [name, field] : spec.fields) {
     const Shape shape =
         field.stream ? micro.shape_of({name, field.shape, *field.stream}) : batched(samples, field.shape);
-    micro.fields[name] =
-        at::full(shape, field.shape.empty() ? 1 : 0, at::device(device).dtype(field_type(field, spec)));
+    micro.fields[name] = at::full(shape, field.blank.value_or(field.shape.empty() ? 1 : 0),
+                                  at::device(device).dtype(field_type(field, spec)));
   }
   return micro;
 }

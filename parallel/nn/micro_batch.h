@@ -49,7 +49,7 @@ struct LoadedSample {
 /// On the host. Packed samples may be in any order, and others must be consecutive.
 MicroBatch collate(const ModelSpec& spec, const std::vector<LoadedSample>& samples);
 
-/// Dummy data for measuring a block: zeros, but ones for a single number such as a length. Given `lengths`,
+/// Dummy data for measuring a block: each field is full of its `FieldSpec::blank`. Given `lengths`,
 /// it is packed.
 MicroBatch blank_micro_batch(const ModelSpec& spec, int64_t samples, const std::optional<Lengths>& lengths,
                              at::Device device);

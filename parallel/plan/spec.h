@@ -116,6 +116,8 @@ struct FieldSpec {
   /// If set, it has an entry for each position of that stream, and packing removes its padding.
   std::optional<Stream> stream;
   bool is_wide = false;  ///< Real numbers stay in the type of master weights, as regression targets must.
+  /// What fills it while a block is measured. By default that is 0, or 1 for a single number.
+  std::optional<int64_t> blank;
 };
 
 struct BlockSpec {

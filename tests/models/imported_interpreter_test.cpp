@@ -299,6 +299,17 @@ TEST(ImportedFields, OfRealNumbersAreWide) {
   EXPECT_EQ(net.build(Precision::fp64)->spec().sample_bytes, 31 * 8);
 }
 
+TEST(ImportedFields, AreFilledWithTheirBlankWhileABlockIsMeasured) {
+  GraphWriter net = custom_graph();
+  const json rows = net.node("aten.sub.Tensor", {{"self", net.field("length")}, {"other", 3}});
+  net.end_in_sum(
+      net.node("aten.index_select.default", {{"self", custom_input()}, {"dim", 1}, {"index", rows}}));
+  EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"aten.index_select"}, [&] { net.build(); }));
+  net.graph["fields"][1]["blank"] = 4;
+  EXPECT_TRUE(
+      blank_micro_batch(net.build()->spec(), 2, {}, at::kCPU).fields.at("length").eq(4).all().item<bool>());
+}
+
 TEST(ImportedTensorGroup, SumsTheGradientsOfWhatEachRankUsesForItsOwnHeads) {
   GraphWriter net = custom_graph();
   const int heads = net.split(5);
