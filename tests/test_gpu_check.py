@@ -45,6 +45,12 @@ def test_it_trains_and_resumes_on_a_simulated_gpu(runner):
     assert "Resuming after step 5" in runner.log.read_text()
 
 
+def test_it_trains_and_verifies_exported_modules_on_a_simulated_gpu(runner):
+    runner.overrides = {}
+    assert statuses_of(runner, correctness.imported) == ["passed"]
+    assert runner.log.read_text().count("on 1 rank with 1 simulated GPU") == 2
+
+
 def test_it_compares_predictions_and_times_kernels(runner):
     runner.overrides = TINY | {"model.mlp": 16, "model.kv_heads": 2, "train.batch": 16}
     assert statuses_of(runner, speed.prediction, speed.profile) == ["passed", "passed"]

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 from gpu_check.runner import ROOT, CheckFailed, Event, NotRun, Runner, of_kind, require, set_flags
@@ -116,6 +117,23 @@ def resume(runner: Runner) -> str:
     demo_losses(runner, "resumed", "cuda", "auto", steps=3 * STEPS // 4)
     losses = demo_losses(runner, "resumed", "cpu", "auto")
     return "from CPUs to a GPU and back, losses differ by " + distance_from_cpu(runner, losses, "fp32")
+
+
+def imported(runner: Runner) -> str:
+    paths = {"PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'scripts'}"}
+    runner.run(sys.executable, "-m", "gpu_check.imported_jobs", runner.scratch, env=NO_GPU | paths)
+    worst = 0.0
+    for name in ("decoder", "classifier"):
+        job = runner.scratch / f"{name}.toml"
+        settings = {"train.precision": "fp32", "train.steps": STEPS}
+        on_cpu, on_gpu = (
+            losses_of(runner.train(job, f"{name}-on-{device}", {**settings, "train.device": device}))
+            for device in ("cpu", "cuda")
+        )
+        worst = max(worst, distance(on_gpu, on_cpu, "fp32"))
+        flags = set_flags({"train.device": "cuda"})
+        runner.run(runner.programs / "braid", "verify", job, "-n", 2, "--trials", 1, *flags)
+    return f"two exported modules pass braid verify, and their losses differ from the CPU's by {worst:.0e}"
 
 
 def sanitizer(runner: Runner) -> str:

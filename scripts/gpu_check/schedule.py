@@ -37,6 +37,7 @@ PARTS = [
     Part(correctness.nccl, gpus=2, share=120),
     Part(correctness.train, gpus=1, share=25),
     Part(correctness.resume, gpus=1, share=15),
+    Part(correctness.imported, gpus=1, share=40),
     Part(correctness.sanitizer, gpus=1, share=50),
     Part(correctness.cpu, gpus=0, share=40),
 ]
