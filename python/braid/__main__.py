@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -119,4 +120,5 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a partial folder is removed.
     sys.exit(main())

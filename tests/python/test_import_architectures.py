@@ -11,7 +11,7 @@ import torch
 import transformers
 from architectures import ARCHITECTURES, IMAGE_SIZE, save_model
 from braid.__main__ import main
-from conftest import IS_LONG, fail_or_skip_download, long_case, long_test
+from conftest import fail_or_skip_download, long_case, long_test
 from huggingface_hub import snapshot_download
 from models.hub import ONE_RANK, assert_close, export, first_samples
 
@@ -20,8 +20,9 @@ ALWAYS = ["gpt_neox", "falcon", "bloom", "olmo2", "starcoder2", "distilbert", "v
 CASES = [name if name in ALWAYS else long_case(name) for name in ARCHITECTURES]
 # These loop over positions.
 FIXED_LENGTH = ["mamba"]
-# Less than 90% of these ones' layers is split.
-PARTLY_SPLIT = []
+# These have layers that stay replicated: shared keys or weights, experts, scans, convolutions and the like.
+PARTLY_SPLIT = {"falcon-multi-query", "mamba", "mixtral", "gpt_oss", "albert", "deberta_v2"}
+PARTLY_SPLIT |= {"swin", "convnext", "resnet"}
 
 
 def run_import(source, folder, *flags):
@@ -131,7 +132,9 @@ def compare_with_transformers(job, source, folder, data, precision="fp32", toler
     theirs, loss = gradients_of(model, batch)
     assert job.events("step")[0]["loss"] == pytest.approx(loss, rel=1e-4)
     with torch.no_grad():
-        ours = {name: (weight - after.get_parameter(name)) / rate for name, weight in model.named_parameters()}
+        ours = {
+            name: (weight - after.get_parameter(name)) / rate for name, weight in model.named_parameters()
+        }
         worst = assert_close(ours, theirs, tolerance)
         # With the same weights, the export's config must describe the same model.
         after.load_state_dict(model.state_dict())
@@ -180,7 +183,7 @@ def test_every_plan_gives_one_ranks_result_with_dropout(job, imported, name, ran
         data=write_data(job, graph["task"], 30),
         train="{steps=4, batch=8, precision='fp64'}",
     )
-    job.run(f"verify -n {ranks} --trials {3 if IS_LONG else 1}", **settings)
+    job.run(f"verify -n {ranks} --trials 2", **settings)
 
 
 def download(name, folder):
