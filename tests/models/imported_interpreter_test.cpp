@@ -8,6 +8,7 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/lstm.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/rms_norm.h>
@@ -276,6 +277,37 @@ TEST(ImportedOperators, TakeEveryKindOfArgument) {
   y = at::cat({y, input}, 1).clamp_max(1).unflatten(2, {3, 2}).mean(3).repeat_interleave(2, 2).slice(2, 0, 5);
   y = std::get<0>(y.flatten(1).topk(20)) * at::arange(20, at::kDouble);
   expect_same_as(at::gelu(y, "tanh").sin().sum(), *model, weights, data, {1});
+}
+
+TEST(ImportedOperators, TakeAnLstmWithLayersDirectionsAndProjections) {
+  GraphWriter net = custom_graph();
+  json cells = json::array();
+  for (const int64_t inputs : {6, 6, 4, 4}) {
+    for (const Shape& shape : std::vector<Shape>{{12, inputs}, {12, 2}, {12}, {12}, {2, 3}}) {
+      cells.push_back(net.weight(net.parameter(std::to_string(cells.size()), shape)));
+    }
+  }
+  const auto state = [&](int features) {
+    return net.node("aten.full.default", {{"size", list_of({4, size_of("samples"), features})},
+                                          {"fill_value", 0},
+                                          {"dtype", dtype_of("model")}});
+  };
+  json arguments = json::parse(R"({"has_biases": true, "num_layers": 2, "dropout": 0, "train": true,
+                                   "bidirectional": true, "batch_first": true})");
+  arguments.update({{"input", custom_input()}, {"hx", list_of({state(2), state(3)})}, {"params", cells}});
+  net.end_in_sum(net.item(net.node("aten.lstm.input", arguments), 0));
+
+  const auto model = net.build();
+  const Values weights = random_weights(*model);
+  const MicroBatch data = custom_data();
+  std::vector<Tensor> own(cells.size());
+  for (size_t index = 0; index < own.size(); ++index) {
+    own[index] = weights.at(std::to_string(index));
+  }
+  const std::vector states{at::zeros({4, 3, 2}, at::kDouble), at::zeros({4, 3, 3}, at::kDouble)};
+  const Tensor x = data.fields.at("x") * weights.at("gain");
+  expect_same_as(std::get<0>(at::lstm(x, states, own, true, 2, 0, true, true, true)).sin().sum(), *model,
+                 weights, data, {1});
 }
 
 TEST(ImportedOperators, PromoteANumberAsPythonDoes) {
