@@ -12,11 +12,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
 import runs
-import tomllib
 from huggingface_hub import snapshot_download
 
 # Braid profiles three steps, and the next is the first of the plan that it then chooses.

@@ -11,6 +11,7 @@ import json
 import statistics
 import tempfile
 import time
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,7 +19,6 @@ from typing import Any, Protocol
 import arithmetic
 import gpu_peer
 import runs
-import tomllib
 import torch
 
 # NVIDIA's figures for dense 16-bit products with fp32 sums, in TFLOP/s. The first name that matches counts.

@@ -60,7 +60,7 @@ class Outcome:
 def import_model(name: str, folder: Path) -> None:
     """In a process of its own, so that this one holds no memory during the runs."""
     if not (folder / "graph.json").exists():
-        command = [sys.executable, runs.HERE / "import_workload.py", name, folder]
+        command = [sys.executable, str(runs.HERE / "import_workload.py"), name, str(folder)]
         subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(runs.HERE.parent / "python")})
 
 

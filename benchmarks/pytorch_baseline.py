@@ -13,12 +13,11 @@ import resource
 import statistics
 import tempfile
 import time
+import tomllib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import tomllib
 
 # Huge pages spare PyTorch most of its page faults. It reads this as it loads.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -3,11 +3,10 @@
 import json
 import os
 import subprocess
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import tomllib
 
 HERE = Path(__file__).resolve().parent
 BRAID = HERE.parent / "build" / "bin" / "braid"

@@ -4,10 +4,10 @@ import argparse
 import os
 import statistics
 import tempfile
+import tomllib
 from pathlib import Path
 
 import runs
-import tomllib
 
 WORKLOAD = "small"
 TIMED_STEPS = 5
