@@ -20,8 +20,8 @@ void build_and_train(const GraphWriter& net) {
 }
 
 // `where` is a JSON pointer, and `value` is JSON.
-testing::AssertionResult refuses_edit(GraphWriter net, const std::string& where, const std::string& value,
-                                      const std::string& words) {
+testing::AssertionResult refuses_graph_edit(GraphWriter net, const std::string& where,
+                                            const std::string& value, const std::string& words) {
   net.graph[json::json_pointer(where)] = json::parse(value);
   return fails_with(ExitStatus::bad_input, {"folder/graph.json", words}, [&] { build_and_train(net); })
          << " (" << where << ")";
@@ -79,12 +79,12 @@ TEST(ImportedGraph, IsRefusedIfItsStructureIsWrong) {
   const GraphWriter decoder = decoder_graph(0.1);
   build_and_train(decoder);
   for (const auto& [where, value, words] : edits) {
-    EXPECT_TRUE(refuses_edit(decoder, where, value, words));
+    EXPECT_TRUE(refuses_graph_edit(decoder, where, value, words));
   }
-  EXPECT_TRUE(refuses_edit(image_graph(), "/packs", "true", "causal_lm"));
-  EXPECT_TRUE(refuses_edit(image_graph(), "/parameters/0/shape", "[5, 3, 2, 2]", "odd size"));
-  EXPECT_TRUE(refuses_edit(image_graph(), "/parameters/2/shape", "[10]", "shape and the split"));
-  EXPECT_TRUE(refuses_edit(image_graph(), "/fields/1/shape", "[2]", "a row for each target"));
+  EXPECT_TRUE(refuses_graph_edit(image_graph(), "/packs", "true", "causal_lm"));
+  EXPECT_TRUE(refuses_graph_edit(image_graph(), "/parameters/0/shape", "[5, 3, 2, 2]", "odd size"));
+  EXPECT_TRUE(refuses_graph_edit(image_graph(), "/parameters/2/shape", "[10]", "shape and the split"));
+  EXPECT_TRUE(refuses_graph_edit(image_graph(), "/fields/1/shape", "[2]", "a row for each target"));
   EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"model.sequence is 65", "1 to 64"},
                          [&] { decoder.build(Precision::fp32, 65); }));
 }
