@@ -120,7 +120,9 @@ def test_multihead_attention_is_adapted_by_name_and_only_exported_merged(job):
 @pytest.mark.parametrize(
     ("name", "loader"), [("bloom", "CausalLM"), ("distilbert", "SequenceClassification")]
 )
-def test_transformers_and_peft_load_the_exports_without_warnings(job, peft, caplog, monkeypatch, name, loader):
+def test_transformers_and_peft_load_the_exports_without_warnings(
+    job, peft, caplog, monkeypatch, name, loader
+):
     assert main(["import", str(save_model(name, job.folder / "source")), str(job.folder / "model")]) == 0
     use_model(job, "model", data='format = "synthetic"\nsamples = 16')
     job.run(lora__rank=2, optimizer__lr=0.1)
@@ -129,7 +131,8 @@ def test_transformers_and_peft_load_the_exports_without_warnings(job, peft, capl
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     caplog.clear()
     ours = getattr(transformers, f"AutoModelFor{loader}").from_pretrained(merged)
-    assert ours.dtype == torch.float64 and not caplog.records
+    assert ours.dtype == torch.float64
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     theirs = getattr(peft, f"AutoPeftModelFor{loader}").from_pretrained(adapter, dtype=torch.float64)
     assert_same_state(ours.state_dict(), theirs.merge_and_unload().state_dict(), 1e-6)
     base = load_file(job.folder / "model/model.safetensors")

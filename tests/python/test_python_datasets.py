@@ -158,7 +158,7 @@ def divide_by_zero():
             ["raised an exception:\nTraceback", "in divide_by_zero\n    return 1 / 0", "ZeroDivisionError"],
         ),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), ["the worker that was loading", "killed by signal 9"]),
-        (lambda: (torch.zeros(3, 8, 9), 0), ["of shape [3, 8, 8], but", "of shape [3, 8, 9]"]),
+        long_case(lambda: (torch.zeros(3, 8, 9), 0), ["of shape [3, 8, 8], but", "of shape [3, 8, 9]"]),
         long_case(lambda: os._exit(0), ["exited with status 0"]),
         long_case(lambda: sys.exit(3), ["SystemExit: 3"]),
         long_case(lambda: (np.zeros((3, 8, 8), np.uint8), 0), ["as real numbers", "has integers"]),
@@ -177,6 +177,11 @@ def test_one_ranks_bad_sample_stops_all_with_one_message_after_a_save(images, fa
     assert images.kept() == [1]
 
 
+def test_a_wrong_shape_is_refused_at_the_start(images):
+    errors = run_with(images, {"train_set": [(torch.zeros(8, 8, 3), 0)]}, status=2).stderr
+    assert "[3, 8, 8], but sample 0 of my_data:train_set has real numbers of shape [8, 8, 3]" in errors
+
+
 def test_a_dataset_with_a_generator_of_its_own_is_refused(images):
     own = np.random.default_rng(0)
     errors = run_with(images, {"train_set": Samples(lambda _: (own.random((3, 8, 8)), 0))}, status=2).stderr
@@ -189,11 +194,12 @@ def test_text_under_transformers_names_trains_as_the_same_records_do(job):
     (job.folder / "pairs.jsonl").write_text(
         "".join(json.dumps(dict(prompt=prompt, completion=answer)) + "\n" for prompt, answer in pairs)
     )
+    end = 3  # The byte tokenizer's.
     settings = dict(train__steps=2, train__batch=3, data="{train='pairs.jsonl', shuffle=false}")
     job.run(**settings, output__dir="records")
 
     def sample(index):
-        prompt, answer = (list(text.encode()) for text in pairs[index])
+        prompt, answer = list(pairs[index][0].encode()), [*pairs[index][1].encode(), end]
         left, right = [0] * index, [0] * (2 - index)
         return dict(
             input_ids=left + prompt + answer + right,
@@ -289,7 +295,8 @@ def test_a_name_that_is_no_map_style_dataset_is_refused(tmp_path, monkeypatch, n
     monkeypatch.delitem(sys.modules, "lookup_cases", raising=False)
     (tmp_path / "random.py").write_text("data = [1]")
     (tmp_path / "lookup_cases.py").write_text(
-        "from torch.utils.data import *\nclass Stream(IterableDataset): pass\nloader = DataLoader([1])"
+        "from torch.utils.data import *\nclass Stream(IterableDataset): __iter__ = list\n"
+        "loader = DataLoader([1])"
     )
     with pytest.raises(Refusal, match=words):
         find_dataset(name, str(tmp_path))
@@ -330,9 +337,9 @@ def own_processes(images, monkeypatch):
 def test_workers_open_slowly_print_outlast_a_signal_to_all_and_end_with_their_ranks(images, own_processes):
     """The ranks agree on the data only if both construct the same."""
     command = images.command(via="launch", ranks=2, train__steps=10**9, output__print_every=1)
-    command[2:2] = ["--stuck-timeout", "1"]
+    command[2:2] = ["--stuck-timeout", "2s"]
     options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    with subprocess.Popen(command, env=os.environ | {"SECONDS_TO_OPEN": "2"}, **options) as process:
+    with subprocess.Popen(command, env=os.environ | {"SECONDS_TO_OPEN": "3"}, **options) as process:
         try:
             printed = read_until(process, "step 1/")
             assert len(own_processes()) == 2 * (2 + 2)
