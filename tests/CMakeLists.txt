@@ -119,13 +119,18 @@ set(beside_lora dpo evaluation fine_tuning_examples new_tokens packing)
 set(beside_transformers families sampling)
 foreach(beside beside_lora beside_transformers)
   list(TRANSFORM ${beside} REPLACE "(.+)" "tests/models/test_\\1.py")
-  list(REMOVE_ITEM python_tests ${${beside}})
 endforeach()
+set(beside_export fit python_datasets user_modules)
+set(beside_import_architectures import_command import_loading imported_jobs imported_lora)
+foreach(beside beside_export beside_import_architectures)
+  list(TRANSFORM ${beside} REPLACE "(.+)" "tests/python/test_\\1.py")
+endforeach()
+list(REMOVE_ITEM python_tests ${beside_lora} ${beside_transformers} ${beside_export} ${beside_import_architectures})
 foreach(file ${python_tests})
   set(suite end_to_end)
   if(file MATCHES "^tests/launch/nodes/")
     set(suite nodes)
-  elseif(file MATCHES "^tests/(models|data/chat|data/tokenizers)/")
+  elseif(file MATCHES "^tests/(models|python|data/chat|data/tokenizers)/")
     set(suite references)
   endif()
   string(REGEX REPLACE ".*/test_(.*)\\.py" "${suite}.\\1" name ${file})
@@ -145,7 +150,8 @@ if(BRAID_SANITIZE)
 endif()
 
 # The longest start first, and those that mostly wait are spread among those that compute.
-set(longest nodes.membership references.lora ranks_in_process nodes.ssh references.transformers references.hugging_face references.deepspeed nodes.schedulers
+set(longest nodes.membership references.lora ranks_in_process references.import_architectures nodes.ssh
+    references.export references.transformers references.hugging_face references.deepspeed nodes.schedulers
     references.readme nodes.stalls nodes.disks end_to_end.train nodes.restarts unit end_to_end.launchers nodes.fault_soak faults
     end_to_end.node_local end_to_end.resume end_to_end.gpu_check end_to_end.examples)
 set(cost 1000)
