@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "models/imported/allow_list.h"
+#include "models/imported/argument_checks.h"
 #include "models/imported/ops.h"
 
 namespace braid::models {
@@ -160,6 +161,7 @@ ArgumentSource bind_formal(const c10::Argument& formal, NodeReader& node) {
       {"dropout_p", "draw random numbers that depend on the plan"},
       {"running_mean", "change it"},
       {"running_var", "change it"},
+      {"scale_grad_by_freq", "make a gradient depend on the micro-batch"},
       {"sparse", "give a sparse gradient"},
       {"sparse_grad", "give a sparse gradient"},
       {"batch_sizes", "read memory by it, unchecked"}};
@@ -206,54 +208,6 @@ c10::OperatorHandle find_operator(const std::string& op) {
   return *found;
 }
 
-// The shapes of a recurrent network's weights, in PyTorch's order. An LSTM may project its `hidden` features
-// to fewer `outputs`.
-std::vector<Shape> recurrent_weight_shapes(int64_t inputs, int64_t hidden, int64_t outputs, int64_t gates,
-                                           int64_t cells, int64_t directions, bool has_biases) {
-  std::vector<Shape> shapes;
-  for (int64_t cell = 0; cell < cells; ++cell) {
-    shapes.push_back({gates * hidden, cell < directions ? inputs : directions * outputs});
-    shapes.push_back({gates * hidden, outputs});
-    shapes.insert(shapes.end(), has_biases ? 2 : 0, {gates * hidden});
-    shapes.insert(shapes.end(), outputs != hidden ? 1 : 0, {outputs, hidden});
-  }
-  return shapes;
-}
-
-// nn.LSTM and its relatives check their arguments in Python, and the operators trust them. Those are input,
-// hx, params, has_biases, num_layers, dropout, train, bidirectional and batch_first.
-void check_recurrent_arguments(const torch::jit::Stack& stack, int64_t gates) {
-  const at::Tensor& x = stack[0].toTensor();
-  const bool is_lstm = stack[1].isTensorList();
-  const std::vector<at::Tensor> states =
-      is_lstm ? stack[1].toTensorVector() : std::vector{stack[1].toTensor()};
-  const std::vector<at::Tensor> weights = stack[2].toTensorVector();
-  const int64_t layers = stack[4].toInt();
-  const int64_t directions = stack[7].toBool() ? 2 : 1;
-  const auto is_state = [&](const at::Tensor& state) {
-    return state.dim() == 3 && state.numel() > 0 && state.dtype() == x.dtype() &&
-           state.size(0) == layers * directions && state.size(1) == x.size(stack[8].toBool() ? 0 : 1);
-  };
-  const auto matches = [&](const at::Tensor& weight, const Shape& shape) {
-    return weight.sizes() == shape && weight.dtype() == x.dtype();
-  };
-  if (x.dim() != 3 || x.numel() == 0 || layers < 1 || layers > std::ssize(weights) ||
-      states.size() != (is_lstm ? 2 : 1) || !std::ranges::all_of(states, is_state) ||
-      !std::ranges::equal(weights,
-                          recurrent_weight_shapes(x.size(2), states.back().size(2), states.front().size(2),
-                                                  gates, layers * directions, directions, stack[3].toBool()),
-                          matches)) {
-    throw bad_input("its input, states and weights must have one type, and the shapes of its layers");
-  }
-}
-
-// Zero for any operator but a recurrent network.
-int64_t recurrent_gates(const c10::OperatorName& op) {
-  static const std::map<std::string, int64_t> gates = {
-      {"aten::lstm", 4}, {"aten::gru", 3}, {"aten::rnn_tanh", 1}, {"aten::rnn_relu", 1}};
-  return gates.contains(op.name) ? gates.at(op.name) : 0;
-}
-
 }  // namespace
 
 CompiledNode compile_aten(NodeReader& node) {
@@ -263,14 +217,14 @@ CompiledNode compile_aten(NodeReader& node) {
     arguments.push_back(bind_formal(formal, node));
   }
   const auto run = [handle, arguments = std::move(arguments),
-                    gates = recurrent_gates(handle.operator_name())](Frame& frame) {
+                    check = argument_check(handle.operator_name())](Frame& frame) {
     torch::jit::Stack stack;
     stack.reserve(arguments.size());
     for (const ArgumentSource& argument : arguments) {
       stack.push_back(argument(frame));
     }
-    if (gates > 0) {
-      check_recurrent_arguments(stack, gates);
+    if (check != nullptr) {
+      check(stack);
     }
     handle.callBoxed(stack);
     NodeResults results;

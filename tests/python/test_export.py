@@ -265,6 +265,8 @@ def test_the_report_says_why_a_layer_is_replicated(tmp_path):
     assert "middle is split by channel" in report
     assert "enlarge is replicated, because Braid has no parallel form of this conv_transpose2d" in report
     report = braid.export(Recurrent(), Recurrent.data(1), tmp_path)
+    roles = {each["name"]: each["role"] for each in report.graph["parameters"]}
+    assert (roles["teacher.0.weight"], roles["mlp.0.weight"]) == ("frozen", "trained")
     assert "frozen is replicated, because slice_scatter needs all of its features" in str(report)
 
 

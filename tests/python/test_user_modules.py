@@ -22,7 +22,7 @@ def use_module(job, module, samples):
     braid.export(module, data, job.folder / "model")
     torch.save(data, job.folder / "samples.pt")
     (job.folder / "own_data.py").write_text(DATASET)
-    has_groups = any(isinstance(each, nn.BatchNorm2d) for each in module.modules())
+    has_groups = any(isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d) for each in module.modules())
     table = 'format = "python"\ntrain = "own_data:samples"\nworkers = 1'
     use_model(job, "model", data=table, model="norm_group = 4" if has_groups else "")
     return data

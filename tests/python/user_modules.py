@@ -132,7 +132,7 @@ class Translator(nn.Module):
 
 
 class Recurrent(nn.Module):
-    """It writes in place through views, has a frozen and an unused layer, and stops a gradient."""
+    """It writes in place through views, and has a frozen layer, an unused one, and one without gradients."""
 
     def __init__(self):
         super().__init__()
@@ -140,6 +140,7 @@ class Recurrent(nn.Module):
         self.gru = nn.GRU(8, 10, batch_first=True)
         self.mlp = nn.Sequential(nn.Linear(10, 16), nn.LayerNorm(16), nn.Tanh(), nn.Linear(16, 3))
         self.unused = nn.Linear(2, 2)
+        self.teacher = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
         self.log_scale = nn.Parameter(torch.zeros(()))
 
     def forward(self, series, target):
@@ -149,7 +150,7 @@ class Recurrent(nn.Module):
         x.transpose(1, 2)[:, 3].mul_(2)
         y = self.mlp(self.gru(x + first_two.mean(1, keepdim=True))[0][:, -1])
         with torch.no_grad():
-            weight = y.abs().sum(1)
+            weight = self.teacher(y).abs().sum(1)
         return (y - target).square().mean(1) * (1 + weight) * self.log_scale.exp()
 
     @staticmethod

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from braid.exporter import checks, linear, simplify
+from braid.exporter import checks, gradients, linear, simplify
 from braid.exporter.activations import lower_activations
 from braid.exporter.attention import lower_attention
 from braid.exporter.blocks import cut_into_blocks
@@ -110,6 +110,8 @@ def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]
     _lower(graph, probe, source.task)
     checks.check_independence(graph, source, probe)
     packs = checks.can_pack(graph, source, probe)
+    gradients.freeze_unreached_parameters(graph)
+    gradients.keep_statistics_moving(graph)
     splits: list[Split] = []
     add_loss(graph, source.task, probe, splits)
     replicated = derive_tensor_parallelism(graph, splits)
