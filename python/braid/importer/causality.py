@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from braid.importer.errors import BadInput, refusing
 from torch import Tensor
+
+from braid.importer.errors import BadInput, refusing
 
 POSITIONS = 4
 

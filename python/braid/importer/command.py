@@ -3,6 +3,8 @@
 import dataclasses
 from pathlib import Path
 
+from torch import Tensor
+
 from braid.exporter.details import Details
 from braid.exporter.export import export
 from braid.exporter.report import Report
@@ -20,7 +22,6 @@ from braid.importer.wrappers import PREFIX
 
 # Tracing takes minutes for a graph of this size.
 MAX_UNROLLED_NODES = 50_000
-from torch import Tensor
 
 
 def import_model(name: str, folder: Path, options: Options) -> str:

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from braid.importer.errors import refusing
-from braid.importer.tensor_files import LazyTensor
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -17,6 +15,9 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
+
+from braid.importer.errors import refusing
+from braid.importer.tensor_files import LazyTensor
 
 
 @dataclass

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from braid.importer.errors import BadInput, refusing
 from braid.importer.options import DEFAULT_SEQUENCE, MAX_IMAGE_SIZE
-from torch import Tensor, nn
 
 SAMPLE_POSITIONS = 16
 DEFAULT_IMAGE_SIZE = 224

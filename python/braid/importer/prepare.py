@@ -4,6 +4,8 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from braid.importer import inputs, tasks, wrappers
 from braid.importer.causality import require_causal
 from braid.importer.errors import BadInput
@@ -13,7 +15,6 @@ from braid.importer.source import Source
 from braid.importer.tensor_files import open_tensors
 from braid.importer.tokenizer import Tokenizer
 from braid.importer.weights import StreamedModel, build_skeleton
-from torch import Tensor
 
 
 @dataclass(frozen=True)

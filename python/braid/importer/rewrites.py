@@ -6,10 +6,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from braid.importer.errors import BadInput
 from torch import Tensor, nn
 from transformers import masking_utils
 from transformers.integrations.moe import ExpertsInterface
+
+from braid.importer.errors import BadInput
 
 DENSE_EXPERTS = "braid_dense"
 # Each chooses another way to compute the same, which a graph of plain operators cannot hold.

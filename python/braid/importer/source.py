@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from braid.importer.errors import BadInput, refusing
 from huggingface_hub import snapshot_download
+
+from braid.importer.errors import BadInput, refusing
 
 # In order of preference.
 WEIGHT_FILES = (

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import transformers
+from transformers.models.auto import modeling_auto
+
 from braid.importer.errors import BadInput, refusing
 from braid.importer.options import Options
 from braid.importer.source import Source
-from transformers.models.auto import modeling_auto
 
 CLASS_NAMES: Mapping[str, Mapping[str, Any]] = {
     "causal_lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

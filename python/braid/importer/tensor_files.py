@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from braid.importer.errors import BadInput, refusing
 from safetensors import safe_open
 from torch import Tensor
+
+from braid.importer.errors import BadInput, refusing
 
 SAFETENSORS_TYPES = {
     "F64": torch.float64,

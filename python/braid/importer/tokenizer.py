@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+
 from braid.importer.companions import files_in
 from braid.importer.errors import BadInput, summary_of
 from braid.importer.source import TOKENIZER_FILES

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
+
 from braid.importer.conversion import convert
 from braid.importer.errors import BadInput, refusing
 from braid.importer.tensor_files import LazyTensor, quantized
-from torch import Tensor
 
 WEIGHT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

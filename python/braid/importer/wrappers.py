@@ -1,8 +1,9 @@
 """Modules that give a transformers model the signature that the exporter expects of each task."""
 
 import torch
-from braid.importer.rewrites import without_layer_drop, without_vmap
 from torch import Tensor, nn
+
+from braid.importer.rewrites import without_layer_drop, without_vmap
 
 PREFIX = "model."
 
