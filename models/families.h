@@ -84,6 +84,8 @@ const Family& imported_family(Task task);
 
 const Family& family_of(const ModelConfig& config);
 inline Task task_of(const ModelConfig& config) { return family_of(config).task; }
+/// Whether the default precision must be fp32, as its loss in bf16 is markedly another.
+bool needs_fp32(const ModelConfig& config);
 /// For messages: the family's name, or the class of an imported module.
 std::string model_name(const ModelConfig& config);
 /// Whether its samples may be packed into one row, as DPO, isolated documents and a key/value cache need.

@@ -117,7 +117,7 @@ Precision choose_precision(const Session& session, const checkpoints::Manifest* 
   const std::optional<Precision>& asked = session.job.train.precision;
   const Precision fastest = session.resources.fastest_precision;
   const kernels::Device& device = *session.placement.device;
-  Precision precision = fastest;
+  Precision precision = models::needs_fp32(session.job.model) ? Precision::fp32 : fastest;
   for (const Precision earlier : all_precisions) {
     if (saved != nullptr && saved->precision == name_of(earlier)) {
       precision = earlier;
@@ -320,6 +320,11 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
     for (const std::string& sentence : models::parallelism_summary(job.model.imported->graph)) {
       reporter.emit(Note{sentence});
     }
+  }
+  if (models::needs_fp32(job.model) && session.model->spec().precision == Precision::bf16) {
+    reporter.emit(Warning{R"(this model's loss changes markedly in bf16; set train.precision = "fp32")"});
+  } else if (models::needs_fp32(job.model) && !job.train.precision) {
+    reporter.emit(Note{"the default precision is fp32, as this model's loss changes markedly in bf16"});
   }
   if (!session.placement.why_no_gpu.empty()) {
     reporter.emit(Note{"training on CPUs, as " + session.placement.why_no_gpu});

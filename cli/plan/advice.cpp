@@ -28,7 +28,8 @@ struct PlanningTarget {
 };
 
 PlanningTarget planning_target(planner::Cluster cluster, const config::Job& job, const planner::Goal& goal) {
-  PlanningTarget target{.precision = job.train.precision.value_or(Precision::bf16)};
+  const Precision usual = models::needs_fp32(job.model) ? Precision::fp32 : Precision::bf16;
+  PlanningTarget target{.precision = job.train.precision.value_or(usual)};
   for (const planner::NodeGroup& group : cluster) {
     const std::string& name = group.device.name;
     if ((goal.least_cost || goal.budget) && !group.price_per_hour) {

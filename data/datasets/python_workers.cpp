@@ -90,14 +90,24 @@ std::string WorkerPool::describe_sample(int64_t index) const {
   return fmt::format("sample {} of {}", index, name_);
 }
 
-// Each idle worker takes the next few samples. After an error, those that are pending are still collected, so
-// that no reply is left for the next call.
 std::vector<Values> WorkerPool::load(std::span<const SampleUse> samples) {
   const std::scoped_lock lock(mutex_);
+  std::vector<Values> loaded(samples.size());
+  std::map<int64_t, std::string> errors;
+  channel_error_.attempt([&] { exchange(samples, loaded, errors); });
+  channel_error_.rethrow();
+  if (!errors.empty()) {
+    throw Error(ExitStatus::bad_input, errors.begin()->second);
+  }
+  return loaded;
+}
+
+// Each idle worker takes the next few samples. After an error, those that are pending are still collected, so
+// that no reply is left for the next call.
+void WorkerPool::exchange(std::span<const SampleUse> samples, std::vector<Values>& loaded,
+                          std::map<int64_t, std::string>& errors) {
   const int64_t count = std::ssize(samples);
   const int64_t most = std::clamp<int64_t>(count / (2 * std::ssize(workers_)), 1, max_request_samples);
-  std::vector<Values> loaded(count);
-  std::map<int64_t, std::string> errors;
   for (int64_t next = 0;;) {
     for (Worker& worker : workers_) {
       if (worker.pending.empty() && next < count && errors.empty()) {
@@ -114,10 +124,6 @@ std::vector<Values> WorkerPool::load(std::span<const SampleUse> samples) {
       collect(*worker, samples, loaded, errors);
     }
   }
-  if (!errors.empty()) {
-    throw Error(ExitStatus::bad_input, errors.begin()->second);
-  }
-  return loaded;
 }
 
 // Empty only if nothing is pending.

@@ -7,6 +7,7 @@
 #include "data/datasets/data_config.h"
 #include "data/datasets/dataset.h"
 #include "data/python/channel.h"
+#include "support/first_error.h"
 
 namespace braid::data::python {
 
@@ -34,6 +35,8 @@ class WorkerPool {
     Range pending;  ///< The samples of the current `load` that it has yet to answer for.
   };
 
+  void exchange(std::span<const SampleUse> samples, std::vector<Values>& loaded,
+                std::map<int64_t, std::string>& errors);
   void collect(Worker& worker, std::span<const SampleUse> samples, std::vector<Values>& loaded,
                std::map<int64_t, std::string>& errors);
   std::vector<Worker*> await_replies();
@@ -42,6 +45,7 @@ class WorkerPool {
   std::string name_;
   int64_t size_ = 0;
   std::mutex mutex_;
+  FirstError channel_error_;  // After one, replies may be left over, so the pool is of no further use.
   std::vector<Worker> workers_;
 };
 

@@ -74,6 +74,8 @@ std::string model_name(const ModelConfig& config) {
   return config.imported ? config.imported->graph.name : config.family;
 }
 
+bool needs_fp32(const ModelConfig& config) { return config.imported && config.imported->graph.needs_fp32; }
+
 bool can_pack(const ModelConfig& config) {
   return config.imported ? config.imported->graph.packs : family_of(config).is_transformer();
 }

@@ -82,6 +82,7 @@ class GraphReader {
     if (graph_.packs && !is_text(graph_.task)) {
       throw root_["packs"].error("only the samples of causal_lm and masked_lm can be packed");
     }
+    graph_.needs_fp32 = root_["needs_fp32"].boolean_or(false);
     graph_.vocab = root_["vocab"].integer_or(0, 0, max_graph_count);
     graph_.classes = root_["classes"].integer_or(0, 0, max_graph_count);
     graph_.pad_token = root_["pad_token"].integer_or(-1, -1, max_graph_count);

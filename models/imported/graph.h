@@ -112,6 +112,7 @@ struct Graph {
   int64_t min_positions = 0;
   int64_t max_positions = 0;
   bool packs = false;
+  bool needs_fp32 = false;  ///< Rounding to bf16 changes its loss markedly.
   int64_t vocab = 0;
   int64_t classes = 0;
   int64_t pad_token = -1;

@@ -61,15 +61,14 @@ std::string share_of_weights(int64_t elements, const Graph& graph) {
     total +=
         parameter.role == ParameterRole::statistic ? 0 : static_cast<double>(element_count(parameter.shape));
   }
-  return fmt::format("{:.1f}% of the weights", 100 * static_cast<double>(elements) / std::max(1.0, total));
+  return fmt::format("{:.1f}% of all weights", 100 * static_cast<double>(elements) / std::max(1.0, total));
 }
 
 std::string split_sentence(const Graph& graph) {
   std::vector<std::string> labels;
   labels.reserve(graph.splits.size());
   for (const GraphSplit& split : graph.splits) {
-    labels.push_back(
-        fmt::format("{} ({})", generic_text(split.name), counted(split.count, generic_text(split.unit))));
+    labels.push_back(fmt::format("{} by {}", generic_text(split.name), generic_text(split.unit)));
   }
   std::map<std::string, LayerGroup> groups;
   int64_t elements = 0;

@@ -115,9 +115,9 @@ def positional_names(count: int, module: nn.Module) -> list[str]:
         bound = signature.bind(*range(count))
     except TypeError:
         raise ValueError(
-            f"a sample has {count} values, but the module has forward{signature}. It must take them all "
-            "and return each sample's loss; if it maps images to logits, "
-            'pass task="image_classification"'
+            f"a sample has {count} value{'s' * (count != 1)}, but the module has forward{signature}. It must "
+            'take them all and return each sample\'s loss, as F.cross_entropy(logits, y, reduction="none") '
+            'does. If it maps images to logits, pass task="image_classification"'
         ) from None
     names: list[str] = []
     for name, value in bound.arguments.items():

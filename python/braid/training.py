@@ -111,10 +111,14 @@ def fit(
             raise
         load_weights(module, program, checkpoints)
         losses = read_losses(folder / "metrics.jsonl")
+    removal = "" if output is not None else " The run's files are removed; pass `output` to keep them."
+    print(f"The module now has the trained weights.{removal}")
     return FitResult(list(losses["step"].values()), losses["eval"], folder if output is not None else None)
 
 
 def checked_dataset(name: str, dataset: Any) -> MapDataset:
+    if isinstance(dataset, tuple) and dataset and all(hasattr(each, "shape") for each in dataset):
+        raise TypeError(f"`{name}` is a tuple of arrays; pass torch.utils.data.TensorDataset(*{name})")
     try:
         checked = require_map_style(dataset)
     except Refusal as refusal:

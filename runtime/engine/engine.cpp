@@ -17,10 +17,11 @@ void require_finite(double value, const char* subject, int64_t step) {
   if (std::isfinite(value)) {
     return;
   }
-  throw NumericalFailure(
-      fmt::format("the {} is non-finite ({}) at step {}, so training has stopped, and nothing more is saved. "
-                  "Lower optimizer.lr, or lengthen lr_schedule.warmup_steps",
-                  subject, std::isnan(value) ? "NaN" : "infinite", step));
+  throw NumericalFailure(fmt::format(
+      "the {} is non-finite ({}) at step {}, so training has stopped, and nothing more is saved. {}", subject,
+      std::isnan(value) ? "NaN" : "infinite", step,
+      step > 1 ? "Lower optimizer.lr, or lengthen lr_schedule.warmup_steps"
+               : "Check the data and the first weights, or lower optimizer.lr"));
 }
 
 parallel::TrainState& with_moments_in_place(parallel::TrainState& state, const parallel::Plan& plan,

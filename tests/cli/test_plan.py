@@ -3,9 +3,9 @@
 import csv
 import json
 import subprocess
+import tomllib
 
 import pytest
-import tomllib
 from conftest import BRAID, long_case
 
 GIBIBYTE = 2**30

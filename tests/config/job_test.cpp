@@ -244,7 +244,18 @@ TEST_F(JobReading, ATokenizerOfBytesCountsAsGiven) {
 // Otherwise a resume would not show that it has changed.
 TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
   scratch_.write("config.json", R"({"model_type": "opt", "num_attention_heads": 2})");
+  std::filesystem::create_directory(scratch_.path() / "classifier");
+  scratch_.write("classifier/constants.safetensors", std::string("\2\0\0\0\0\0\0\0{}", 10));
+  scratch_.write("classifier/graph.json", R"({"format": "braid-graph", "version": 1, "name": "Classifier",
+    "task": "sequence_classification", "vocab": 256, "classes": 2, "positions": [1, 8],
+    "fields": [{"name": "tokens", "shape": ["positions"]}, {"name": "length", "shape": []},
+               {"name": "labels", "shape": []}],
+    "parameters": [{"name": "w", "shape": [2], "block": 0, "tensor": "w"}],
+    "blocks": [{"name": "a", "kind": "a", "nodes": [{"op": "braid.weight", "args": {"parameter": "w"}}],
+                "outputs": {"loss": 0}}]})");
   const std::vector<std::vector<std::string>> jobs = {
+      {"model={from='classifier'}", "data.format=jsonl", "data.text_field=a", "data.text_pair_field=b",
+       "data.label_field=c"},
       {"model.mlp=8", "model.tie_embeddings=false", "model.weights=a", "model.kv_heads=1",
        "model.positions=9", "model.activation=relu", "model.attention_dropout=0.1",
        "model.embedding_dropout=0.2", "model.norm_eps=0.1", "data.format=tokens", "data.dtype=uint8",

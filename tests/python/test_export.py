@@ -118,6 +118,15 @@ def count_calls(self, x):
     return x * self.seen.add_(1)
 
 
+def count_in_python(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return x * self.calls
+
+
+def scale_by_largest(self, x):
+    return x / x.abs().max().clamp_min(1000)
+
+
 def map_rows(self, x):
     return torch.vmap(torch.sin)(x)
 
@@ -146,6 +155,8 @@ BATCH_SIZE = "depends on the number of samples", "x.shape[0]"
         (scale_by_python, RANDOMNESS),
         (scale_by_numpy, RANDOMNESS),
         (count_calls, ("changes a buffer", "local tensor")),
+        (count_in_python, ("changes an attribute", "local tensor")),
+        (scale_by_largest, MIXING),
         (map_rows, ("torch.vmap", "broadcasting")),
     ],
 )
@@ -166,6 +177,55 @@ def test_a_mean_over_the_batch_is_refused_at_its_line(tmp_path):
     sample = {"x": torch.randn(2, 4), "y": torch.tensor([0, 2])}
     with pytest.raises(braid.ExportError, match=r"(?s)other samples.*own forward.*functional.cross_entropy"):
         braid.export(Mean(4, 3), sample, tmp_path)
+
+
+def test_a_refused_module_keeps_its_weights_and_attributes(tmp_path):
+    class Clamped(nn.Linear):
+        def forward(self, x):
+            self.last = self.weight.data.clamp_(0)
+            return super().forward(x).sum(1)
+
+    module = Clamped(4, 30)
+    before = module.weight.clone()
+    with pytest.raises(braid.ExportError, match="changes the parameter weight"):
+        braid.export(module, {"x": torch.randn(2, 4)}, tmp_path)
+    assert torch.equal(module.weight, before) and not hasattr(module, "last")
+
+
+class Denoiser(nn.Linear):
+    def forward(self, noisy, clean, step):
+        return (super().forward(noisy) + step[:, None] * self.bias - clean) ** 2
+
+
+def test_fields_are_in_the_order_of_forward_and_integers_are_not_rounded(tmp_path):
+    sample = {"step": torch.tensor([3, 999]), "clean": torch.randn(2, 1), "noisy": torch.randn(2, 4)}
+    report = braid.export(Denoiser(4, 1), sample, tmp_path)
+    assert [each["name"] for each in report.graph["fields"]] == ["noisy", "clean", "step"]
+    nodes = report.graph["blocks"][0]["nodes"]
+    (product,) = arguments(report, "aten.mul.Tensor")
+    assert nodes[product["other"]["value"]]["args"]["dtype"] == {"dtype": "wide"}
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_a_model_that_bf16_would_change_needs_fp32(offset, tmp_path):
+    module = OneAttention(lambda ahead: hidden_unless(ahead <= 0))
+    module.output.bias.data = torch.linspace(0, 3, 20) + offset
+    assert export_attention(module, tmp_path).graph["needs_fp32"] == (offset > 0)
+
+
+@pytest.mark.parametrize("pools_padding", [False, True])
+def test_a_causal_mask_stands_for_one_with_padding_only_if_the_padding_is_ignored(pools_padding, tmp_path):
+    class Classifier(OneAttention):
+        def forward(self, ids, length):
+            is_real = torch.arange(ids.shape[1]) < length[:, None]
+            self.offsets = lambda ahead: hidden_unless((ahead <= 0) & is_real[:, None, None])
+            logits = super().forward(ids)
+            return logits.mean(1) if pools_padding else logits[:, 0]
+
+    sample = {"ids": torch.randint(20, (1, 6)), "length": torch.tensor([6])}
+    details = Details(max_positions=20)
+    report = braid.export(Classifier(None), sample, tmp_path, task="sequence_classification", details=details)
+    assert bool(arguments(report, "braid.attention")) != pools_padding
 
 
 def test_a_graph_that_differs_from_its_module_is_refused(tmp_path):
@@ -314,7 +374,14 @@ def test_a_mask_is_recognised_at_the_longest_length(offsets, expected, tmp_path)
     assert report.graph["packs"] == bool(expected)
 
 
-@pytest.mark.parametrize("after", [lambda x: x.cumsum(1), lambda x: x * (x.shape[1] // 100 + 1)])
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda x: x.cumsum(1),
+        lambda x: x * functional.dropout(torch.ones(len(x), 1, 1), 0.1),
+        lambda x: x * (x.shape[1] // 100 + 1),
+    ],
+)
 def test_samples_are_not_packed_if_tokens_meet_outside_attention(after, tmp_path):
     report = export_attention(OneAttention(lambda ahead: hidden_unless(ahead <= 0), after), tmp_path)
     assert arguments(report, "braid.attention") and not report.graph["packs"]

@@ -9,6 +9,7 @@ import transformers
 from architectures import POSITIONS, VOCAB, make_model, save_model
 from braid.importer import wrappers
 from braid.importer.errors import BadInput
+from braid.importer.inputs import resize_preprocessor
 from braid.importer.options import Options
 from braid.importer.prepare import prepare
 from braid.importer.rewrites import StochasticDepth, make_exportable
@@ -251,6 +252,8 @@ def test_the_image_size_is_the_preprocessors(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(sizes))
     assert prepared(tmp_path).sample["images"].shape[1:] == (3, 40, 48)
     assert prepared(tmp_path, image_size=24).sample["images"].shape[1:] == (3, 24, 24)
+    resize_preprocessor(tmp_path, 24)
+    assert prepared(tmp_path).sample["images"].shape[1:] == (3, 24, 24)
 
 
 def test_a_pair_of_texts_gets_its_tokenizers_token_types(tmp_path):

@@ -201,7 +201,7 @@ def test_a_plan_says_what_is_split_and_escapes_the_graphs_text(job, decoder):
     printed = run([*job.command("plan"), "--cluster", cluster]).stdout
     share = 200 / sum(weight.numel() for weight in Decoder().parameters())
     assert (
-        f"it replicates layers.*.gate ({share:.1%} of the weights): layers.*.sort \\u001b[2Jsorts it."
+        f"it replicates layers.*.gate ({share:.1%} of all weights): layers.*.sort \\u001b[2Jsorts it."
         in printed
     )
 

@@ -12,7 +12,7 @@ import torch
 from braid.exporter import nodes
 from braid.exporter.graph import Graph, Node
 from braid.exporter.heads import Heads, as_they_are, heads_of
-from braid.exporter.masks import HIDDEN, Mask, Offset, mask_of
+from braid.exporter.masks import HIDDEN, Mask, Offset, Padding, mask_of
 from braid.exporter.probe import Probe, agree
 from braid.exporter.samples import sample_axis
 from braid.exporter.scaling import as_multiple, scaling_of
@@ -127,9 +127,9 @@ def _fit_together(q: Heads, k: Heads, v: Heads, is_self_attention: bool) -> bool
 
 
 class _Lowering:
-    def __init__(self, probe: Probe, has_lengths: bool) -> None:
+    def __init__(self, probe: Probe, padding: Padding | None) -> None:
         self.probe = probe
-        self.has_lengths = has_lengths
+        self.padding = padding
         self.masks: dict[object, Mask | None] = {}
 
     def mask(self, attention: Attention, q: Node, k: Node) -> Mask | None:
@@ -139,7 +139,7 @@ class _Lowering:
             return None if attention.offsets else Mask(causal=True)
         key = attention.offsets, k.shape[2], q.shape[1]
         if key not in self.masks:
-            self.masks[key] = mask_of(*key, self.probe, self.has_lengths)
+            self.masks[key] = mask_of(*key, self.probe, self.padding)
         return self.masks[key]
 
     def lowered(self, attention: Attention, node: Node) -> Node | None:
@@ -217,9 +217,8 @@ def _written_out(attention: Attention, node: Node) -> Node:
     return y if is_empty is None else nodes.like(y, "aten.masked_fill.Scalar", self=y, mask=is_empty, value=0)
 
 
-def lower_attention(graph: Graph, probe: Probe, has_lengths: bool) -> None:
-    """`has_lengths` says that the field "length" counts the tokens before the padding."""
-    lowering = _Lowering(probe, has_lengths)
+def lower_attention(graph: Graph, probe: Probe, padding: Padding | None) -> None:
+    lowering = _Lowering(probe, padding)
 
     def lowered(node: Node) -> Node | None:
         if node.op == "aten.matmul.default" and (attention := _from_product(node, graph, probe)):

@@ -64,8 +64,13 @@ def _layer_finder(graph: Graph, source: Source) -> Callable[[Node], str | None]:
 
 
 def _can_cross(value: Node, packs: bool) -> bool:
-    """Whether a pipeline could send it."""
-    if value.divided or not value.dtype.is_floating_point or sample_axis(value) is None:
+    """Whether a pipeline could send it.
+
+    A term of each sample's loss must not be rounded to the model's type.
+    """
+    if value.divided or all(size == 1 for size in value.shape[1:]):
+        return False
+    if not value.dtype.is_floating_point or sample_axis(value) is None:
         return False
     is_by_token = value.shape[:2] == (SAMPLES, POSITIONS)
     return not packs or (is_by_token and not any(depends_on(size, POSITIONS) for size in value.shape[2:]))

@@ -21,7 +21,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from braid.exporter import nodes, sizes
 from braid.exporter.convert import SOURCE_LINE, convert
-from braid.exporter.errors import ExportError, Origin, data_dependence, is_users, unkeyed_randomness
+from braid.exporter.errors import (
+    ExportError,
+    Origin,
+    changed_state,
+    data_dependence,
+    is_users,
+    unkeyed_randomness,
+)
 from braid.exporter.graph import Graph, Node, Parameter, leaves
 from braid.exporter.sizes import POSITIONS, SAMPLES, Shape
 from braid.exporter.source import Source
@@ -101,6 +108,8 @@ def _traced_or_refused(source: Source) -> ExportedProgram:
     except GuardOnDataDependentSymNode as error:
         raise data_dependence(source.origin_of(error)) from None
     except Exception as error:
+        if "found a fake tensor" in str(error).lower():
+            raise changed_state("a tensor through `.data`", source.origin_of(error)) from error
         cause = (str(error).strip() or "no message").splitlines()[0]
         raise ExportError(
             f"torch.export cannot trace the module: {type(error).__name__}: {cause}",

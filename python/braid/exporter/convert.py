@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from braid.exporter import nodes
-from braid.exporter.errors import ExportError, Origin, data_dependence
+from braid.exporter.errors import ExportError, Origin, changed_state, data_dependence
 from braid.exporter.graph import Graph, Node, ancestors, mapped
 from braid.exporter.normal_form import PERMUTATIONS, RESHAPES, SPLITS, normalised, permutation, result_at
 from braid.exporter.sizes import Shape, Size, simplified
@@ -61,6 +61,7 @@ class _Converter:
         self.symbols = symbols
         self.module_name = module_name
         self.made = dict.fromkeys(inputs)  # In order.
+        self.state: set[fx.Node] = set()  # The placeholders of parameters, buffers and constants.
         self.values: dict[fx.Node, Any] = {}
         # Each tensor that shares another's memory has that one as its base.
         self.bases: dict[fx.Node, fx.Node] = {}
@@ -85,6 +86,8 @@ class _Converter:
         for source, value in zip(placeholders, inputs, strict=True):
             if isinstance(value, fx.Node):
                 self.add_view(source, value)
+            elif not value.fields:
+                self.state.add(source)
             self.values[source] = self.argument(value)
         for source in graph.nodes:
             if source.op == "call_function":
@@ -110,6 +113,8 @@ class _Converter:
             )
         if _is_in_place(op):
             return self.mutate(source)
+        if getattr(op, "_schema", None) and op._schema.is_mutable:
+            raise changed_state("a tensor through `out=`", self.origin(source))
         base = self.base_of(source)
         if base is not None:
             self.add_view(source, base)
@@ -202,14 +207,10 @@ class _Converter:
         while target in self.bases:
             value = self.written_back(target, value, source)
             target = self.bases[target]
-        if target.op == "placeholder" and self.values[target].op != "braid.field":
+        if target in self.state:
             if target.name.endswith("num_batches_tracked"):
                 return old
-            raise ExportError(
-                "forward changes a buffer or a parameter, but a model's only such state may be BatchNorm's",
-                "Keep the value in a local tensor, or compute it in the dataset.",
-                self.origin(source),
-            )
+            raise changed_state("a buffer or a parameter", self.origin(source))
         self.assign(target, self.keep(value, self.origin(source)))
         return self.values[source]
 

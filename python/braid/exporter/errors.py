@@ -77,6 +77,15 @@ def unkeyed_randomness(source: str, origin: Origin) -> ExportError:
     )
 
 
+def changed_state(subject: str, origin: Origin) -> ExportError:
+    return ExportError(
+        f"forward changes {subject}, but only the optimizer and BatchNorm may change a model's state",
+        "Keep the value in a local tensor, as in F.conv2d(x, self.weight * self.mask), or compute it in "
+        "the dataset.",
+        origin,
+    )
+
+
 def mixed_samples(origin: Origin) -> ExportError:
     return ExportError(
         "a sample's loss depends on the other samples in its batch, so the result would depend on the plan",

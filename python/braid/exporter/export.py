@@ -1,5 +1,6 @@
 """The exporter's passes, in order."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from braid.exporter import checks, gradients, linear, simplify
+from braid.exporter import comparison, gradients, independence, linear, simplify
 from braid.exporter.activations import lower_activations
 from braid.exporter.attention import lower_attention
 from braid.exporter.blocks import cut_into_blocks
@@ -22,48 +23,32 @@ from braid.exporter.fusion import fuse_within_block, stack_projections
 from braid.exporter.graph import Graph, Split
 from braid.exporter.layers import lower_embeddings, lower_layers, name_sites
 from braid.exporter.loss import add_loss
+from braid.exporter.masks import Padding
 from braid.exporter.norms import lower_norms
 from braid.exporter.precision import choose_types
 from braid.exporter.probe import Probe
 from braid.exporter.report import Report
-from braid.exporter.source import Batch, Source, Weights
+from braid.exporter.side_effects import check_forward
+from braid.exporter.source import Source, Weights
 from braid.exporter.tensor_parallel import derive_tensor_parallelism
 
 
-def _lower(graph: Graph, probe: Probe, task: str) -> None:
+def _lower(graph: Graph, probe: Probe, source: Source) -> None:
     """Replaces the other plain operators with Braid's layers."""
     simplify.find_positions(graph, probe)
     simplify.merge_equal_constants(graph)
     simplify.merge_views(graph, probe)
     lower_norms(graph, probe)
     lower_activations(graph, probe)
-    lower_attention(graph, probe, has_lengths=task in TASKS and "length" in TASKS[task][0])
+    has_lengths = source.is_text and "length" in source.batch
+    is_ignored = functools.cache(lambda: independence.ignores_padding(graph, source, probe))
+    lower_attention(graph, probe, Padding(is_ignored) if has_lengths else None)
     lower_layers(graph)
     simplify.merge_views(graph, probe)
     simplify.keep_samples_first(graph)
     linear.slice_outputs_first(graph, probe)
     linear.separate_fused_layers(graph)
     name_sites(graph)
-
-
-def _expected_loss(source: Source, captured: Capture, probe: Probe) -> tuple[Batch, Tensor]:
-    """The sample, with targets if the task has them, and the module's loss on it."""
-    batch = dict(source.batch)
-    if source.is_streamed:
-        result = checks.reference_on(batch, probe.tensor, source.dtype).value(
-            captured.graph.outputs["result"]
-        )
-    else:
-        with torch.enable_grad(), checks.without_training(source):
-            result = source.run(batch)
-    targets = None
-    if source.task in TASKS:
-        targets = torch.randint(
-            result.shape[-1], result.shape[:-1], generator=torch.Generator().manual_seed(0)
-        )
-        batch[TASKS[source.task][1]] = targets
-    with torch.enable_grad():
-        return batch, checks.summed_loss(result, targets)
 
 
 def _blank_value(field: Tensor) -> int:
@@ -99,17 +84,17 @@ def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
 
 def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]:
     graph = captured.graph
-    checks.check_result(graph, source.task)
+    independence.check_result(graph, source.task)
     document = {"format": "braid-graph", "version": FORMAT_VERSION, **_describe_task(source, captured)}
     # These two come first, as they let the reference work without a wide copy of a whole weight.
     linear.separate_sliced_weights(graph)
     linear.lower_linear_layers(graph)
     lower_embeddings(graph)
-    batch, expected = _expected_loss(source, captured, probe)
+    batch, expected = comparison.expected_loss(graph, source, probe)
 
-    _lower(graph, probe, source.task)
-    checks.check_independence(graph, source, probe)
-    packs = checks.can_pack(graph, source, probe)
+    _lower(graph, probe, source)
+    independence.check_independence(graph, source, probe)
+    packs = independence.can_pack(graph, source, probe)
     gradients.freeze_unreached_parameters(graph)
     gradients.keep_statistics_moving(graph)
     splits: list[Split] = []
@@ -120,7 +105,7 @@ def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]
     for block in blocks:
         fuse_within_block(block.graph, probe)
         choose_types(block.graph)
-    checks.check_blocks(blocks, splits, source, batch, expected, probe)
+    comparison.check_blocks(blocks, splits, source, batch, expected, probe)
 
     table = ParameterTable(blocks)
     if probe.positions:
@@ -128,6 +113,7 @@ def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]
     first_names = {name: source.tensor_names[id(value)] for name, value in source.state.items()}
     return document | {
         "packs": packs,
+        "needs_fp32": comparison.needs_fp32(blocks, splits, source, batch, expected, probe),
         "splits": [
             {key: value for key, value in asdict(split).items() if key != "index"} for split in splits
         ],
@@ -167,7 +153,8 @@ def export(
     source = Source(module, sample, task, details or Details(), weights)
     with source.working_copy():
         if not source.is_streamed:
-            checks.check_forward(source)
+            check_forward(source)
+            source.vary_uniform_parameters()
         captured = capture(source)
 
         def tensor(name: str) -> Tensor:

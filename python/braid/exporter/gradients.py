@@ -27,7 +27,7 @@ def freeze_unreached_parameters(graph: Graph) -> None:
 
 
 def keep_statistics_moving(graph: Graph) -> None:
-    """The engine updates BatchNorm's statistics in backward, so a gradient must reach it, if only of zeros."""
+    """The engine updates BatchNorm's statistics in backward, so a gradient must reach it, if only zeros."""
 
     def unreached() -> set[Node]:
         return {node for node in graph.nodes if node.op == "braid.batch_norm"} - _differentiated(graph)

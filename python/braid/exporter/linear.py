@@ -51,6 +51,9 @@ def lower_linear_layers(graph: Graph) -> None:
         parameter = nodes.parameter_of(matrix)
         if parameter is None or parameter.first_row is not None or not graph.is_used_once(matrix):
             return None
+        (user,) = graph.users[matrix]
+        if user.name == "permute" and not graph.is_used_once(user):
+            return None
         parameter.transposed, parameter.shape = True, parameter.shape[::-1]
         return parameter
 

@@ -24,7 +24,7 @@ def _vocabulary_loss(graph: Graph, logits: Node, probe: Probe, splits: list[Spli
         if biases:
             return None
         x = nodes.binary("mul", x, scaling.factor)
-    split = feature_split(len(splits), "vocabulary", weight.shape[0], "vocabulary token")
+    split = feature_split(len(splits), "vocabulary", weight.shape[0], "token")
     splits.append(split)
     tables = [user.args["weight"] for user in graph.nodes if _looks_up_tokens(user, graph, split.count)]
     for parameter in (weight, *biases, *tables):

@@ -1,6 +1,7 @@
 """Recognises what a module adds to attention's scores: causal masks, sliding windows, padding and ALiBi."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -36,6 +37,14 @@ class Mask:
     window: int = 0
     length_field: str | None = None
     slopes: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The field "length" counts the tokens before it."""
+
+    #: Whether the result is the same without a mask for it.
+    is_ignored: Callable[[], bool]
 
 
 def _examined_length(offsets: tuple[Offset, ...], probe: Probe) -> int:
@@ -98,15 +107,13 @@ def _mask_at(
 
 
 def mask_of(
-    offsets: tuple[Offset, ...], keys: Size, heads: int, probe: Probe, has_lengths: bool
+    offsets: tuple[Offset, ...], keys: Size, heads: int, probe: Probe, padding: Padding | None
 ) -> Mask | None:
     """For as many queries as keys. None unless the offsets are one that Braid's attention has."""
     if not offsets:
         return Mask()
     fields = frozenset().union(*(offset.node.fields for offset in offsets))
-    if any(offset.node.is_learned for offset in offsets) or not fields <= (
-        {"length"} if has_lengths else set()
-    ):
+    if any(offset.node.is_learned for offset in offsets) or not fields <= ({"length"} if padding else set()):
         return None
     positions = _examined_length(offsets, probe) if probe.positions and keys == POSITIONS else None
     reference = probe.reference(1, positions)
@@ -118,6 +125,9 @@ def mask_of(
         if keys == POSITIONS or isinstance(keys, int)
         else None
     )
+    # Braid's causal attention lets the padding see itself.
+    if mask and mask.causal and padding and fields and not padding.is_ignored():
+        return None
     if mask and probe.positions and positions:
         probe.positions = range(probe.positions[0], positions + 1)
     return mask

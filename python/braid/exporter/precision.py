@@ -38,6 +38,11 @@ def _type_of(node: Node, inputs: set[str]) -> str:
         return str(node.dtype).removeprefix("torch.")
     if node.is_learned and nodes.is_product(node):
         return "model"
+    # A narrow type would round a timestep or a position.
+    if node.name in ("add", "sub", "mul", "div") and any(
+        x.dtype in (torch.int32, torch.int64) for x in node.inputs
+    ):
+        return "wide"
     return "model" if inputs == {"model"} and not _needs_range(node) else "wide"
 
 

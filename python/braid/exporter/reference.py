@@ -56,6 +56,8 @@ class Reference:
     dtype: torch.dtype = torch.float64
     #: Each token's position, if they do not just count up. A sequence starts at each 0.
     token_positions: Tensor | None = None
+    #: If set, values of the model's type are rounded to this one, as a run in mixed precision does.
+    rounding: torch.dtype | None = None
 
     def size(self, size: sizes.Size) -> int:
         return sizes.evaluate(size, self.symbols)
@@ -69,6 +71,9 @@ class Reference:
         uses = Counter([*outputs, *(each for node in order for each in node.inputs)])
         for node in order:
             values[node] = self._compute(node, values)
+            is_of_layer = not node.is_aten and node.name not in ("field", "constant") and node.shape
+            if self.rounding and (is_of_layer or node.args.get("dtype") == "model"):
+                values[node] = mapped(values[node], self._rounded)
             for each in node.inputs:
                 uses[each] -= 1
                 if uses[each] == 0:
@@ -102,6 +107,9 @@ class Reference:
     def _stored(self, parameter: Parameter) -> Tensor:
         return parameter.value_in(self.tensor(parameter.tensor))
 
+    def _rounded(self, x: Tensor) -> Tensor:
+        return x.to(self.rounding).to(x.dtype) if self.rounding and x.is_floating_point() else x
+
     def _optional(self, parameter: Parameter | None) -> Tensor | None:
         return None if parameter is None else self.weight(parameter)
 
@@ -119,7 +127,7 @@ class Reference:
         return self._wide(self.tensor(name))
 
     def weight(self, parameter: Parameter) -> Tensor:
-        return self._wide(self._stored(parameter))
+        return self._wide(self._rounded(self._stored(parameter)))
 
     def positions(self, count: int | None = None) -> Tensor:
         if self.token_positions is not None:
@@ -137,7 +145,7 @@ class Reference:
             step = max(1, _WIDENED_AT_ONCE // input.shape[-1])
             parts = [rows for each in weights for rows in self._stored(each).split(step)]
             for rows, columns in zip(parts, y.split([len(rows) for rows in parts], -1), strict=True):
-                columns.copy_(functional.linear(input, self._wide(rows)))
+                columns.copy_(functional.linear(input, self._wide(self._rounded(rows))))
         return y + torch.cat([self.weight(each) for each in biases]) if biases else y
 
     def embedding(self, input: Tensor, weight: Parameter, padding_index: int) -> Tensor:
@@ -252,3 +260,12 @@ class Reference:
 
     def shard(self, input: Tensor, **_: Any) -> Tensor:
         return input
+
+
+def reference_on(
+    batch: Mapping[str, Tensor], tensor: Callable[[str], Tensor], dtype: torch.dtype = torch.float64
+) -> Reference:
+    first = next(iter(batch.values()))
+    return Reference(
+        tensor, {"samples": len(first), "positions": first.shape[1] if first.dim() > 1 else 0}, batch, dtype
+    )

@@ -45,6 +45,8 @@ class Report:
                 "are packed" if graph["packs"] else "are padded, as tokens meet outside Braid's attention"
             )
             lines.append(f"Samples have up to {self.positions[1]:,} tokens, and {packing}.")
+        if graph["needs_fp32"]:
+            lines.append("Its loss changes markedly in bf16, so it trains in fp32 by default.")
         lines.append(f"Tensor parallelism splits {self.split_share:.0%} of the layers' weights.")
         splits = Counter((_pattern(each["name"]), each["unit"]) for each in graph["splits"])
         lines += [f"  {name} is split by {unit}" for name, unit in splits]

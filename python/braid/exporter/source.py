@@ -1,6 +1,7 @@
 """A user's module and sample, as the exporter runs them."""
 
 import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -67,6 +68,7 @@ class Source:
         #: The module's own parameters have no values then.
         self.is_streamed = weights is not None
         self._weights = weights
+        self._originals: list[tuple[Tensor, Tensor, Tensor | None]] = []
         self.module_names = {id(each): self.name(name) for name, each in module.named_modules()}
         self.state = {
             self.name(name): value
@@ -83,6 +85,10 @@ class Source:
         is_double = any(each.dtype == torch.float64 for each in module.parameters())
         self.dtype = torch.float64 if is_double else torch.float32
         self.batch = {name: self._filled(value) for name, value in _checked_sample(sample, task).items()}
+        if task == "custom":
+            # A dataset's tuples are matched with the fields in order.
+            order = [name for name in inspect.signature(module.forward).parameters if name in self.batch]
+            self.batch = {name: self.batch[name] for name in (*order, *self.batch)}
 
     def _filled(self, field: Tensor) -> Tensor:
         rows = list(field[:BATCH_SIZE])
@@ -109,36 +115,57 @@ class Source:
 
     @contextlib.contextmanager
     def working_copy(self) -> Iterator[None]:
-        """Within this, the module trains on the CPU in fp32 or fp64. Afterwards it is as it was.
+        """Within this, the module trains on copies of its tensors, on the CPU in fp32 or fp64.
 
-        A parameter whose elements are all equal gets distinct ones, as a layer of zeros would hide from the
-        checks what comes before it.
+        Afterwards it is as it was, whatever `forward` has done.
         """
-        modes = {each: each.training for each in self.module.modules()}
+        tables = [
+            (table, table.copy())
+            for each in self.module.modules()
+            for table in (vars(each), each._parameters, each._buffers)
+        ]
         parameters = [] if self.is_streamed else list(self.module.parameters())
-        originals = [(each, each.data, each.grad) for each in (*parameters, *self.module.buffers())]
-        generator = torch.Generator().manual_seed(0)
+        self._originals = [(each, each.data, each.grad) for each in (*parameters, *self.module.buffers())]
         try:
-            for tensor, value, _ in originals:
-                value = value.to("cpu", self.dtype if value.is_floating_point() else value.dtype)
-                if not isinstance(tensor, nn.Parameter):
-                    value = value.clone()
-                elif value.is_floating_point() and value.numel() > 0 and value.min() == value.max():
-                    value = value + 0.1 * torch.rand(value.shape, generator=generator)
+            for tensor, value, _ in self._originals:
                 tensor.grad = None
-                tensor.data = value
-            # A module that is training may keep some parts in eval mode on purpose.
-            if not self.module.training:
-                self.module.train()
+                tensor.data = value.to(
+                    "cpu", self.dtype if value.is_floating_point() else value.dtype, copy=True
+                )
+            self._start_training()
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
                 yield
         finally:
-            for tensor, value, gradient in originals:
+            for tensor, value, gradient in self._originals:
                 tensor.grad = None
                 tensor.data = value
                 tensor.grad = gradient
-            for each, mode in modes.items():
-                each.training = mode
+            for table, entries in tables:
+                table.clear()
+                table.update(entries)
+
+    def _start_training(self) -> None:
+        """A module that is training may keep some parts in eval mode on purpose."""
+        if self.module.training:
+            return
+        self.module.train()
+        if name := self.changed_parameter():
+            raise ExportError(f"train() changes the parameter {name}", "Call it before the export.")
+
+    def changed_parameter(self) -> str | None:
+        """The name of one whose copy no longer has its values."""
+        for tensor, value, _ in self._originals:
+            is_named = isinstance(tensor, nn.Parameter) and id(tensor) in self.tensor_names
+            if is_named and not torch.equal(tensor.nan_to_num(), value.to(tensor).nan_to_num()):
+                return self.tensor_names[id(tensor)]
+        return None
+
+    def vary_uniform_parameters(self) -> None:
+        """In the working copy. A layer of zeros would hide from the checks what comes before it."""
+        generator = torch.Generator().manual_seed(0)
+        for each in self.module.parameters():
+            if each.is_floating_point() and each.numel() > 0 and each.min() == each.max():
+                each.data += 0.1 * torch.rand(each.shape, generator=generator)
 
     def origin_of(self, error: BaseException) -> Origin:
         return Origin.of_frames(traceback.walk_tb(error.__traceback__), self.module_names)

@@ -85,7 +85,7 @@ def _past_dimensions(node: Node, x: Node, dim: int) -> int | None:
 def _through(node: Node, x: Node, dim: int, count: int) -> int | None:
     """The result's split dimension, given that of its input `x`."""
     name, rank = node.name, len(node.shape)
-    aligned = dim + rank - len(x.shape)
+    aligned: int = dim + rank - len(x.shape)
     if name == "permute":
         return int(node.args["dims"].index(dim))
     if name == "attend":

@@ -89,13 +89,17 @@ class _Region:
                 raise NotDivisibleError(f"{describe(layer)} does not take those features as its inputs")
         for node in (*self.columns, *self.rows, *(each for each in self.between if each in axes)):
             if any(each.split for each in node.parameters):
-                raise NotDivisibleError(f"{describe(node)} is split already")
+                raise NotDivisibleError(f"the layer before it, {node.origin.module}, is split already")
             is_by_head = node.op == "braid.norm" and axes[node].dim < len(node.shape) - 1
             if not is_by_head and not all(map(self.graph.is_used_once, node.parameters)):
                 raise NotDivisibleError(f"the weight of {describe(node)} is used elsewhere too")
         return axes
 
     def named_split(self, index: int, count: int) -> Split:
+        if count == 1:
+            raise NotDivisibleError(
+                "it is joined with a layer whose features have no common divisor with its own"
+            )
         names = [layer.origin.module.split(".") for layer in (*self.columns, *self.rows)]
         name = ".".join(os.path.commonprefix(names)) or self.columns[0].origin.module
         if any(count < layer.shape[_feature_dim(layer)] for layer in self.columns) and len(self.between) > 0:

@@ -10,7 +10,7 @@ from braid.exporter.export import export
 from braid.exporter.report import Report
 from braid.importer.companions import copy_companions
 from braid.importer.errors import BadInput, refusing
-from braid.importer.inputs import text_sample
+from braid.importer.inputs import resize_preprocessor, text_sample
 from braid.importer.options import Options
 from braid.importer.output import check_replaceable, replacing
 from braid.importer.prepare import Prepared, prepare
@@ -33,6 +33,8 @@ def import_model(name: str, folder: Path, options: Options) -> str:
     with replacing(folder) as new:
         report = export_at_full_length(prepared, new, options)
         copy_companions(source.folder, new)
+        if options.image_size:
+            resize_preprocessor(new, options.image_size)
         with refusing("transformers cannot write the config"):
             prepared.config.save_pretrained(new)
         if "tokens" in prepared.sample and (remark := prepared.tokenizer.complete(new)):

@@ -69,5 +69,23 @@ def preprocessed_size(folder: Path) -> Any:
     return (size["height"], size.get("width")) if "height" in size else size.get("shortest_edge")
 
 
+def resize_preprocessor(folder: Path, side: int) -> None:
+    """It then gives images of that height, and crops the same share of them."""
+    old = preprocessed_size(folder)
+    old = old[0] if isinstance(old, tuple) else old
+    if not isinstance(old, int) or old < 1:
+        return
+
+    def scaled(size: Any) -> Any:
+        if isinstance(size, dict):
+            return {key: scaled(each) for key, each in size.items()}
+        return round(size * side / old) if isinstance(size, int) else size
+
+    file = folder / "preprocessor_config.json"
+    values = json.loads(file.read_bytes())
+    values |= {key: scaled(values[key]) for key in ("size", "crop_size") if key in values}
+    file.write_text(json.dumps(values, indent=2))
+
+
 def image_sample(shape: tuple[int, int, int]) -> dict[str, Tensor]:
     return {"images": torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))}
