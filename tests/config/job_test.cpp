@@ -244,7 +244,7 @@ TEST_F(JobReading, ATokenizerOfBytesCountsAsGiven) {
 // Otherwise a resume would not show that it has changed.
 TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
   scratch_.write("config.json", R"({"model_type": "opt", "num_attention_heads": 2})");
-  std::filesystem::create_directory(scratch_.path() / "classifier");
+  std::filesystem::create_directory(scratch_ / "classifier");
   scratch_.write("classifier/constants.safetensors", std::string("\2\0\0\0\0\0\0\0{}", 10));
   scratch_.write("classifier/graph.json", R"({"format": "braid-graph", "version": 1, "name": "Classifier",
     "task": "sequence_classification", "vocab": 256, "classes": 2, "positions": [1, 8],
@@ -316,7 +316,8 @@ TEST_F(JobReading, EveryKeyIsAmongTheResolvedSettings) {
   adapted.model.new_tokens.texts = {"<tool>"};
   resolved.merge(resolved_settings(adapted, Precision::bf16));
   const std::set<std::string> without_effect = {"model.preset", "train.epochs", "data.cache",
-                                                "data.mix",     "data.weight",  "checkpoint.enabled"};
+                                                "data.mix",     "data.weight",  "checkpoint.enabled",
+                                                "data.python",  "data.workers"};
   for (const auto& [table, keys] : job_keys()) {
     for (const std::string& key : keys) {
       const std::string name = fmt::format("{}.{}", table, key);

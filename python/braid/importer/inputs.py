@@ -70,7 +70,7 @@ def preprocessed_size(folder: Path) -> Any:
 
 
 def resize_preprocessor(folder: Path, side: int) -> None:
-    """It then gives images of that height, and crops the same share of them."""
+    """It then gives images of that side, and crops the same share of them."""
     old = preprocessed_size(folder)
     old = old[0] if isinstance(old, tuple) else old
     if not isinstance(old, int) or old < 1:
@@ -78,7 +78,7 @@ def resize_preprocessor(folder: Path, side: int) -> None:
 
     def scaled(size: Any) -> Any:
         if isinstance(size, dict):
-            return {key: scaled(each) for key, each in size.items()}
+            return {key: scaled(size.get("height", each)) for key, each in size.items()}
         return round(size * side / old) if isinstance(size, int) else size
 
     file = folder / "preprocessor_config.json"
