@@ -34,8 +34,9 @@ class DirectConvolution {
     load_image(x);
     const int64_t pixels = shape_.pixels();
     const int64_t run = shape_.run();
-    const Walk walk{shape_.made(shape_.height), shape_.stride * shape_.line(), shape_.made(shape_.width),
-                    shape_.stride * shape_.inputs};
+    const int64_t height = shape_.made(shape_.height);
+    const int64_t width = shape_.made(shape_.width);
+    const int64_t band = std::max<int64_t>(1, pixels_in_cache / width);
     for (int64_t first = 0; first < shape_.outputs; first += strip) {
       const int64_t outputs = std::min(strip, shape_.outputs - first);
       if (outputs < strip) {
@@ -43,10 +44,15 @@ class DirectConvolution {
       }
       transpose<strip>({rows_, strip}, {dy + first * pixels, pixels}, outputs, pixels);
       float* own = sums + first * shape_.size * run;
-      const auto ends = [&](int64_t tap) {
-        return RowEnds{image_ + tap / run * shape_.line() + tap % run, own + tap * strip};
-      };
-      Product::template multiply<true>(shape_.size * run, ends, walk, rows_);
+      for (int64_t top = 0; top < height; top += band) {
+        const Walk walk{std::min(band, height - top), shape_.stride * shape_.line(), width,
+                        shape_.stride * shape_.inputs};
+        for (int64_t line = 0; line < shape_.size; ++line) {
+          const float* taps = window(top * width) + line * shape_.line();
+          const auto ends = [&](int64_t tap) { return RowEnds{taps + tap, own + (line * run + tap) * strip}; };
+          Product::template multiply<true>(run, ends, walk, rows_ + top * width * strip);
+        }
+      }
     }
   }
 
@@ -74,6 +80,8 @@ class DirectConvolution {
   using Product = PointerProduct<Multiplier>;
 
   static constexpr int64_t strip = Product::strip;
+  // Every tap reads all of a band of the output's gradient, which should stay in the first-level cache.
+  static constexpr int64_t pixels_in_cache = 200;
 
   float* window(int64_t pixel) const {
     const int64_t width = shape_.made(shape_.width);

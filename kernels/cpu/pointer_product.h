@@ -26,7 +26,8 @@ struct PointerProduct {
   using Vector = typename Multiplier::Vector;
 
   static constexpr int64_t strip = int64_t{2} * Multiplier::lanes;
-  static constexpr int height = 6;
+  /// Enough sums to hide the multiplier's latency. With AVX2, more would not fit in the registers.
+  static constexpr int height = Multiplier::lanes == 16 ? 8 : 6;
 
   struct Rows {
     std::array<RowEnds, height> ends;
@@ -58,14 +59,14 @@ struct PointerProduct {
 #pragma GCC unroll 2
       for (int64_t k = 0; k < walk.length; ++k, at += walk.step, right += strip) {
         const Vector* pair = reinterpret_cast<const Vector*>(right);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
         for (int i = 0; i < height; ++i) {
           Multiplier::add(&sums[i][0], some.ends[i].left + at, &pair[0]);
           Multiplier::add(&sums[i][1], some.ends[i].left + at, &pair[1]);
         }
       }
     }
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (int i = 0; i < height; ++i) {
       if (i >= some.count) {
         break;
