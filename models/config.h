@@ -81,7 +81,7 @@ struct ModelConfig {
   }
 
   std::map<std::type_index, std::any> own_keys;
-  Options options;  ///< The keys of a user's `CustomModel`.
+  Options options;                                ///< The keys of a user's `CustomModel`.
   std::shared_ptr<const ImportedModel> imported;  ///< Set if the model is a graph exported from PyTorch.
 
   data::NewTokens new_tokens;  ///< `vocab` has room for them.

@@ -19,7 +19,8 @@ namespace braid::config {
 namespace {
 
 // Those that belong to no family.
-const std::vector<std::string> general_keys{"preset", "from", "family", "weights", "freeze", "add_tokens"};
+constexpr std::array<std::string_view, 6> general_keys{"preset",  "from",   "family",
+                                                       "weights", "freeze", "add_tokens"};
 
 // Reads a key that the table has, by its declared type.
 struct ModelValueReader {
@@ -291,7 +292,7 @@ models::ModelConfig saved_base_model(const SettingTexts& saved, const std::files
 }  // namespace
 
 std::vector<std::string> model_keys() {
-  std::vector<std::string> names = general_keys;
+  std::vector<std::string> names(general_keys.begin(), general_keys.end());
   for (const models::Family& family : models::all_families()) {
     for (const models::ModelKey& key : family.keys) {
       if (std::ranges::count(names, key.name) == 0) {

@@ -49,7 +49,9 @@ class DirectConvolution {
                         shape_.stride * shape_.inputs};
         for (int64_t line = 0; line < shape_.size; ++line) {
           const float* taps = window(top * width) + line * shape_.line();
-          const auto ends = [&](int64_t tap) { return RowEnds{taps + tap, own + (line * run + tap) * strip}; };
+          const auto ends = [&](int64_t tap) {
+            return RowEnds{taps + tap, own + (line * run + tap) * strip};
+          };
           Product::template multiply<true>(run, ends, walk, rows_ + top * width * strip);
         }
       }

@@ -53,7 +53,7 @@ std::vector<std::string> default_saved_modules(const Graph& graph) {
   if (graph.task != Task::text_classes && graph.task != Task::images) {
     return {};
   }
-  std::vector<std::string> modules = modules_named(graph, peft_head_names);
+  std::vector<std::string> modules = modules_named(graph, peft_head_names());
   if (const std::optional<std::string> output = output_layer(graph); output && !is_within(*output, modules)) {
     modules.push_back(*output);
   }

@@ -9,7 +9,7 @@
 namespace braid::models {
 
 /// The modules that PEFT trains in full for sequence classification.
-inline const std::vector<std::string> peft_head_names = {"classifier", "score", "pre_classifier"};
+inline std::vector<std::string> peft_head_names() { return {"classifier", "score", "pre_classifier"}; }
 
 /// Whether `suffix` is the module's name, or its last parts.
 bool names_module(const std::string& suffix, const std::string& module);

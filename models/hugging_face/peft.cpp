@@ -162,7 +162,7 @@ std::string peft_task(Task task) {
 std::vector<std::string> resolved_saved_modules(const PeftConfig& config, const Graph& graph) {
   std::vector<std::string> names = config.lora.modules_to_save.value_or(std::vector<std::string>());
   if (config.task == peft_classification_task) {
-    names.insert(names.end(), peft_head_names.begin(), peft_head_names.end());
+    std::ranges::copy(peft_head_names(), std::back_inserter(names));
   }
   names = modules_named(graph, names);
   std::ranges::sort(names);
@@ -191,7 +191,7 @@ void describe_imported(PeftConfig& peft, const ModelConfig& config, const std::v
   }
   const auto is_saved = [&](const std::string& head) { return is_within(head, saved); };
   if (graph.task == Task::text_classes &&
-      std::ranges::all_of(modules_named(graph, peft_head_names), is_saved)) {
+      std::ranges::all_of(modules_named(graph, peft_head_names()), is_saved)) {
     peft.task = peft_classification_task;
   }
 }

@@ -142,8 +142,9 @@ TEST(ImportedDecoder, ContinuesAfterItsCachedPositions) {
     MicroBatch data =
         blank_micro_batch(model->spec(), 1, Lengths{.sequences = {added.size()}, .targets = 1}, at::kCPU);
     data.fields["tokens"] = tokens.slice(1, added.begin, added.end);
-    data.packing->target_places.fill_(added.size() - 1);
-    PackedRow& row = (*data.packing)[Stream::input];
+    Packing& packing = data.packing.emplace(Packing(*data.packed()));
+    packing.target_places.fill_(added.size() - 1);
+    PackedRow& row = packing[Stream::input];
     row.positions = at::arange(added.begin, added.end, at::kLong);
     row.sequences.longest = added.end;
     GraphRank rank(*model, weights, data);

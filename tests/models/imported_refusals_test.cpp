@@ -185,7 +185,7 @@ TEST(ImportedFolder, IsRefusedIfItsConstantsAreDamaged) {
 // check.
 TEST(ImportedGraph, WithARandomNumberChangedTrainsOrIsBadInput) {
   const std::vector<json> numbers = {-1, 0, 1, 2, 3, 4, 5, 6, 7, 9, 12, 24, 0.5, nullptr};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   int trained = 0;
   for (const GraphWriter& intact : {decoder_graph(0.1), image_graph()}) {
     std::vector<std::string> places;

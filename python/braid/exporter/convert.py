@@ -113,7 +113,7 @@ class _Converter:
             )
         if _is_in_place(op):
             return self.mutate(source)
-        if getattr(op, "_schema", None) and op._schema.is_mutable:
+        if isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable:
             raise changed_state("a tensor through `out=`", self.origin(source))
         base = self.base_of(source)
         if base is not None:

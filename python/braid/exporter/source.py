@@ -119,7 +119,7 @@ class Source:
 
         Afterwards it is as it was, whatever `forward` has done.
         """
-        tables = [
+        tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (table, table.copy())
             for each in self.module.modules()
             for table in (vars(each), each._parameters, each._buffers)

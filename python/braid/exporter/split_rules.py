@@ -71,7 +71,7 @@ def _after_reshape(node: Node, x: Node, axis: Axis, count: int) -> Axis | None:
 
 def _past_dimensions(node: Node, x: Node, dim: int) -> int | None:
     if node.name == "stack":
-        return dim + (node.args["dim"] % len(node.shape) <= dim)
+        return dim + int(node.args["dim"] % len(node.shape) <= dim)
     along = node.args.get("dim", node.args.get("dims"))
     rank = len(node.shape) if node.name == "select_scatter" else len(x.shape)
     used = [each % rank for each in ([along] if isinstance(along, int) else along or range(rank))]
