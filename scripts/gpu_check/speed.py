@@ -1,8 +1,8 @@
 """The parts that measure. A figure that misses its target is reported, and fails nothing."""
 
-import gzip
 import importlib.util
 import json
+import lzma
 import statistics
 import sys
 from pathlib import Path
@@ -41,12 +41,12 @@ def lora(runner: Runner) -> str:
 def kernel_times_program(runner: Runner) -> Path:
     """A bundle has it compressed, and it looks for its libraries in ../lib."""
     libraries = runner.programs.resolve().parent / "lib"
-    if not (libraries / "kernel_times.gz").exists():
+    if not (libraries / "kernel_times.xz").exists():
         return runner.programs / "kernel_times"
     program = runner.scratch / "unpacked/bin/kernel_times"
     program.parent.mkdir(parents=True)
     (runner.scratch / "unpacked/lib").symlink_to(libraries)
-    program.write_bytes(gzip.decompress((libraries / "kernel_times.gz").read_bytes()))
+    program.write_bytes(lzma.decompress((libraries / "kernel_times.xz").read_bytes()))
     program.chmod(0o700)
     return program
 

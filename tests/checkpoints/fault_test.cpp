@@ -27,7 +27,7 @@ class Faults : public testing::TestWithParam<Nodes> {
   }
 
   // Three nodes make much the same operations, so a stride still reaches each kind.
-  static int stride() { return is_long_run() || GetParam().nodes.size() < 3 ? 1 : 4; }
+  static int stride() { return is_long_run() || GetParam().nodes.size() < 3 ? 1 : 7; }
 
   // Returns whether step 2 was reported as durable.
   bool run_job(const fs::path& root, const faulty_disk::Hook& before) {

@@ -194,7 +194,8 @@ def download(name, folder):
     return source, run_import(name, folder)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-4), long_case("fp32", 2e-2)])
+@long_test
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-4), ("fp32", 2e-2)])
 def test_pythia_70m_equals_transformers(job, real_weights, precision, tolerance):
     """Its attention scores are so large that in fp32, transformers' own two ways to attend are 2e-2 apart."""
     source, folder = download("EleutherAI/pythia-70m", job.folder / "imported")

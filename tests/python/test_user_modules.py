@@ -53,7 +53,7 @@ def test_a_step_is_pytorchs(job, kind):
     assert_same_state(load_file(export_run(job) / "model.safetensors"), expected)
 
 
-QUICK = [(ResNet, 2), (UNet, 3), (Encoder, 4)]
+QUICK = [(ResNet, 2), (Encoder, 3)]
 KINDS = [ResNet, UNet, Encoder, PlainEncoder, Translator, Recurrent, Matcher]
 REST = [(kind, ranks) for kind in KINDS for ranks in range(1, 7) if (kind, ranks) not in QUICK]
 

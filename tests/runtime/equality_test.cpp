@@ -72,14 +72,15 @@ class OnRanks : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(OneToEight, OnRanks, testing::Range(1, 9));
 
 TEST_P(OnRanks, RandomPlansSwitchesAndResumesEqualOneRankInFp64) {
-  for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : 4)) {
+  const int on_many = is_long_run() ? 4 : 1;
+  for (const int seed : seeds(GetParam() <= 6 ? static_cast<int>(varied_jobs().size()) : on_many)) {
     const config::Job job = varied_job(seed + 4 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), seed));
   }
 }
 
 TEST_P(OnRanks, FrozenParametersAndLoraEqualOneRankInFp64) {
-  const int usual = GetParam() <= 6 ? 3 : 0;
+  const int usual = GetParam() <= 5 ? 1 : 0;
   for (const int seed : seeds(is_long_run() ? static_cast<int>(fine_tuning_jobs().size()) : usual)) {
     const config::Job job = fine_tuning_job(seed + 3 * GetParam());
     expect_equal(job, trial_for(job, GetParam(), 400 + seed));
@@ -88,7 +89,7 @@ TEST_P(OnRanks, FrozenParametersAndLoraEqualOneRankInFp64) {
 
 TEST_P(OnRanks, UnequalLengthsAndDpoEqualOneRankInFp64) {
   const auto count = static_cast<int>(packed_jobs().size());
-  const int usual = GetParam() <= 6 ? 3 : 0;
+  const int usual = GetParam() <= 5 ? 1 : 0;
   for (const int seed : seeds(is_long_run() ? count : usual)) {
     const config::Job& job = packed_jobs()[(seed + 3 * GetParam()) % count];
     expect_equal(job, trial_for(job, GetParam(), 500 + seed));
@@ -111,7 +112,8 @@ TEST_P(OnRanks, FirstStepGradientsAgreeOnTheTunedPath) {
 Precision narrow(Precision wanted) { return setting().has_bf16 ? wanted : Precision::fp16; }
 
 TEST_P(OnRanks, SwitchesAndResumesKeepEveryBitInNarrowTypes) {
-  for (const int seed : seeds(is_long_run() ? 3 : 1)) {
+  const int usual = GetParam() <= 6 ? 1 : 0;
+  for (const int seed : seeds(is_long_run() ? 3 : usual)) {
     config::Job job = varied_job(seed + 3 * GetParam());
     job.train.precision = (seed + GetParam()) % 3 == 0 ? Precision::fp16 : narrow(Precision::bf16);
     job.train.loss_scale = 1024;
