@@ -1,7 +1,6 @@
 """`braid.fit`: export a module, train it in the engine, and load the weights back."""
 
 import contextlib
-import filecmp
 import json
 import numbers
 import os
@@ -170,11 +169,16 @@ def export_into(
         return
     with temporary_folder(folder) as scratch:
         export_for(module, datasets, Path(scratch), task, sequence)
-        if not filecmp.cmp(model / GRAPH_FILE, Path(scratch, GRAPH_FILE), shallow=False):
+        if structure_in(model) != structure_in(Path(scratch)):
             raise ValueError(
                 f"{folder} holds a run of another module, or of samples of another shape; undo the change to "
                 "resume it, or name another folder in `output`"
             )
+
+
+def structure_in(model: Path) -> dict[str, Any]:
+    """Its graph, without what depends on the weights' values."""
+    return {**json.loads((model / GRAPH_FILE).read_bytes()), "needs_fp32": None}
 
 
 def load_weights(module: nn.Module, program: str, checkpoints: Path) -> None:

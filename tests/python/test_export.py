@@ -318,6 +318,7 @@ def test_attention_is_found_in_einsum(tmp_path):
     report = braid.export(Matcher(), Matcher.data(1), tmp_path)
     (attention,) = arguments(report, "braid.attention")
     assert (attention["heads"], attention["scale"], attention["rate"]) == (3, 0.5, 0.1)
+    assert [each["blank"] for each in report.graph["fields"]] == [1, 1]
 
 
 def test_the_report_says_why_a_layer_is_replicated(tmp_path):

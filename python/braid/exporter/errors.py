@@ -90,7 +90,6 @@ def mixed_samples(origin: Origin) -> ExportError:
     return ExportError(
         "a sample's loss depends on the other samples in its batch, so the result would depend on the plan",
         'Return one loss for each sample, as reduction="none" does, and reduce only over the other '
-        "dimensions. "
-        "Braid takes the mean. Only BatchNorm may mix samples.",
+        "dimensions. Braid takes the mean. Only BatchNorm may mix samples.",
         origin,
     )

@@ -1,5 +1,6 @@
 """The exporter's passes, in order."""
 
+import contextlib
 import functools
 import math
 import os
@@ -27,6 +28,7 @@ from braid.exporter.masks import Padding
 from braid.exporter.norms import lower_norms
 from braid.exporter.precision import choose_types
 from braid.exporter.probe import Probe
+from braid.exporter.reference import reference_on
 from braid.exporter.report import Report
 from braid.exporter.side_effects import check_forward
 from braid.exporter.source import Source, Weights
@@ -51,12 +53,22 @@ def _lower(graph: Graph, probe: Probe, source: Source) -> None:
     name_sites(graph)
 
 
-def _blank_value(field: Tensor) -> int:
-    """What the engine fills the field with to profile a block. A length or a mask of zeros may not run."""
-    return int(field[field > 0].min() if field.max() > 0 else field.max())
+def _blank_values(graph: Graph, source: Source, probe: Probe) -> dict[str, int]:
+    """What the engine fills each integer field with to profile a block. A length of zero, say, may not run.
+
+    The sample's own numbers come last, as the graph of one module should be the same for any sample.
+    """
+    first = {name: value[:1] for name, value in source.batch.items()}
+    integers = {name: value.long() for name, value in first.items() if not value.is_floating_point()}
+    for number in (1, 0) if integers else ():
+        filled = {name: torch.full_like(value, number) for name, value in integers.items()}
+        with contextlib.suppress(RuntimeError, IndexError):
+            reference_on(first | filled, probe.tensor, source.dtype).value(graph.outputs["result"])
+            return dict.fromkeys(integers, number)
+    return {name: int(value.max()) for name, value in integers.items()}
 
 
-def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
+def _describe_task(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]:
     details, task, result = source.details, source.task, captured.graph.outputs["result"]
     fields = dict(captured.fields)
     entries: dict[str, Any] = {"name": details.name or type(source.module).__name__, "task": task}
@@ -76,17 +88,18 @@ def _describe_task(source: Source, captured: Capture) -> dict[str, Any]:
         {"name": name, "shape": ["positions"] if source.is_text and shape else list(shape), "real": is_real}
         for name, (shape, is_real) in fields.items()
     ]
+    blanks = _blank_values(captured.graph, source, probe) if task == "custom" else {}
     for entry in entries["fields"]:
-        if task == "custom" and not entry["real"]:
-            entry["blank"] = _blank_value(source.batch[entry["name"]].long())
+        if entry["name"] in blanks:
+            entry["blank"] = blanks[entry["name"]]
     return entries
 
 
 def _document(source: Source, captured: Capture, probe: Probe) -> dict[str, Any]:
     graph = captured.graph
     independence.check_result(graph, source.task)
-    document = {"format": "braid-graph", "version": FORMAT_VERSION, **_describe_task(source, captured)}
-    # These two come first, as they let the reference work without a wide copy of a whole weight.
+    document = {"format": "braid-graph", "version": FORMAT_VERSION, **_describe_task(source, captured, probe)}
+    # These come first, as they let the reference work without a wide copy of a whole weight.
     linear.separate_sliced_weights(graph)
     linear.lower_linear_layers(graph)
     lower_embeddings(graph)
@@ -166,6 +179,7 @@ def export(
     trained = list(dict.fromkeys(each["tensor"] for each in document["parameters"]))
     nodes = (node for block in document["blocks"] for node in block["nodes"])
     read = [node["args"]["name"] for node in nodes if node["op"] == "braid.constant"]
-    unchanged = [name for name in source.state if name not in {*trained, *document["aliases"]}]
+    stored = {*trained, *document["aliases"]}
+    unchanged = [name for name in source.state if name not in stored]
     write_folder(path, document, trained, list(dict.fromkeys([*read, *unchanged])), tensor)
     return Report(path, document)
