@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,9 +47,9 @@ class Report:
         if graph["needs_fp32"]:
             lines.append("Its loss changes markedly in bf16, so it trains in fp32 by default.")
         lines.append(f"Tensor parallelism splits {self.split_share:.0%} of the layers' weights.")
-        splits = Counter((_pattern(each["name"]), each["unit"]) for each in graph["splits"])
+        splits = dict.fromkeys((_pattern(each["name"]), each["unit"]) for each in graph["splits"])
         lines += [f"  {name} is split by {unit}" for name, unit in splits]
-        replicated = Counter(
+        replicated = dict.fromkeys(
             (_pattern(each["name"]), _pattern(each["reason"])) for each in graph["replicated"]
         )
         lines += [f"  {name} is replicated, because {reason}" for name, reason in replicated]
