@@ -1,5 +1,6 @@
 // The arithmetic of the CPU and CUDA kernels, one element at a time. It has no branches and no library
-// calls, so that loops over it vectorise, and GPU code can call it too.
+// calls, so that loops over it vectorise, and GPU code can call it too. `Real` is a float, or a register of
+// them (kernels/cpu/floats.h).
 #pragma once
 
 #include <bit>
@@ -35,66 +36,88 @@ constexpr float fast_exp(float x) {
 constexpr float reciprocal(float x) { return 1 / x; }
 #endif
 
-BRAID_ELEMENTWISE float sigmoid(float x) { return reciprocal(1 + fast_exp(-x)); }
+constexpr float where(bool condition, float chosen, float otherwise) {
+  return condition ? chosen : otherwise;
+}
+constexpr float magnitude(float x) { return x < 0 ? -x : x; }
+/// It gives `b` if either is NaN.
+constexpr float larger(float a, float b) { return a > b ? a : b; }
+
+template <class Real>
+BRAID_ELEMENTWISE Real sigmoid(const Real& x) {
+  return reciprocal(1 + fast_exp(-x));
+}
 
 /// GELU is x times the normal distribution function. That is exact with `erf`, and approximate with `tanh`.
 enum class GeluForm { tanh, erf };
 
-BRAID_ELEMENTWISE float normal_density(float x) { return 0.398942280F * fast_exp(-0.5F * x * x); }
+template <class Real>
+BRAID_ELEMENTWISE Real normal_density(const Real& x) {
+  return 0.398942280F * fast_exp(-0.5F * x * x);
+}
 
 /// The normal distribution function, to within 1e-7 before rounding (Abramowitz and Stegun, 26.2.17).
-BRAID_ELEMENTWISE float normal_cdf(float x) {
-  const float t = reciprocal(1 + 0.2316419F * (x < 0 ? -x : x));
-  const float series =
+template <class Real>
+BRAID_ELEMENTWISE Real normal_cdf(const Real& x) {
+  const Real t = reciprocal(1 + 0.2316419F * magnitude(x));
+  const Real series =
       t * (0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
-  const float tail = normal_density(x) * series;
-  return x < 0 ? tail : 1 - tail;
+  const Real tail = normal_density(x) * series;
+  return where(x < 0, tail, 1 - tail);
 }
 
 /// The tanh form's approximation of it, written with (1 + tanh u) / 2 = sigmoid(2u).
-BRAID_ELEMENTWISE float gelu_gate(float x) { return sigmoid(1.59576912F * x * (1 + 0.044715F * x * x)); }
+template <class Real>
+BRAID_ELEMENTWISE Real gelu_gate(const Real& x) {
+  return sigmoid(x * (1.59576912F + 1.59576912F * 0.044715F * (x * x)));
+}
 
-template <GeluForm Form>
-BRAID_ELEMENTWISE float gelu_value(float x) {
+template <GeluForm Form, class Real>
+BRAID_ELEMENTWISE Real gelu_value(const Real& x) {
   return x * (Form == GeluForm::erf ? normal_cdf(x) : gelu_gate(x));
 }
 
-template <GeluForm Form>
-BRAID_ELEMENTWISE float gelu_slope(float x) {
+template <GeluForm Form, class Real>
+BRAID_ELEMENTWISE Real gelu_slope(const Real& x) {
   if constexpr (Form == GeluForm::erf) {
     return normal_cdf(x) + x * normal_density(x);
   } else {
-    const float gate = gelu_gate(x);
-    return gate + x * gate * (1 - gate) * 1.59576912F * (1 + 3 * 0.044715F * x * x);
+    const Real gate = gelu_gate(x);
+    return gate + x * gate * (1 - gate) * (1.59576912F + 3 * 1.59576912F * 0.044715F * (x * x));
   }
 }
 
-BRAID_ELEMENTWISE float silu_value(float x) { return x * sigmoid(x); }
+template <class Real>
+BRAID_ELEMENTWISE Real silu_value(const Real& x) {
+  return x * sigmoid(x);
+}
 
-BRAID_ELEMENTWISE float silu_slope(float x) {
-  const float gate = sigmoid(x);
+template <class Real>
+BRAID_ELEMENTWISE Real silu_slope(const Real& x) {
+  const Real gate = sigmoid(x);
   return gate * (1 + x * (1 - gate));
 }
 
 /// The activation of a gated linear unit's gate: SwiGLU's or GeGLU's.
 enum class Gate { silu, gelu };
 
-template <Gate Kind>
-BRAID_ELEMENTWISE float gate_value(float x) {
+template <Gate Kind, class Real>
+BRAID_ELEMENTWISE Real gate_value(const Real& x) {
   return Kind == Gate::silu ? silu_value(x) : gelu_value<GeluForm::tanh>(x);
 }
 
-template <Gate Kind>
-BRAID_ELEMENTWISE float gate_slope(float x) {
+template <Gate Kind, class Real>
+BRAID_ELEMENTWISE Real gate_slope(const Real& x) {
   return Kind == Gate::silu ? silu_slope(x) : gelu_slope<GeluForm::tanh>(x);
 }
 
 /// Near zero it takes Taylor's series, as the difference would lose its leading digits there.
-BRAID_ELEMENTWISE float fast_tanh(float x) {
-  const float s = x * x;
-  const float series = x * (1 - s * (1.0F / 3 - s * (2.0F / 15 - s * (17.0F / 315 - s * (62.0F / 2835)))));
-  const float difference = 2 * sigmoid(2 * x) - 1;
-  return s < 0.09F ? series : difference;
+template <class Real>
+BRAID_ELEMENTWISE Real fast_tanh(const Real& x) {
+  const Real s = x * x;
+  const Real series = x * (1 - s * (1.0F / 3 - s * (2.0F / 15 - s * (17.0F / 315 - s * (62.0F / 2835)))));
+  const Real difference = 2 * sigmoid(2 * x) - 1;
+  return where(s < 0.09F, series, difference);
 }
 
 /// A soft cap, which takes x to limit × tanh(x / limit).
@@ -103,9 +126,15 @@ struct SoftCap {
   constexpr explicit SoftCap(double cap)
       : limit(static_cast<float>(cap)), inverse(cap > 0 ? static_cast<float>(1 / cap) : 0) {}
 
-  BRAID_ELEMENTWISE float applied_to(float x) const { return limit * fast_tanh(x * inverse); }
+  template <class Real>
+  BRAID_ELEMENTWISE Real applied_to(const Real& x) const {
+    return limit * fast_tanh(x * inverse);
+  }
   /// The derivative where the cap has given `capped`.
-  constexpr float slope_at(float capped) const { return 1 - (capped * inverse) * (capped * inverse); }
+  template <class Real>
+  constexpr Real slope_at(const Real& capped) const {
+    return 1 - (capped * inverse) * (capped * inverse);
+  }
 
   float limit;
   float inverse;
@@ -116,11 +145,15 @@ struct RowStatistics {
   float mean = 0;
   float inverse = 1;  ///< The inverse of the standard deviation.
 
-  constexpr float normalised(float value) const { return (value - mean) * inverse; }
+  template <class Real>
+  constexpr Real normalised(const Real& value) const {
+    return (value - mean) * inverse;
+  }
 
   /// An input's gradient, from that of its normalised value. `common` is the row's mean of those gradients
   /// (0 for RMSNorm), and `along` the mean of their products with the normalised values.
-  constexpr float input_gradient(float value, float gradient, float common, float along) const {
+  template <class Real>
+  constexpr Real input_gradient(const Real& value, const Real& gradient, float common, float along) const {
     return (gradient - common - normalised(value) * along) * inverse;
   }
 };

@@ -252,6 +252,8 @@ class Kernels {
  protected:
   /// The mask's factors for a tensor like `like`, which is [samples, heads, positions, columns].
   virtual at::Tensor dropout_factors(const DropoutMask& mask, const at::Tensor& like) const;
+  /// An operand in the type in which LibTorch should convolve it.
+  virtual at::Tensor for_convolving(const at::Tensor& x) const;
 };
 
 }  // namespace braid::kernels

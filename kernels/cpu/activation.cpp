@@ -2,8 +2,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
+#include "kernels/cpu/column_sums.h"
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
+#include "kernels/cpu/masked_sum.h"
 
 namespace braid::kernels {
 
@@ -21,10 +23,8 @@ Tensor gated_rows(const Tensor& x) {
       const auto* gate = target.data(x) + row * 2 * width;
       const auto* up = gate + width;
       auto* out = target.data(y) + row * width;
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        out[i] = gate_value<Kind>(gate[i]) * up[i];
-      }
+      cpu::for_each(target, width,
+                    [=](auto at) { store(out, at, gate_value<Kind>(load(gate, at)) * load(up, at)); });
     }
   });
   return y;
@@ -39,14 +39,13 @@ Tensor gated_rows_backward(const Tensor& dy, const Tensor& x) {
       const auto* in = target.data(x) + row * 2 * width;
       const auto* above = target.data(dy) + row * width;
       auto* out = target.data(dx) + row * 2 * width;
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        const float gate = in[i];
-        const float up = in[width + i];
-        const float incoming = above[i];
-        out[i] = incoming * up * gate_slope<Kind>(gate);
-        out[width + i] = incoming * gate_value<Kind>(gate);
-      }
+      cpu::for_each(target, width, [=](auto at) {
+        const auto gate = load(in, at);
+        const auto up = load(in + width, at);
+        const auto incoming = load(above, at);
+        store(out, at, incoming * up * gate_slope<Kind>(gate));
+        store(out + width, at, incoming * gate_value<Kind>(gate));
+      });
     }
   });
   return dx;
@@ -56,12 +55,9 @@ template <GeluForm Form>
 Tensor gelu_elements(const Tensor& x) {
   Tensor y = at::empty_like(x);
   cpu::for_elements(x, [&](auto target, Range range) {
-    const auto* in = target.data(x);
-    auto* out = target.data(y);
-#pragma omp simd
-    for (int64_t i = range.begin; i < range.end; ++i) {
-      out[i] = gelu_value<Form>(in[i]);
-    }
+    const auto* in = target.data(x) + range.begin;
+    auto* out = target.data(y) + range.begin;
+    cpu::for_each(target, range.size(), [=](auto at) { store(out, at, gelu_value<Form>(load(in, at))); });
   });
   return y;
 }
@@ -70,26 +66,42 @@ template <GeluForm Form>
 Tensor gelu_elements_backward(const Tensor& dy, const Tensor& x) {
   Tensor dx = at::empty_like(x);
   cpu::for_elements(x, [&](auto target, Range range) {
-    const auto* in = target.data(x);
-    const auto* above = target.data(dy);
-    auto* out = target.data(dx);
-#pragma omp simd
-    for (int64_t i = range.begin; i < range.end; ++i) {
-      out[i] = above[i] * gelu_slope<Form>(in[i]);
+    const auto* in = target.data(x) + range.begin;
+    const auto* above = target.data(dy) + range.begin;
+    auto* out = target.data(dx) + range.begin;
+    cpu::for_each(target, range.size(),
+                  [=](auto at) { store(out, at, load(above, at) * gelu_slope<Form>(load(in, at))); });
+  });
+  return dx;
+}
+
+template <GeluForm Form>
+Tensor gelu_rows_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient) {
+  const int64_t width = x.size(-1);
+  Tensor dx = at::empty_like(x);
+  cpu::for_rows_with_sums(x, {bias_gradient}, [&](auto target, Range rows, float* sums) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto* in = target.data(x) + row * width;
+      const auto* above = target.data(dy) + row * width;
+      auto* out = target.data(dx) + row * width;
+      cpu::for_each(target, width, [=](auto at) {
+        const auto gradient = load(above, at) * gelu_slope<Form>(load(in, at));
+        store(out, at, gradient);
+        store(sums, at, load(sums, at) + gradient);
+      });
     }
   });
   return dx;
 }
 
-template <class T>
-void rotate_head(T* head, const float* cosine, const float* sine, int64_t half) {
-#pragma omp simd
-  for (int64_t i = 0; i < half; ++i) {
-    const float a = head[i];
-    const float b = head[half + i];
-    head[i] = a * cosine[i] - b * sine[i];
-    head[half + i] = b * cosine[i] + a * sine[i];
-  }
+template <class Target, class T>
+void rotate_head(Target target, T* head, const float* cosine, const float* sine, int64_t half) {
+  cpu::for_each(target, half, [=](auto at) {
+    const auto a = load(head, at);
+    const auto b = load(head + half, at);
+    store(head, at, a * load(cosine, at) - b * load(sine, at));
+    store(head + half, at, b * load(cosine, at) + a * load(sine, at));
+  });
 }
 
 }  // namespace
@@ -100,12 +112,12 @@ Tensor CpuKernels::gelu(const Tensor& x, GeluForm form) const {
 
 Tensor CpuKernels::gelu_backward(const Tensor& dy, const Tensor& x, const Tensor& bias_gradient,
                                  GeluForm form) const {
-  Tensor dx = form == GeluForm::erf ? gelu_elements_backward<GeluForm::erf>(dy, x)
-                                    : gelu_elements_backward<GeluForm::tanh>(dy, x);
   if (bias_gradient.defined()) {
-    add_column_sums(bias_gradient, dx);
+    return form == GeluForm::erf ? gelu_rows_backward<GeluForm::erf>(dy, x, bias_gradient)
+                                 : gelu_rows_backward<GeluForm::tanh>(dy, x, bias_gradient);
   }
-  return dx;
+  return form == GeluForm::erf ? gelu_elements_backward<GeluForm::erf>(dy, x)
+                               : gelu_elements_backward<GeluForm::tanh>(dy, x);
 }
 
 Tensor CpuKernels::glu(const Tensor& x, Gate gate) const {
@@ -117,29 +129,14 @@ Tensor CpuKernels::glu_backward(const Tensor& dy, const Tensor& x, Gate gate) co
 }
 
 Tensor CpuKernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const {
-  if (mask.rate == 0) {
-    return residual.defined() ? x.add(residual) : x.clone();
+  if (mask.rate == 0 && !residual.defined()) {
+    return x.clone();
   }
-  const int64_t sequence = x.size(1);
-  const int64_t width = x.size(2);
   Tensor y = at::empty_like(x);
   cpu::for_rows(x, [&](auto target, Range rows) {
+    const cpu::MaskedSum sum(target, y, x, mask, residual);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto kept = mask.row<float>(row / sequence, 0, row % sequence);
-      const auto* in = target.data(x) + row * width;
-      auto* out = target.data(y) + row * width;
-      if (residual.defined()) {
-        const auto* base = target.data(residual) + row * width;
-#pragma omp simd
-        for (int64_t i = 0; i < width; ++i) {
-          out[i] = base[i] + in[i] * kept[i];
-        }
-      } else {
-#pragma omp simd
-        for (int64_t i = 0; i < width; ++i) {
-          out[i] = in[i] * kept[i];
-        }
-      }
+      sum.write(row);
     }
   });
   return y;
@@ -157,9 +154,9 @@ void CpuKernels::rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& 
            ++turned, head += options.head_size) {
         // Some models turn only a few features, which a loop of unknown length would take one by one.
         if (half == 8) {
-          rotate_head(head, cosine, sine, 8);
+          rotate_head(target, head, cosine, sine, 8);
         } else {
-          rotate_head(head, cosine, sine, half);
+          rotate_head(target, head, cosine, sine, half);
         }
       }
     }

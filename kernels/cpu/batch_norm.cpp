@@ -1,7 +1,6 @@
 // The tuned BatchNorm. It takes one channel of one group at a time, so its later passes read from the cache.
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/reductions.h"
 
 namespace braid::kernels {
 namespace {
@@ -23,23 +22,21 @@ struct Planes {
   }
   float& inverse_deviation(const Tensor& statistics) const { return (&mean(statistics))[channels]; }
 
-  template <class Term>
-  float average(const Term& term) const {
+  // `term` and `value` take the index of a plane's start, and a place within it.
+  template <class Target, class Term>
+  float average(Target target, const Term& term) const {
     double sum = 0;
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
-      sum += cpu::sum_over(size, [=, first = start(sample)](int64_t i) { return term(first + i); });
+      sum += cpu::sum_over(target, size, [=, plane = start(sample)](auto at) { return term(plane, at); });
     }
     return static_cast<float>(sum / count());
   }
 
-  template <class T, class Value>
-  void fill(T* out, const Value& value) const {
+  template <class Target, class T, class Value>
+  void fill(Target target, T* out, const Value& value) const {
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
-      const int64_t end = start(sample) + size;
-#pragma omp simd
-      for (int64_t i = end - size; i < end; ++i) {
-        out[i] = value(i);
-      }
+      cpu::for_each(target, size,
+                    [=, plane = start(sample)](auto at) { store(out + plane, at, value(plane, at)); });
     }
   }
 };
@@ -68,16 +65,18 @@ Normalised CpuKernels::batch_norm(const Tensor& x, const Tensor& weight, const T
   const float floor = options.rectifies ? 0 : -INFINITY;
   for_planes(x, options.group, [&](auto target, const Planes& planes) {
     const auto* in = target.data(x);
-    const float mean = planes.average([=](int64_t i) -> float { return in[i]; });
-    const float variance = planes.average([=](int64_t i) { return (in[i] - mean) * (in[i] - mean); });
+    const float mean = planes.average(target, [=](int64_t plane, auto at) { return load(in + plane, at); });
+    const float variance = planes.average(target, [=](int64_t plane, auto at) {
+      const auto difference = load(in + plane, at) - mean;
+      return difference * difference;
+    });
     planes.mean(made.statistics) = mean;
     planes.inverse_deviation(made.statistics) =
         inverse_deviation(variance, static_cast<float>(options.epsilon));
     const float gain = weight.data_ptr<float>()[planes.channel] * planes.inverse_deviation(made.statistics);
     const float offset = bias.data_ptr<float>()[planes.channel];
-    planes.fill(target.data(made.output), [=](int64_t i) {
-      const float value = (in[i] - mean) * gain + offset;
-      return value < floor ? floor : value;
+    planes.fill(target, target.data(made.output), [=](int64_t plane, auto at) {
+      return larger(floor, (load(in + plane, at) - mean) * gain + offset);
     });
   });
   return made;
@@ -92,20 +91,23 @@ Tensor CpuKernels::batch_norm_backward(const Tensor& dy, const Tensor& x, const 
     const auto* above = target.data(dy);
     auto* out = target.data(dx);
     if (options.rectifies) {
-      planes.fill(out, [above, y = target.data(made.output)](int64_t i) {
-        const float gradient = above[i];
-        return y[i] <= 0 ? 0 : gradient;
+      planes.fill(target, out, [above, y = target.data(made.output)](int64_t plane, auto at) {
+        return where(load(y + plane, at) <= 0, 0, load(above + plane, at));
       });
       above = out;
     }
     const RowStatistics statistics{planes.mean(made.statistics), planes.inverse_deviation(made.statistics)};
-    const float common = planes.average([=](int64_t i) -> float { return above[i]; });
-    const float along = planes.average([=](int64_t i) { return above[i] * statistics.normalised(in[i]); });
+    const float common =
+        planes.average(target, [=](int64_t plane, auto at) { return load(above + plane, at); });
+    const float along = planes.average(target, [=](int64_t plane, auto at) {
+      return load(above + plane, at) * statistics.normalised(load(in + plane, at));
+    });
     weight_gradient.data_ptr<float>()[planes.channel] += static_cast<float>(along * planes.count());
     bias_gradient.data_ptr<float>()[planes.channel] += static_cast<float>(common * planes.count());
     const float gain = weight.data_ptr<float>()[planes.channel];
-    planes.fill(out,
-                [=](int64_t i) { return gain * statistics.input_gradient(in[i], above[i], common, along); });
+    planes.fill(target, out, [=](int64_t plane, auto at) {
+      return gain * statistics.input_gradient(load(in + plane, at), load(above + plane, at), common, along);
+    });
   });
   return dx;
 }

@@ -148,7 +148,7 @@ void for_parts(const Tensor& x, ConvolutionShape shape, const Body& body) {
   const Tensor workspace = space(shape.image_floats() + shape.result_floats());
   const Tensor inputs = space(spares * x[0].numel());
   const Tensor outputs = space(spares * shape.outputs * shape.pixels());
-  cpu::run_products(x, threads, [&]<class Target>(Target /*target*/, Share share) {
+  cpu::run(x, threads, [&]<class Target>(Target /*target*/, Share share) {
     if constexpr (Target::has_own_products) {
       const int thread = share.index;
       const auto spare = [&](const Tensor& all) { return spares > 0 ? entry(all, thread) : nullptr; };
@@ -219,6 +219,11 @@ Tensor winograd_filter_gradient(const Tensor& dy, const Tensor& x, const Tensor&
 }
 
 }  // namespace
+
+// LibTorch's bf16 convolutions are oneDNN's, which use AMX.
+Tensor CpuKernels::for_convolving(const Tensor& x) const {
+  return x.scalar_type() == at::kBFloat16 && cpu::multiplies_tiles() ? x : wide(x);
+}
 
 Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stride) const {
   if (suits_winograd(x, filters, stride)) {

@@ -16,6 +16,8 @@ class CpuKernels final : public Kernels {
   void add_column_sums(const Tensor& sums, const Tensor& x) const override;
   Tensor norm(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const NormOptions& options) const override;
+  NormedSum add_and_norm(const Tensor& x, const DropoutMask& mask, const Tensor& residual,
+                         const Tensor& weight, const Tensor& bias, const NormOptions& options) const override;
   Tensor norm_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, const Tensor& weight_gradient,
                        const Tensor& bias_gradient, const Tensor& residual,
                        const NormOptions& options) const override;
@@ -44,11 +46,16 @@ class CpuKernels final : public Kernels {
   Tensor loss_terms(const Tensor& logits, const Tensor& targets) const override;
   void loss_backward(const Tensor& logits, const Tensor& targets, const Tensor& log_sums, const Tensor& scale,
                      double cap) const override;
+  Tensor loss_and_gradient(const Tensor& logits, const Tensor& targets, const Tensor& scale,
+                           double cap) const override;
   void add_squares(const Tensor& sum, const Tensor& x) const override;
   void update(const UpdateTarget& target, const UpdateRule<double>& rule) const override;
   int64_t temporaries() const override { return 0; }
   int64_t linear_scratch_bytes(const Tensor& x, int64_t outputs) const override;
   AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
+
+ protected:
+  Tensor for_convolving(const Tensor& x) const override;
 };
 
 }  // namespace braid::kernels

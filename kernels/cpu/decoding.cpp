@@ -2,7 +2,6 @@
 
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/reductions.h"
 #include "kernels/device.h"
 
 namespace braid::kernels {
@@ -19,10 +18,11 @@ void multiply_one_row(const Tensor& out, const Tensor& x, const Tensor& weight,
   const auto* weights = weight.const_data_ptr<float>();
   const float* bias = options.bias.defined() ? options.bias.const_data_ptr<float>() : nullptr;
   auto* output = out.data_ptr<float>();
-  cpu::for_rows(weight, [&](auto /*target*/, Range rows) {
+  cpu::for_rows(weight, [&](auto target, Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const float* own = weights + row * stride;
-      const float sum = cpu::sum_over(inputs, [&](int64_t index) { return own[index] * input[index]; });
+      const float sum =
+          cpu::sum_over(target, inputs, [=](auto at) { return load(own, at) * load(input, at); });
       output[row] = sum + (bias != nullptr ? bias[row] : 0) + (options.accumulate ? output[row] : 0);
     }
   });

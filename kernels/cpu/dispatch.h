@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/cpu/loops.h"
 #include "kernels/cpu/multipliers.h"
 #include "kernels/cpu/threads.h"
 #include "support/range.h"
@@ -14,12 +15,15 @@ namespace braid::kernels::cpu {
 
 /// What a loop is being compiled for: its element type, the floats in one vector register, and how it
 /// multiplies matrices.
-template <class T, int Lanes, class Instructions = FloatMultiplier<Lanes>>
+template <class T, int Width, class Instructions = FloatMultiplier<Width>>
 struct Target {
   using Element = T;
   using Multiplier = Instructions;
-  static constexpr int lanes = Lanes;
-  static constexpr bool has_own_products = Lanes >= 8 && std::is_same_v<T, typename Multiplier::Element>;
+#if defined(__x86_64__)
+  using Place = Lanes<Multiplier::per_word == 2>;
+#endif
+  static constexpr int lanes = Width;
+  static constexpr bool has_own_products = Width >= 8 && std::is_same_v<T, typename Multiplier::Element>;
 
   /// The tensor's elements, or null if it is undefined.
   static T* data(const at::Tensor& tensor) {
@@ -31,13 +35,17 @@ struct Target {
 /// `ATEN_CPU_CAPABILITY` holds it to.
 int vector_lanes();
 
-/// Whether that set multiplies pairs of bf16 elements, and the processor has no faster way, such as AMX.
+/// Whether that set rounds to bf16, and multiplies pairs of such elements.
 bool multiplies_pairs();
 
-/// Whether `run_products` gives tensors of `like`'s type a target that has its own products.
+/// Whether the processor also multiplies tiles of them, with AMX, and this process may.
+bool multiplies_tiles();
+
+/// Whether `run` gives tensors of `like`'s type a target with its own products, and those are the fastest.
 inline bool has_own_products(const at::Tensor& like) {
-  return like.scalar_type() == at::kFloat ? vector_lanes() >= 8
-                                          : like.scalar_type() == at::kBFloat16 && multiplies_pairs();
+  return like.scalar_type() == at::kFloat
+             ? vector_lanes() >= 8
+             : like.scalar_type() == at::kBFloat16 && multiplies_pairs() && !multiplies_tiles();
 }
 
 namespace detail {
@@ -46,13 +54,12 @@ namespace detail {
 // else is compiled with them, so the program still runs on any processor.
 #if defined(__x86_64__)
 template <class T, class Body>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma"),
-  gnu::flatten]] void with_avx512(const Body& body, Share share) {
+[[BRAID_AVX512, gnu::flatten]] void with_avx512(const Body& body, Share share) {
   body(Target<T, 16>{}, share);
 }
 
 template <class T, class Body>
-[[gnu::target("avx2,fma"), gnu::flatten]] void with_avx2(const Body& body, Share share) {
+[[BRAID_AVX2, gnu::flatten]] void with_avx2(const Body& body, Share share) {
   body(Target<T, 8>{}, share);
 }
 
@@ -65,6 +72,11 @@ template <class Body>
 template <class T, class Body>
 void with_best(const Body& body, Share share) {
 #if defined(__x86_64__)
+  if constexpr (std::is_same_v<T, Bf16>) {
+    if (multiplies_pairs()) {
+      return with_pairs(body, share);
+    }
+  }
   if (vector_lanes() == 16) {
     return with_avx512<T>(body, share);
   }
@@ -92,17 +104,6 @@ void run(const at::Tensor& like, int threads, const Body& body) {
     }
     detail::with_best<float>(body, share);
   });
-}
-
-/// The same for a loop that multiplies matrices, which is compiled for bf16 instructions as well.
-template <class Body>
-void run_products(const at::Tensor& like, int threads, const Body& body) {
-#if defined(__x86_64__)
-  if (like.scalar_type() == at::kBFloat16 && multiplies_pairs()) {
-    return on_threads(threads, [&](Share share) { detail::with_pairs(body, share); });
-  }
-#endif
-  run(like, threads, body);
 }
 
 inline int64_t row_count(const at::Tensor& x) { return x.numel() / x.size(-1); }

@@ -27,15 +27,26 @@ int64_t workspace_floats() {
   return cpu::vector_lanes() == 8 ? cpu::PackedProduct<cpu::FloatMultiplier<8>>::workspace_floats : 0;
 }
 
-// Each thread takes a band of the output, across its longer side.
+// Each thread takes a rectangle of the output, and reads the operands' rows and columns for it. This gives
+// the number of rectangles across, for which those are fewest. Columns count twice, as they are always
+// packed.
+int parts_across(const Tensor& out, int threads) {
+  const auto cost = [&](int across) { return out.size(0) * across / threads + 2 * out.size(1) / across; };
+  int best = 1;
+  for (int across = 2; across <= threads; ++across) {
+    best = threads % across == 0 && cost(across) < cost(best) ? across : best;
+  }
+  return best;
+}
+
 template <class Multiplier>
 void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options,
                    Share share, float* workspace) {
   using Product = cpu::PackedProduct<Multiplier>;
   using Element = typename Multiplier::Element;
-  const bool by_rows = out.size(0) >= out.size(1);
-  const Range rows = by_rows ? split(out.size(0), share, Product::height) : Range{0, out.size(0)};
-  const Range columns = by_rows ? Range{0, out.size(1)} : split(out.size(1), share, Product::width);
+  const int across = parts_across(out, share.parts);
+  const Range rows = split(out.size(0), {share.index / across, share.parts / across}, Product::height);
+  const Range columns = split(out.size(1), {share.index % across, across}, Multiplier::lanes);
   if (rows.empty() || columns.empty()) {
     return;
   }
@@ -57,7 +68,7 @@ void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const Ma
 void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
   const int threads = cpu::threads_for(out.numel(), std::max<int64_t>(1, a.size(1) / 16));
   const Tensor workspace = at::empty({threads, workspace_floats()}, at::kFloat);
-  cpu::run_products(a, threads, [&]<class Target>(Target /*target*/, Share share) {
+  cpu::run(a, threads, [&]<class Target>(Target /*target*/, Share share) {
     if constexpr (Target::has_own_products) {
       multiply_band<typename Target::Multiplier>(
           out, a, b, options, share, workspace.data_ptr<float>() + share.index * workspace.size(1));

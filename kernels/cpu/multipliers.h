@@ -8,10 +8,7 @@
 
 #include <cstring>
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
+#include "kernels/cpu/floats.h"
 #include "kernels/cpu/narrow.h"
 
 namespace braid::kernels::cpu {
@@ -33,8 +30,6 @@ struct FloatMultiplier {
 };
 
 #if defined(__x86_64__)
-#define BRAID_PAIRS gnu::target("avx512bf16,avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")
-
 struct PairMultiplier {
   using Element = Bf16;
   static constexpr int lanes = 16;
@@ -55,6 +50,11 @@ struct PairMultiplier {
   /// Rounds a register's floats.
   [[BRAID_PAIRS]] static void narrow(Bf16* to, const Vector* from) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), (__m256i)_mm512_cvtneps_pbh(*from));
+  }
+
+  /// Rounds two neighbouring registers' floats.
+  [[BRAID_PAIRS]] static void narrow_two(Vector* words, const Vector* from) {
+    *words = (__m512)_mm512_cvtne2ps_pbh(from[1], from[0]);
   }
 
   /// Rounds two registers' floats, and makes a word of each lane's two.

@@ -102,11 +102,11 @@ class PackedProduct {
         const int64_t depth = std::min(depth_at_once, extent.depth - k);
         const Operand left = a.from_row(row).from_column(k);
         if (a.column_step != 1) {
-          Packer<height, Element>(left.transposed(), depth).pack(panels_, rows);
+          pack<lanes>(Packer<height, Element>(left.transposed(), depth), panels_, rows);
         }
         for (int64_t column = 0; column < extent.columns; column += columns_at_once) {
           const int64_t columns = std::min(columns_at_once, extent.columns - column);
-          Packer<width, Element>(b.from_row(k).from_column(column), depth).pack(strips_, columns);
+          pack<lanes>(Packer<width, Element>(b.from_row(k).from_column(column), depth), strips_, columns);
           multiply_block(c.from_row(row).from_column(column), left, {rows, columns, depth},
                          k == 0 ? ending.from_column(column) : Ending{nullptr, true});
         }
@@ -148,7 +148,7 @@ class PackedProduct {
   template <int Step, int Vectors = vectors, class Out>
   static void multiply(MatrixOf<Out> c, Operand a, const float* strip, Extent extent, Ending ending,
                        std::array<const Element*, 2> ahead) {
-    if constexpr (Vectors > 2) {
+    if constexpr (Vectors > 1) {
       if (extent.columns <= int64_t{Vectors - 1} * lanes) {
         return multiply<Step, Vectors - 1>(c, a, strip, extent, ending, ahead);
       }

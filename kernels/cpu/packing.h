@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/cpu/floats.h"
 #include "kernels/cpu/matrix.h"
 #include "support/range.h"
 
@@ -104,5 +105,20 @@ class Packer {
   int64_t depth_;
   int64_t words_;
 };
+
+#if defined(__x86_64__)
+/// These stay out of line, so that a profile shows packing apart from the arithmetic.
+template <int Lanes, class AnyPacker>
+  requires(Lanes == 16)
+[[BRAID_AVX512, gnu::flatten, gnu::noinline]] void pack(AnyPacker packer, float* to, int64_t columns) {
+  packer.pack(to, columns);
+}
+
+template <int Lanes, class AnyPacker>
+  requires(Lanes == 8)
+[[BRAID_AVX2, gnu::flatten, gnu::noinline]] void pack(AnyPacker packer, float* to, int64_t columns) {
+  packer.pack(to, columns);
+}
+#endif
 
 }  // namespace braid::kernels::cpu

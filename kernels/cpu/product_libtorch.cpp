@@ -4,7 +4,7 @@
 
 namespace braid::kernels {
 
-bool cpu::has_fast_bf16() { return multiplies_pairs(); }
+bool cpu::has_fast_bf16() { return multiplies_pairs() && !multiplies_tiles(); }
 
 bool cpu::product_suits(const at::Tensor& /*b*/) { return true; }
 

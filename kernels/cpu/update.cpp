@@ -3,7 +3,6 @@
 
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
-#include "kernels/cpu/reductions.h"
 
 namespace braid::kernels {
 namespace {
@@ -40,8 +39,8 @@ void CpuKernels::add_squares(const at::Tensor& sum, const at::Tensor& x) const {
     double total = 0;
     for (int64_t start = range.begin; start < range.end; start += run_length) {
       const auto* in = values + start;
-      total += cpu::sum_over(std::min(run_length, range.end - start),
-                             [=](int64_t i) -> float { return in[i] * in[i]; });
+      total += cpu::sum_over(target, std::min(run_length, range.end - start),
+                             [=](auto at) { return load(in, at) * load(in, at); });
     }
     by_thread[share.index] = total;
   });

@@ -15,12 +15,12 @@ namespace {
 
 using at::Tensor;
 
-// Most CPUs convolve narrow types many times slower than they widen them.
-Tensor for_convolving(const Tensor& x) { return x.is_cpu() ? wide(x) : x; }
-
 Tensor joined(const std::vector<Tensor>& groups) { return groups.size() == 1 ? groups[0] : at::cat(groups); }
 
 }  // namespace
+
+// Most CPUs convolve narrow types many times slower than they widen them.
+Tensor Kernels::for_convolving(const Tensor& x) const { return x.is_cpu() ? wide(x) : x; }
 
 Tensor Kernels::convolve(const Tensor& x, const Tensor& filters, int64_t stride) const {
   const int64_t padding = filters.size(2) / 2;

@@ -78,6 +78,39 @@ TEST_P(TunedKernels, AttendThroughWindowsPaddingBiasesAndMemory) {
   }
 }
 
+// A CPU takes these keys in many blocks, and its threads share the one key/value head.
+TEST_P(TunedKernels, AttendAlongALongSequence) {
+  if (tested_device().is_gpu()) {
+    GTEST_SKIP() << "RealShapes.Attend has a GPU's long sequences";
+  }
+  constexpr int64_t length = 1059;
+  const AttentionOptions causal{.heads = 1, .kv_heads = 1, .head_size = 64};
+  const AttentionOptions windowed{.heads = 2,
+                                  .kv_heads = 1,
+                                  .head_size = 9,
+                                  .dropout = {0.2, RandomKey(2)},
+                                  .window = 200,
+                                  .soft_cap = 2};
+  AttentionOptions biased{.heads = 1, .kv_heads = 1, .head_size = 16, .causal = false, .multiplier = -1};
+  biased.bias = at::randn({1, 2 * length - 1});
+  for (const AttentionOptions& options : {causal, windowed, biased}) {
+    SCOPED_TRACE(fmt::format("size {}", options.head_size));
+    AttentionOptions reference = options;
+    reference.bias = exact(options.bias);
+    const Tensor qkv = random({1, length, (options.heads + 2) * options.head_size});
+    const Tensor dy = random({1, length, options.heads * options.head_size});
+    const Attention actual = tuned().attention(qkv, options);
+    const Attention expected = plain.attention(exact(qkv), reference);
+    expect_close(actual.output, expected.output);
+    const AttentionGradients found = actual.backward(dy);
+    const AttentionGradients wanted = expected.backward(exact(dy));
+    expect_close(found.qkv, wanted.qkv);
+    if (options.bias.defined()) {
+      expect_close(found.bias.to(qkv.scalar_type()), wanted.bias);
+    }
+  }
+}
+
 Sequences packed_sequences(const std::vector<int64_t>& lengths) {
   Sequences sequences;
   for (const int64_t length : lengths) {

@@ -1,11 +1,16 @@
 // The parts of the CPU kernels that a processor's own path may never reach.
 #include <ATen/Parallel.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/einsum.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/linspace.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
 
+#include "kernels/cpu/amx.h"
+#include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/narrow.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/tile_product.h"
@@ -20,16 +25,84 @@ using at::Tensor;
 
 // Here the compiler builds wide vectors from narrow ones, so this runs on any processor.
 TEST(TileProduct, IsRightAtEveryRegisterWidth) {
-  const Tensor a = at::randn({7, 64});
-  const Tensor b = at::randn({7, 96});
+  const Tensor a = at::randn({6, 64});
+  const Tensor b = at::randn({6, 96});
   for (const auto product :
        {&cpu::tile_product<cpu::FloatMultiplier<4>, true>, &cpu::tile_product<cpu::FloatMultiplier<8>, true>,
         &cpu::tile_product<cpu::FloatMultiplier<16>, true>}) {
     const Tensor c = at::ones({64, 96});
     product({c.data_ptr<float>(), 96}, cpu::Matrix{a.data_ptr<float>(), 64}.transposed(),
-            {b.data_ptr<float>(), 96}, {64, 96, 7}, 1);
+            {b.data_ptr<float>(), 96}, {64, 96, 6});
     EXPECT_LE(error_of(c, exact(a).t().mm(exact(b)).add(1)), 1e-6);
   }
+}
+
+// AMX's instructions as Intel's manual describes them.
+struct SimulatedAmx {
+  static constexpr int side = cpu::amx_side;
+  static inline std::array<std::array<std::array<cpu::Bf16, size_t{2} * side>, side>, 8> tiles;
+
+  template <int Tile>
+  static void zero() {
+    tiles[Tile] = {};
+  }
+  template <int Tile>
+  static void load(cpu::Matrix from) {
+    for (int row = 0; row < side; ++row) {
+      std::memcpy(static_cast<void*>(&tiles[Tile][row]), from.row(row), side * sizeof(float));
+    }
+  }
+  template <int Tile>
+  static void store(cpu::Matrix to) {
+    for (int row = 0; row < side; ++row) {
+      std::memcpy(to.row(row), &tiles[Tile][row], side * sizeof(float));
+    }
+  }
+  template <int Sums, int Left, int Right>
+  static void add_product() {
+    std::array<float, size_t{side} * side> sums{};
+    store<Sums>({sums.data(), side});
+    for (int row = 0; row < side; ++row) {
+      for (int column = 0; column < side; ++column) {
+        for (int k = 0; k < 2 * side; ++k) {
+          sums[row * side + column] += tiles[Left][row][k] * tiles[Right][k / 2][2 * column + k % 2];
+        }
+      }
+    }
+    load<Sums>({sums.data(), side});
+  }
+};
+
+TEST(AmxProduct, IsRightOnSimulatedTilesWithEitherLayoutOfItsLeftOperand) {
+  const Tensor a = at::randn({64, 96}).to(at::kBFloat16);
+  const Tensor b = at::randn({96, 96}).to(at::kBFloat16);
+  const Tensor left = a.view(at::kFloat);
+  const Tensor turned = left.t().contiguous();
+  const Tensor right = b.t().contiguous().view(at::kFloat).t().contiguous();
+  const Tensor c = at::randn({64, 96});
+  const auto matrix = [](const Tensor& words) {
+    return cpu::Matrix{words.data_ptr<float>(), words.stride(0)};
+  };
+  cpu::amx_product<SimulatedAmx, false>(matrix(c), matrix(left), matrix(right), {64, 96, 48});
+  EXPECT_LE(error_of(c, exact(a).mm(exact(b))), 1e-6);
+  cpu::amx_product<SimulatedAmx, true>(matrix(c), matrix(turned).transposed(), matrix(right), {64, 96, 48});
+  EXPECT_LE(error_of(c, exact(a).mm(exact(b)).mul(2)), 1e-6);
+}
+
+TEST(RowLoops, ExponentiateAndRoundAsTheScalarCodeDoes) {
+  const Tensor x = at::cat({at::linspace(-86, 30, 4001), at::tensor({-88.F, -1e30F, -INFINITY, 0.F})});
+  const Tensor y = at::empty_like(x);
+  const Tensor narrow = at::empty_like(x, at::kBFloat16);
+  cpu::run(x, 1, [&](auto target, Share /*share*/) {
+    cpu::for_each(target, x.numel(), [&](auto at) {
+      store(y.data_ptr<float>(), at, fast_exp(load(x.data_ptr<float>(), at)));
+      store(static_cast<cpu::Bf16*>(narrow.data_ptr()), at, load(x.data_ptr<float>(), at));
+    });
+  });
+  const Tensor errors = exact(y).div(exact(x).exp()).sub(1).abs().div(exact(x).abs().add(3));
+  EXPECT_LE(errors.slice(0, 0, 4001).max().item<double>(), 1e-7);
+  EXPECT_TRUE(y.slice(0, 4001).equal(at::tensor({0.F, 0.F, 0.F, 1.F})));
+  EXPECT_TRUE(narrow.equal(x.to(at::kBFloat16)));
 }
 
 TEST(WinogradConvolution, IsRightAtTheWidestRegistersWithAStripHalfFull) {
