@@ -64,9 +64,11 @@ float* entry(const Tensor& tensor, int64_t index) {
 }
 
 // One thread's access to a tensor's images as words or floats. bf16 ones pass through `spare`.
-template <class T>
+template <class Multiplier>
 class Images {
  public:
+  using T = typename Multiplier::Element;
+
   Images(const Tensor& images, float* spare)
       : data_(static_cast<T*>(images.data_ptr())),
         channels_(images.size(1)),
@@ -102,10 +104,8 @@ class Images {
       return make(out);
     }
     make(spare_);
-#pragma omp simd
-    for (int64_t i = 0; i < size_; ++i) {
-      out[i] = spare_[i];
-    }
+    cpu::for_each(cpu::Target<T, Multiplier::lanes, Multiplier>(), size_,
+                  [out, in = spare_](auto at) { store(out, at, load(in, at)); });
   }
 
  private:
@@ -242,8 +242,8 @@ Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stri
   Tensor y = x.new_empty({x.size(0), shape.outputs, shape.made(shape.height), shape.made(shape.width)});
   for_parts(x, shape, [&]<class Multiplier>(Multiplier /*multiplier*/, const Part& part) {
     const cpu::DirectConvolution<Multiplier> convolution(of_words, part.workspace);
-    const Images<typename Multiplier::Element> inputs(x, part.spare_inputs);
-    const Images<typename Multiplier::Element> outputs(y, part.spare_outputs);
+    const Images<Multiplier> inputs(x, part.spare_inputs);
+    const Images<Multiplier> outputs(y, part.spare_outputs);
     for (int64_t sample = part.samples.begin; sample < part.samples.end; ++sample) {
       outputs.write(sample, [&](float* out) {
         convolution.forward(out, inputs.across_channels(sample), entry(packed, 0));
@@ -276,7 +276,7 @@ ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tenso
                                    shape.size, shape.inputs, strip()},
                                   at::kFloat);
   for_parts(x, shape, [&]<class Multiplier>(Multiplier /*multiplier*/, const Part& part) {
-    using Access = Images<typename Multiplier::Element>;
+    using Access = Images<Multiplier>;
     const Access inputs(x, part.spare_inputs);
     const Access incoming(dy, part.spare_outputs);
     for (int64_t first = part.samples.begin; first < part.samples.end; first += Multiplier::per_word) {

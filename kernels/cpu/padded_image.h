@@ -28,21 +28,26 @@ struct ConvolutionShape {
   int64_t result_floats() const { return pixels() * round_up(outputs, strip); }
 };
 
-/// The extents are those of `from`. It goes through `Strip` of its columns at a time.
+/// The extents are those of `from`. Of the matrix whose rows are further apart, it finishes `Strip` floats of
+/// four rows at a time. More rows would evict each other from the cache, as planes are often a power of two
+/// apart.
 template <int64_t Strip>
 void transpose(Matrix to, Matrix from, int64_t rows, int64_t columns) {
-  for (int64_t first = 0; first < columns; first += Strip) {
-    const int64_t end = std::min(columns, first + Strip);
-    for (int64_t row = 0; row < rows; row += 4) {
-      int64_t column = first;
-      for (; row + 4 <= rows && column + 4 <= end; column += 4) {
-        transpose_four({to.row(column) + row, to.row_step}, Matrix{from.row(row) + column, from.row_step});
+  const bool goes_down = to.row_step > from.row_step;
+  const int64_t length = (goes_down ? rows : columns) / 4 * 4;
+  const int64_t breadth = (goes_down ? columns : rows) / 4 * 4;
+  for (int64_t first = 0; first < length; first += Strip) {
+    for (int64_t across = 0; across < breadth; across += 4) {
+      for (int64_t along = first; along < std::min(length, first + Strip); along += 4) {
+        const int64_t row = goes_down ? along : across;
+        const int64_t column = goes_down ? across : along;
+        transpose_four(to.from_row(column).from_column(row), from.from_row(row).from_column(column));
       }
-      for (; column < end; ++column) {
-        for (int64_t i = row; i < std::min(rows, row + 4); ++i) {
-          to.row(column)[i] = from.row(i)[column];
-        }
-      }
+    }
+  }
+  for (int64_t row = columns % 4 == 0 ? rows / 4 * 4 : 0; row < rows; ++row) {
+    for (int64_t column = row < rows / 4 * 4 ? columns / 4 * 4 : 0; column < columns; ++column) {
+      to.row(column)[row] = from.row(row)[column];
     }
   }
 }
