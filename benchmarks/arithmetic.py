@@ -66,3 +66,9 @@ FAMILIES: dict[str, Callable[[Model], float]] = {
 def sample_flops(model: Model, is_frozen: bool = False) -> float:
     """Each multiplication has its addition. Backward repeats each product twice, or once if it is frozen."""
     return (4 if is_frozen else 6) * FAMILIES[model["family"]](model)
+
+
+def attention_flops(model: Model) -> float:
+    """The part of a text model's `sample_flops` that is attention's, which alone grows as the lengths' square."""
+    doubled = {**model, **{key: 2 * model[key] for key in ("sequence", "target_sequence") if key in model}}
+    return (sample_flops(doubled) - 2 * sample_flops(model)) / 2 if "sequence" in model else 0

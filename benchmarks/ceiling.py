@@ -1,19 +1,30 @@
-"""Prints this machine's best rate of matrix products, in operations a second, with all its cores at work."""
+"""This machine's limits, with all its cores at work. Run it with fp32 or bf16 to print them."""
 
+import json
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from multiprocessing.synchronize import Barrier
 
+import runs
 import torch
 
 ROWS, INPUTS, OUTPUTS = 1024, 1024, 2048
 
 
-def measure(precision: str, together: Barrier, rates: "multiprocessing.Queue[float]") -> None:
-    """One core's rate, by the faster of PyTorch's default library and oneDNN."""
+@dataclass
+class Ceilings:
+    product: float  # Operations a second in PyTorch's best matrix product.
+    instructions: float  # And in a loop of nothing but multiplications.
+    bandwidth: float  # Bytes a second, to and from memory.
+
+
+def product_rate(precision: str, together: Barrier) -> float:
+    """One core's, by the faster of PyTorch's default library and oneDNN."""
     torch.set_num_threads(1)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     x, weight = torch.randn(ROWS, INPUTS, dtype=dtype), torch.randn(OUTPUTS, INPUTS, dtype=dtype)
@@ -27,20 +38,36 @@ def measure(precision: str, together: Barrier, rates: "multiprocessing.Queue[flo
             product(*operands)
             seconds.append(time.perf_counter() - start)
         medians.append(statistics.median(seconds))
-    rates.put(2 * ROWS * INPUTS * OUTPUTS / min(medians))
+    return 2 * ROWS * INPUTS * OUTPUTS / min(medians)
 
 
-def main() -> None:
-    cores = len(os.sched_getaffinity(0))
-    together = multiprocessing.Barrier(cores)
-    rates: multiprocessing.Queue[float] = multiprocessing.Queue()
-    workers = [
-        multiprocessing.Process(target=measure, args=(sys.argv[1], together, rates)) for _ in range(cores)
-    ]
-    for worker in workers:
-        worker.start()
-    print(sum(rates.get(timeout=600) for _ in workers))
+def measure_core(
+    core: int, precision: str, together: Barrier, results: "multiprocessing.Queue[Ceilings]"
+) -> None:
+    os.sched_setaffinity(0, {core})
+    product = product_rate(precision, together)
+    together.wait()
+    limits = json.loads(subprocess.check_output([runs.BRAID.with_name("core_limits"), precision]))
+    results.put(Ceilings(product, **limits))
+
+
+def measure(precision: str) -> Ceilings:
+    """The caller must not have used PyTorch's threads, as it is forked."""
+    if not runs.BRAID.with_name("core_limits").exists():
+        raise SystemExit("core_limits has not been built; run scripts/build --tests")
+    cores = os.sched_getaffinity(0)
+    context = multiprocessing.get_context("fork")
+    together = context.Barrier(len(cores))
+    results: multiprocessing.Queue[Ceilings] = context.Queue()
+    for core in cores:
+        context.Process(target=measure_core, args=(core, precision, together, results), daemon=True).start()
+    by_core = [results.get(timeout=120) for _ in cores]
+    return Ceilings(
+        product=sum(core.product for core in by_core),
+        instructions=sum(core.instructions for core in by_core),
+        bandwidth=sum(core.bandwidth for core in by_core),
+    )
 
 
 if __name__ == "__main__":
-    main()
+    print(measure(sys.argv[1]))

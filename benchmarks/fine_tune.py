@@ -19,8 +19,6 @@ from pathlib import Path
 import runs
 from huggingface_hub import snapshot_download
 
-# Braid profiles three steps, and the next is the first of the plan that it then chooses.
-UNTIMED_STEPS = 4
 # Each with its number of ranks.
 PEER_MODES = [
     (2, "--micro-batch 1"),
@@ -59,13 +57,13 @@ class Comparison:
             "data.train": self.options.chats.resolve(),
             "model.sequence": sequence,
             "train.precision": self.options.precision,
-            "train.steps": UNTIMED_STEPS + self.options.steps,
+            "train.steps": runs.SETTLING_STEPS + self.options.steps,
         }
         if self.rank:
             settings["lora"] = f"{{rank={self.rank}, alpha={2 * self.rank}, targets='all-linear'}}"
         with tempfile.TemporaryDirectory() as folder:
             steps = runs.of_kind(runs.train("chats", 2, Path(folder), settings), "step")
-        seconds = statistics.mean(step["seconds"] for step in steps[UNTIMED_STEPS:])
+        seconds = statistics.mean(step["seconds"] for step in steps[runs.SETTLING_STEPS :])
         last = steps[-1]
         return Result(seconds, last["peak_bytes"] / 2**20, steps[0]["loss"], runs.describe(last["plan"]))
 
@@ -77,19 +75,23 @@ class Comparison:
 
     def run(self) -> None:
         print(f"\n{f'LoRA of rank {self.rank}' if self.rank else 'In full'}, in {self.options.precision}")
-        modes = self.fastest_peer_modes()
-        steps = UNTIMED_STEPS + self.options.steps
+        modes = [(2, flags) for flags in self.options.mode] or self.fastest_peer_modes()
+        steps = runs.SETTLING_STEPS + self.options.steps
         speeds, memories, longer = [], [], []
         for _ in range(self.options.rounds):
-            peers = [show("peer", self.peer(*mode, steps, UNTIMED_STEPS)) for mode in modes]
+            peers = [show("peer", self.peer(*mode, steps, runs.SETTLING_STEPS)) for mode in modes]
             theirs = min(peers, key=lambda result: result.seconds)
             ours = show("Braid", self.braid())
             speeds.append(theirs.seconds / ours.seconds)
             memories.append(ours.mebibytes / theirs.mebibytes)
-            longer.append(show("at 8,192", self.braid(8192)).seconds / ours.seconds)
-        print(f"Braid's speed over the peer's: {summary(speeds)}")
-        print(f"Its largest rank's memory over the peer's: {summary(memories)}")
-        print(f"Its time at sequence 8,192 over that at 1,024: {summary(longer)}")
+            if self.options.longer:
+                longer.append(show("longer", self.braid(self.options.longer)).seconds / ours.seconds)
+        print(f"Braid's speed over the peer's: {runs.median_and_range(speeds, '.2f')}")
+        print(f"Its largest rank's memory over the peer's: {runs.median_and_range(memories, '.2f')}")
+        if longer:
+            print(
+                f"Its time at sequence {self.options.longer:,} over that at 1,024: {runs.median_and_range(longer, '.2f')}"
+            )
 
 
 def show(name: str, result: Result) -> Result:
@@ -98,17 +100,19 @@ def show(name: str, result: Result) -> Result:
     return result
 
 
-def summary(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the peer's script")
     parser.add_argument("chats", type=Path, help="JSON lines, each with `messages`")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16")
     parser.add_argument("--lora", type=int, nargs="+", default=[0, 16], help="ranks; 0 trains in full")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--mode", action="append", default=[], help="the peer's flags on two ranks, instead of a search"
+    )
+    parser.add_argument(
+        "--longer", type=int, metavar="SEQUENCE", help="also time Braid with this model.sequence"
+    )
     parser.add_argument("--steps", type=int, default=6, help="timed steps in each run")
     options = parser.parse_args()
     name = tomllib.loads(runs.job_file("chats").read_text())["model"]["from"]

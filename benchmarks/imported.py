@@ -11,13 +11,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 import runs
-from speed import Bench, has_bf16, timed_seconds
+from bench import Bench, ddp_modes
 
 # The share of the family's speed, the speed over DDP's or else the share of the ceiling, and mean errors.
 FAMILY_GOAL, DDP_GOAL, CEILING_GOAL = 0.9, 1.3, 0.8
@@ -76,26 +77,25 @@ def against_family(bench: Bench, job: str) -> tuple[str, Callable[[float], float
     family = Bench(argparse.Namespace(**vars(bench.options) | {"workload": job}))
     plan = runs.of_kind(family.train({}), "step")[-1]["plan"]
     name = f"the built-in family, both under {runs.describe(plan)}"
-    return name, lambda _: bench.braid(plan)[0] / family.braid(plan)[0]
+    return name, lambda _: bench.braid(plan).rate / family.braid(plan).rate
 
 
-def choose_peer(bench: Bench, row: Row) -> tuple[str, Callable[[float], float]]:
+def choose_peer(bench: Bench, row: Row, running: ExitStack) -> tuple[str, Callable[[float], float]]:
     """Its name, and a function from the imported model's latest rate to one round's ratio of speeds."""
     if row.family_job:
         return against_family(bench, row.family_job)
-    modes = ["ddp", f"ddp --micro-batch {row.micro_batch}"]
-    mode = bench.fastest(bench.options.mode or [*modes, *(f"{mode} --compile" for mode in modes)])
-    return mode, lambda rate: rate / bench.peer(mode, bench.options.steps)[0]
+    peer = running.enter_context(bench.fastest(bench.options.mode or ddp_modes(row.micro_batch)))
+    return peer.mode, lambda rate: rate / peer.time(bench.options.steps).rate
 
 
-def measure(name: str, options: argparse.Namespace) -> Outcome:
+def measure(name: str, options: argparse.Namespace, running: ExitStack) -> Outcome:
     bench = make_bench(name, options)
-    peer, speed_over_peer = choose_peer(bench, ROWS[name])
+    peer, speed_over_peer = choose_peer(bench, ROWS[name], running)
     outcome = Outcome(peer)
     for _ in range(options.rounds):
-        ceiling = bench.ceiling()
+        ceiling = bench.ceilings()[0]
         events = bench.train({})
-        seconds = timed_seconds(events, options.steps)
+        seconds = runs.timed_seconds(events, options.steps)
         decision = runs.of_kind(events, "plan")[-1]
         outcome.plan = decision["plan"]
         outcome.time_errors.append(decision["predicted_seconds"] / seconds - 1)
@@ -150,19 +150,24 @@ def meets_goals(outcomes: Mapping[str, Outcome]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if has_bf16() else "fp32")
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], default="bf16" if runs.has_bf16() else "fp32"
+    )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
     parser.add_argument("--mode", action="append", help="try just these, as in --mode 'ddp --compile'")
     parser.add_argument("--models", type=Path, help="keep the imported models here, and reuse those that are")
     options = parser.parse_args()
-    if options.precision == "bf16" and not has_bf16():
+    if options.precision == "bf16" and not runs.has_bf16():
         parser.error("this processor has no bf16 instructions, so a bf16 comparison would mean nothing")
 
     with tempfile.TemporaryDirectory() as folder:
         options.models = (options.models or Path(folder)).resolve()
-        outcomes = {name: measure(name, options) for name in options.rows}
+        outcomes = {}
+        for name in options.rows:
+            with ExitStack() as running:
+                outcomes[name] = measure(name, options, running)
     print(f"\n{options.precision}, {options.ranks} ranks, medians of {options.rounds} rounds:")
     print(table(outcomes) + "\n")
     sys.exit(0 if meets_goals(outcomes) else 1)

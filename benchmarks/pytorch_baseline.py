@@ -1,4 +1,6 @@
-"""Trains a benchmark job with PyTorch or DeepSpeed, and prints its median step and peak memory as JSON.
+"""Trains a benchmark job with PyTorch or DeepSpeed.
+
+For each line of its input, it times that many steps, and prints their median and its peak memory as JSON.
 
 The model, AdamW and clipping are as in Braid. Under bf16, PyTorch's weights stay in fp32 and autocast
 narrows them.
@@ -7,16 +9,21 @@ narrows them.
 import argparse
 import contextlib
 import importlib
+import itertools
 import json
+import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import tempfile
+import threading
 import time
 import tomllib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 
 # Huge pages spare PyTorch most of its page faults. It reads this as it loads.
@@ -233,22 +240,30 @@ def make_step(options: argparse.Namespace) -> Callable[[], None]:
     return make_pytorch_step(replica, gradient_pass, options)
 
 
-def run_rank(rank: int, options: argparse.Namespace, meeting: str) -> None:
+def median_seconds(step: Callable[[], None], count: int) -> float:
+    seconds = []
+    dist.barrier()
+    for _ in range(count):
+        start = time.perf_counter()
+        step()
+        dist.barrier()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def run_rank(rank: int, options: argparse.Namespace, meeting: str, counts: "list[SimpleQueue[int]]") -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(options.ranks))
     dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=options.ranks)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     step = make_step(options)
 
-    ends = []
-    for _ in range(UNTIMED_STEPS + options.steps):
-        step()
-        dist.barrier()
-        ends.append(time.perf_counter())
-    peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
-    if rank == 0:
-        seconds = [ends[index] - ends[index - 1] for index in range(UNTIMED_STEPS, len(ends))]
-        print(json.dumps({"seconds": statistics.median(seconds), "peak_bytes": peak.item()}))
+    median_seconds(step, UNTIMED_STEPS)
+    while count := counts[rank].get():
+        seconds = median_seconds(step, count)
+        peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        dist.all_reduce(peak, dist.ReduceOp.MAX)
+        if rank == 0:
+            print(json.dumps({"seconds": seconds, "peak_bytes": peak.item()}), flush=True)
     dist.destroy_process_group()
 
 
@@ -263,12 +278,19 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--micro-batch", type=int, help="default: the rank's whole share")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
     if options.mode == "single":
         options.ranks = 1
     with tempfile.TemporaryDirectory() as folder:
-        spawn(run_rank, (options, f"{folder}/meeting"), nprocs=options.ranks)
+        counts = [multiprocessing.get_context("spawn").SimpleQueue() for _ in range(options.ranks)]
+
+        def pass_on_counts() -> None:
+            for count in itertools.chain(map(int, sys.stdin), [0]):
+                for queue in counts:
+                    queue.put(count)
+
+        threading.Thread(target=pass_on_counts, daemon=True).start()
+        spawn(run_rank, (options, f"{folder}/meeting", counts), nprocs=options.ranks)
 
 
 if __name__ == "__main__":

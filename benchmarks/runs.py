@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import tomllib
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ TWO_HOSTS = HERE.parent / "tests" / "launch" / "two-host-mpirun"
 
 # The job files turn checkpoints off, as the peers save none.
 SAVING = {"checkpoint.enabled": "true"}
+
+# Braid profiles three steps, and the next is the first of the plan that it then chooses.
+SETTLING_STEPS = 4
 
 Event = dict[str, Any]
 
@@ -73,6 +77,19 @@ def train(
 
 def of_kind(events: list[Event], kind: str) -> list[Event]:
     return [event for event in events if event["event"] == kind]
+
+
+def timed_seconds(events: list[Event], count: int) -> float:
+    """The median of a run's last steps."""
+    return float(statistics.median(step["seconds"] for step in of_kind(events, "step")[-count:]))
+
+
+def median_and_range(values: list[float], form: str) -> str:
+    return f"**{statistics.median(values):{form}}** ({min(values):{form}}–{max(values):{form}})"
+
+
+def has_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def describe(plan: Mapping[str, Any]) -> str:

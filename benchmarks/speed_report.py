@@ -1,84 +1,90 @@
 """The table and the plot of benchmarks/speed.py."""
 
 import re
-import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from xml.sax.saxutils import escape
 
-COLOURS = {"Braid": "#1f6f8b", "PyTorch": "#c9763c", "DeepSpeed": "#8a8f98"}
+from bench import Timing
+from runs import median_and_range
 
 
 @dataclass
-class Result:
-    """One engine in one mode, over the rounds. Each share is of its own round's ceiling."""
+class Row:
+    """Braid against one peer. Each list has an entry for each round."""
 
-    engine: str
-    mode: str
-    rates: list[float] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
-    peak_bytes: int = 0
+    name: str
+    braid: list[Timing] = field(default_factory=list)
+    peer: list[Timing] = field(default_factory=list)
+    product_shares: list[float] = field(default_factory=list)
+    instruction_shares: list[float] = field(default_factory=list)
+
+    def add(self, braid: Timing, ceilings: tuple[float, float], peer: Timing) -> None:
+        self.braid.append(braid)
+        self.peer.append(peer)
+        self.product_shares.append(braid.rate / ceilings[0])
+        self.instruction_shares.append(braid.rate / ceilings[1])
 
     @property
-    def rate(self) -> float:
-        return statistics.median(self.rates)
+    def ratios(self) -> list[float]:
+        return [ours.rate / theirs.rate for ours, theirs in zip(self.braid, self.peer, strict=True)]
+
+    def latest(self) -> str:
+        return (
+            f"{self.name}: {self.braid[-1].rate:,.0f} a second, {self.ratios[-1]:.2f} times the peer's,"
+            f" {self.product_shares[-1]:.0%} of the ceiling, on {self.braid[-1].mode}"
+        )
 
 
-@dataclass
-class Match:
-    """Braid against one or more peers."""
-
-    braid: Result
-    peers: list[Result]
-
-
-def table(matches: list[Match]) -> str:
+def table(rows: list[Row]) -> str:
     lines = [
-        "| Engine | Mode | Tokens/s | Range | Of the ceiling | Peak, MiB | Braid's speed over it |",
-        "| --- | --- | --- | --- | --- | --- | --- |",
+        "| Workload | Tokens/s | Speed over the peer's | Of the product ceiling | Of the instruction ceiling"
+        " | Peak, MiB: Braid, peer | The peer's mode |",
+        "| --- " * 7 + "|",
     ]
-    for match in matches:
-        for result in [match.braid, *match.peers]:
-            ratio = "" if result is match.braid else f"**{match.braid.rate / result.rate:.2f}**"
-            lines.append(
-                f"| {result.engine} | {result.mode} | {result.rate:,.0f}"
-                f" | {min(result.rates):,.0f} to {max(result.rates):,.0f}"
-                f" | {statistics.median(result.shares):.0%} | {result.peak_bytes / 2**20:,.0f} | {ratio} |"
-            )
+    for row in rows:
+        peaks = (max(timing.peak_bytes for timing in side) / 2**20 for side in (row.braid, row.peer))
+        lines.append(
+            f"| {row.name} | {median(timing.rate for timing in row.braid):,.0f} | {median_and_range(row.ratios, '.2f')}"
+            f" | {median_and_range(row.product_shares, '.0%')} | {median(row.instruction_shares):.0%}"
+            f" | {', '.join(f'{peak:,.0f}' for peak in peaks)} | {row.peer[-1].mode} |"
+        )
     return "\n".join(lines)
 
 
-def plot(title: str, matches: list[Match]) -> str:
-    """A bar for each median, with a line over its range."""
-    left, width, row = 330, 380, 22
-    scale = width / max(max(result.rates) for match in matches for result in [match.braid, *match.peers])
-    parts = [f'<text x="10" y="20" font-weight="bold">{escape(title)}</text>']
-    y = 34
-    for match in matches:
-        for result in [match.braid, *match.peers]:
-            low, high = (left + scale * pick(result.rates) for pick in (min, max))
-            parts += [
-                f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">'
-                f"{escape(f'{result.engine}: {result.mode}')}</text>",
-                f'<rect x="{left}" y="{y}" width="{scale * result.rate:.0f}" height="17"'
-                f' fill="{COLOURS[result.engine]}"/>',
-                f'<path d="M{low:.0f} {y + 8}H{high:.0f}" stroke="black"/>',
-                f'<text x="{high + 6:.0f}" y="{y + 13}">{result.rate:,.0f}</text>',
-            ]
-            y += row
-        y += row // 2
-    size = f'width="{left + width + 60}" height="{y}"'
+def plot(rows: list[Row]) -> str:
+    """A bar for each median ratio, with a line over its range, and one down the plot at the peer's speed."""
+    left, width, top, step = 130, 480, 34, 22
+    scale = width / max(1, *(max(row.ratios) for row in rows))
+    bottom = top + step * len(rows)
+    parts = [
+        '<text x="10" y="20" font-weight="bold">Braid\'s speed over that of PyTorch DDP in its fastest mode</text>'
+    ]
+    for y, row in zip(range(top, bottom, step), rows, strict=True):
+        low, high = (left + scale * pick(row.ratios) for pick in (min, max))
+        parts += [
+            f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{escape(row.name)}</text>',
+            f'<rect x="{left}" y="{y}" width="{scale * median(row.ratios):.0f}" height="17" fill="#5fa8c4"/>',
+            f'<path d="M{low:.0f} {y + 8}H{high:.0f}" stroke="black"/>',
+            f'<text x="{high + 6:.0f}" y="{y + 13}">{median(row.ratios):.2f}</text>',
+        ]
+    parts.append(
+        f'<path d="M{left + scale:.0f} {top - 4}V{bottom}" stroke="#c9763c" stroke-dasharray="4 3"/>'
+    )
+    size = f'width="{left + width + 50}" height="{bottom + 8}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>", ""])
 
 
-def write_section(page: Path, name: str, title: str, matches: list[Match]) -> None:
+def write_section(page: Path, name: str, rows: list[Row]) -> None:
     """Replaces what lies between the two marks of that name on the page, and the plot beside it."""
-    picture = page.with_name(f"speed-{name}.svg")
     opening, closing = f"<!-- speed: {name} -->", f"<!-- end: {name} -->"
-    section = f"{opening}\n{title}:\n\n{table(matches)}\n\n![The table's speeds]({picture.name})\n{closing}"
-    text, found = re.subn(f"{opening}.*?{closing}", lambda _: section, page.read_text(), flags=re.DOTALL)
+    picture = f"speed-{name}.svg"
+    section = f"{opening}\n{table(rows)}\n\n![The table's ratios]({picture})\n{closing}"
+    marked = f"{re.escape(opening)}.*?{re.escape(closing)}"
+    text, found = re.subn(marked, lambda _: section, page.read_text(), flags=re.DOTALL)
     if not found:
         raise SystemExit(f"{page} has no place for {name}; add the lines {opening} and {closing}")
-    picture.write_text(plot(title, matches))
+    page.with_name(picture).write_text(plot(rows))
     page.write_text(text)

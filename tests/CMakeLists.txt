@@ -47,6 +47,11 @@ if(BRAID_CUDA)
   return()
 endif()
 
+add_executable(core_limits ../benchmarks/core_limits.cpp)
+target_link_libraries(core_limits PRIVATE braid_kernels)
+target_compile_options(core_limits PRIVATE -ffp-contract=fast -fopenmp-simd)
+braid_warnings(core_limits)
+
 # Every other test of these folders runs in one process.
 set(unit_folders checkpoints cli config data/datasets kernels launch models parallel planner runtime support)
 list(TRANSFORM unit_folders APPEND /*_test.cpp)
@@ -104,6 +109,7 @@ add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rende
             ../parallel/comm/mpi_absent.cpp ../data/readers/records/arrow_absent.cpp ../models/hugging_face/hub/http_absent.cpp)
 target_link_libraries(stand_ins PRIVATE braid_agent braid_runtime)
 braid_warnings(stand_ins)
+set_source_files_properties(../kernels/cpu/product_libtorch.cpp kernels/cpu_test.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 # The example is a project of its own. Here it is only checked, with the rest of the source.
 add_library(custom_model OBJECT ../examples/custom_model/sorter.cpp)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from conftest import ROOT, put_stand_ins, run
 from gpu_check.schedule import PARTS
-from gpu_check.speed import kernel_times_program
+from gpu_check.speed import FEWEST_CORES, kernel_times_program
 
 pytestmark = pytest.mark.skipif(
     "BRAID_BUNDLE" not in os.environ, reason="needs BRAID_BUNDLE, as .ci/run sets it"
@@ -39,9 +39,10 @@ def test_it_trains_and_resumes_on_real_text_and_reports_its_gpu_parts_as_not_run
     printed = run([*bare, bundle / "check", "--output", output, "--minutes", "9"]).stdout
     print(printed)
     parts = json.loads((output / "report.json").read_text())["parts"]
-    assert {part["part"]: part["status"] for part in parts} == {
-        part.name: "not run" if part.gpus else "passed" for part in PARTS
-    }
+    expected = {part.name: "not run" if part.gpus else "passed" for part in PARTS}
+    if len(os.sched_getaffinity(0)) < FEWEST_CORES:
+        expected["threads"] = "not run"
+    assert {part["part"]: part["status"] for part in parts} == expected
     assert "Nothing ran on a GPU." in printed
     assert "Resuming after step 10" in (output / "check.log").read_text()
     assert len(list(output.rglob("*"))) <= 8

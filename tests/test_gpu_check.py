@@ -1,6 +1,7 @@
 """The parts of the GPU check on a simulated GPU, and how it keeps to its deadline."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -57,6 +58,15 @@ def test_it_compares_predictions_and_times_kernels(runner):
     figures = json.loads((runner.output / "report.json").read_text())["figures"]
     assert figures["gpt2-recomputing"]["plan"]["recompute"] == 1
     assert (runner.output / "kernel-times.txt").read_text().count("aten::index_select") == 2
+
+
+def test_it_compares_threads_with_ranks_and_with_separate_runs(runner, monkeypatch):
+    cores = min(2, len(os.sched_getaffinity(0)))
+    monkeypatch.setattr(speed, "FEWEST_CORES", cores)
+    monkeypatch.setattr(speed, "MOST_CORES", cores)
+    assert statuses_of(runner, speed.threads) == ["passed"]
+    (rates,) = runner.figures["threads"][str(cores)]
+    assert rates.keys() == {"threads", "ranks", "separate"}
 
 
 def test_it_goes_on_past_a_part_that_is_wrong_or_finds_no_gpu(runner):

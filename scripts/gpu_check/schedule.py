@@ -40,6 +40,7 @@ PARTS = [
     Part(correctness.imported, gpus=1, share=40),
     Part(correctness.sanitizer, gpus=1, share=50),
     Part(correctness.cpu, gpus=0, share=40),
+    Part(speed.threads, gpus=0, share=50),
 ]
 
 

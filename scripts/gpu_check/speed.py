@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import lzma
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 from gpu_check.runner import ROOT, NotRun, Runner, Settings, assignments, of_kind, set_flags
 
 JOBS = ROOT / "benchmarks/jobs"
+# For thread scaling. Its job has a sample for each of the most.
+FEWEST_CORES, MOST_CORES = 4, 16
 
 
 def against_pytorch(runner: Runner, workload: str, rounds: int, steps: int) -> str:
@@ -36,6 +39,26 @@ def lora(runner: Runner) -> str:
     if importlib.util.find_spec("peft") is None:
         raise NotRun("it needs PEFT and transformers beside PyTorch")
     return against_pytorch(runner, "lora-gpu", rounds=1, steps=4)
+
+
+def threads(runner: Runner) -> str:
+    """It needs no GPU, but a machine that has one has many cores too."""
+    cores = len(os.sched_getaffinity(0))
+    if cores < FEWEST_CORES:
+        raise NotRun(f"it needs {FEWEST_CORES} cores, and there are {cores}")
+    figures = runner.scratch / "threads.json"
+    runner.run(
+        sys.executable,
+        ROOT / "benchmarks/threads.py",
+        *["--braid", runner.programs / "braid", "--cores", *sorted({FEWEST_CORES, min(MOST_CORES, cores)})],
+        *["--rounds", 1, "--steps", 2, "--json", figures, *set_flags(runner.overrides)],
+    )
+    runner.figures["threads"] = by_cores = json.loads(figures.read_text())
+    return "; ".join(
+        f"on {count} cores, one rank has {rates['threads'] / rates['ranks']:.0%} of the speed of {count} ranks, "
+        f"and {rates['threads'] / rates['separate']:.0%} of that of separate runs"
+        for count, (rates,) in by_cores.items()
+    )
 
 
 def kernel_times_program(runner: Runner) -> Path:
