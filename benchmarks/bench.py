@@ -63,6 +63,10 @@ class Bench:
         self.settings = dict(settings or {})
         job = runs.read_job(options.workload)
         self.model = job["model"]
+        if job["train"]["batch"] % options.ranks != 0:
+            raise SystemExit(
+                f"{options.ranks} ranks cannot share the {job['train']['batch']} samples of {options.workload} equally"
+            )
         self.tokens = job["train"]["batch"] * self.model.get("sequence", 1)
 
     def ceilings(self) -> tuple[float, float]:

@@ -11,9 +11,11 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import ceiling
@@ -36,7 +38,7 @@ UPDATE_BYTES = {"fp32": 32, "bf16": 34}
 
 
 def settings_of(options: argparse.Namespace) -> dict[str, object]:
-    return dict(each.split("=", 1) for each in options.set) | {
+    return dict(options.set) | {
         "train.precision": options.precision,
         "train.steps": 10**6,
     }
@@ -54,32 +56,20 @@ def profile(
             time.sleep(0.1)
 
     samples = folder / "samples"
-    with runs.start(workload, options.ranks, folder, settings_of(options)) as training:
-        try:
-            wait_for(runs.SETTLING_STEPS)
-            ranks = subprocess.check_output(
-                ["pgrep", "--delimiter=,", "--full", f"output.dir={folder}"], text=True
-            ).strip()
-            record = ["perf", "record", "--quiet", "--freq=1000", f"--output={samples}", f"--pid={ranks}"]
-            with subprocess.Popen(record) as sampling:
-                time.sleep(options.seconds)
-                # It ends with a step, as it began.
-                wait_for(len(runs.of_kind(runs.read_events(folder), "step")) + 1)
-                sampling.send_signal(signal.SIGINT)
-        finally:
-            training.terminate()
-    report = subprocess.check_output(
-        [
-            "perf",
-            "report",
-            "--stdio",
-            "--quiet",
-            "--sort=symbol",
-            "--fields=sample,symbol",
-            f"--input={samples}",
-        ],
-        text=True,
-    )
+    with ExitStack() as running:
+        training = running.enter_context(runs.start(workload, options.ranks, folder, settings_of(options)))
+        running.callback(training.terminate)
+        wait_for(runs.SETTLING_STEPS)
+        ranks = subprocess.check_output(
+            ["pgrep", "--delimiter=,", "--full", f"output.dir={folder}"], text=True
+        )
+        record = ["perf", "record", "--quiet", "--freq=1000", f"--output={samples}", f"--pid={ranks.strip()}"]
+        running.callback(running.enter_context(subprocess.Popen(record)).send_signal, signal.SIGINT)
+        time.sleep(options.seconds)
+        # It ends with a step, as it began.
+        wait_for(len(runs.of_kind(runs.read_events(folder), "step")) + 1)
+    flags = ["--stdio", "--quiet", "--sort=symbol", "--fields=sample,symbol", f"--input={samples}"]
+    report = subprocess.check_output(["perf", "report", *flags], text=True)
     counts: Counter[str] = Counter()
     for count, function in re.findall(r"^ *(\d+) +(.*)$", report, re.MULTILINE):
         counts[next(part for part, pattern in PARTS.items() if re.search(pattern, function))] += int(count)
@@ -121,10 +111,18 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=["fp32", "bf16"], default="bf16" if runs.has_bf16() else "fp32"
     )
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=5, help="of sampling, at least")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the job")
+    parser.add_argument("--ranks", type=runs.count, default=2)
+    parser.add_argument("--seconds", type=runs.count, default=5, help="of sampling, at least")
+    parser.add_argument(
+        "--set",
+        type=runs.key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change the job",
+    )
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # The job never ends by itself.
     if shutil.which("perf") is None:
         parser.error("perf is not installed")
     if missing := [name for name in options.workloads if not runs.job_file(name).exists()]:

@@ -57,7 +57,7 @@ def measure(precision: str) -> Ceilings:
         raise SystemExit("core_limits has not been built; run scripts/build --tests")
     cores = os.sched_getaffinity(0)
     context = multiprocessing.get_context("fork")
-    together = context.Barrier(len(cores))
+    together = context.Barrier(len(cores), timeout=60)
     results: multiprocessing.Queue[Ceilings] = context.Queue()
     for core in cores:
         context.Process(target=measure_core, args=(core, precision, together, results), daemon=True).start()

@@ -5,7 +5,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "kernels/cpu/amx.h"
@@ -37,7 +39,6 @@ double multiply_registers() {
   constexpr int count = Multiplier::lanes == 16 ? 24 : 12;
   static std::array<float, size_t{count} * Multiplier::lanes> memory{};
   auto* kept = reinterpret_cast<Vector*>(memory.data());
-  const Vector factors = kept[0];
   const float word = memory.back();
   Vector sums[count];  // NOLINT(modernize-avoid-c-arrays): a template argument loses attributes.
 #pragma GCC unroll 24
@@ -47,7 +48,8 @@ double multiply_registers() {
   for (int repeat = 0; repeat < repeats; ++repeat) {
 #pragma GCC unroll 24
     for (Vector& sum : sums) {
-      Multiplier::add(&sum, &word, &factors);
+      // With a constant factor, the compiler would multiply only once.
+      Multiplier::add(&sum, &word, &sum);
     }
   }
 #pragma GCC unroll 24
@@ -89,9 +91,11 @@ double instruction_rate() {
   });
 }
 
-// Each byte is read and written.
+// Each byte is read and written. Every core does this at once, so with many, each needs less to overflow the
+// caches.
 double bandwidth() {
-  std::vector<float> values(256 * mebibyte / sizeof(float));
+  std::vector<float> values(std::max<int64_t>(16, 512 / std::max(2U, std::thread::hardware_concurrency())) *
+                            mebibyte / sizeof(float));
   return median_rate([&] {
     detail::with_best<float>(
         [&](auto target, Share /*share*/) {

@@ -89,9 +89,8 @@ class Comparison:
         print(f"Braid's speed over the peer's: {runs.median_and_range(speeds, '.2f')}")
         print(f"Its largest rank's memory over the peer's: {runs.median_and_range(memories, '.2f')}")
         if longer:
-            print(
-                f"Its time at sequence {self.options.longer:,} over that at 1,024: {runs.median_and_range(longer, '.2f')}"
-            )
+            ratios = runs.median_and_range(longer, ".2f")
+            print(f"Its time at sequence {self.options.longer:,} over that at 1,024: {ratios}")
 
 
 def show(name: str, result: Result) -> Result:

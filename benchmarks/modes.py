@@ -38,9 +38,9 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=["fp32", "bf16"], default="bf16" if runs.has_bf16() else "fp32"
     )
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each round")
+    parser.add_argument("--ranks", type=runs.count, default=2)
+    parser.add_argument("--rounds", type=runs.count, default=5)
+    parser.add_argument("--steps", type=runs.count, default=3, help="timed steps in each round")
     options = parser.parse_args()
     if options.precision == "bf16" and not runs.has_bf16():
         parser.error("this processor has no bf16 instructions, so a bf16 comparison would mean nothing")

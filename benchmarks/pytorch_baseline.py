@@ -41,8 +41,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.multiprocessing.spawn import spawn
 from torch.nn import functional
 
-UNTIMED_STEPS = 2
-
 # Of 1 x 1 filters, whose layout is the same either way.
 warnings.filterwarnings("ignore", "Grad strides do not match")
 # DeepSpeed would get one for every transfer.
@@ -231,16 +229,19 @@ def make_step(options: argparse.Namespace) -> Callable[[], None]:
     micro_batch = options.micro_batch or samples
 
     def gradient_pass() -> None:
-        for end in range(micro_batch, samples + 1, micro_batch):
-            with replica.no_sync() if end < samples else contextlib.nullcontext():
+        for start in range(0, samples, micro_batch):
+            count = min(micro_batch, samples - start)
+            with replica.no_sync() if start + count < samples else contextlib.nullcontext():
                 with torch.autocast("cpu", enabled=options.precision == "bf16"):
-                    share = replica(micro_batch) * (micro_batch / samples)
+                    share = replica(count) * (count / samples)
                 share.backward()
 
     return make_pytorch_step(replica, gradient_pass, options)
 
 
 def median_seconds(step: Callable[[], None], count: int) -> float:
+    """An untimed step comes first, to fill the caches after another program's turn."""
+    step()
     seconds = []
     dist.barrier()
     for _ in range(count):
@@ -257,7 +258,7 @@ def run_rank(rank: int, options: argparse.Namespace, meeting: str, counts: "list
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     step = make_step(options)
 
-    median_seconds(step, UNTIMED_STEPS)
+    step()  # It compiles, and allocates.
     while count := counts[rank].get():
         seconds = median_seconds(step, count)
         peak = torch.tensor(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -1,5 +1,6 @@
 """Runs the built braid on one of the benchmark jobs, and reads its metrics."""
 
+import argparse
 import json
 import os
 import statistics
@@ -28,6 +29,18 @@ def job_file(workload: str) -> Path:
 
 def read_job(workload: str) -> dict[str, Any]:
     return tomllib.loads(job_file(workload).read_text())
+
+
+def count(text: str) -> int:
+    """This and the next are types for argparse, which names them when it refuses a value."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it is {text}, but must be at least 1")
+    return int(text)
+
+
+def key_and_value(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
 
 
 def assignments(settings: Mapping[str, object]) -> list[str]:
@@ -79,13 +92,13 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
     return [event for event in events if event["event"] == kind]
 
 
-def timed_seconds(events: list[Event], count: int) -> float:
+def timed_seconds(events: list[Event], steps: int) -> float:
     """The median of a run's last steps."""
-    return float(statistics.median(step["seconds"] for step in of_kind(events, "step")[-count:]))
+    return float(statistics.median(step["seconds"] for step in of_kind(events, "step")[-steps:]))
 
 
 def median_and_range(values: list[float], form: str) -> str:
-    return f"**{statistics.median(values):{form}}** ({min(values):{form}}–{max(values):{form}})"
+    return f"**{statistics.median(values):{form}}** ({min(values):{form}}\N{EN DASH}{max(values):{form}})"
 
 
 def has_bf16() -> bool:

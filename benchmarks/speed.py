@@ -1,7 +1,7 @@
 """Braid's speed and memory against PyTorch's DDP in its fastest mode, on each workload.
 
-Each round times Braid, measures the ceilings and times the peer, one straight after the other. The table gives the
-median and range of the rounds' own ratios. Run it with scripts/with-references.
+Each round times Braid, measures the ceilings and times the peer, one straight after the other.
+The table gives the median and range of the rounds' own ratios. Run it with scripts/with-references.
 """
 
 import argparse
@@ -53,9 +53,9 @@ def main() -> None:
         metavar="WORKLOAD[:PRECISION]",
         help=f"default: {' '.join(WORKLOADS)}, in {default_precision}",
     )
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, help="timed steps in each round; default: by workload")
+    parser.add_argument("--ranks", type=runs.count, default=2)
+    parser.add_argument("--rounds", type=runs.count, default=5)
+    parser.add_argument("--steps", type=runs.count, help="timed steps in each round; default: by workload")
     parser.add_argument("--mode", action="append", help="try just these, as in --mode 'ddp --compile'")
     parser.add_argument(
         "--write", metavar="PROCESSOR", help="replace that table of docs/performance.md, such as zen5"
@@ -69,11 +69,7 @@ def main() -> None:
         if name not in WORKLOADS:
             parser.error(f"there is no workload {name}; choose among {', '.join(WORKLOADS)}")
         if precision not in {"fp32", default_precision}:
-            parser.error(
-                f"the precision is {precision}, but must be fp32, or bf16 on a processor with instructions for it"
-            )
-    if min(options.ranks, options.rounds) < 1 or (options.steps is not None and options.steps < 1):
-        parser.error("--ranks, --rounds and --steps must be at least 1")
+            parser.error(f"the precision is {precision}, but must be fp32, or bf16 if the processor has it")
 
     rows = [measure(name, precision, options) for name, precision in chosen]
     print(table(rows))

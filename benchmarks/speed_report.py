@@ -46,7 +46,8 @@ def table(rows: list[Row]) -> str:
     for row in rows:
         peaks = (max(timing.peak_bytes for timing in side) / 2**20 for side in (row.braid, row.peer))
         lines.append(
-            f"| {row.name} | {median(timing.rate for timing in row.braid):,.0f} | {median_and_range(row.ratios, '.2f')}"
+            f"| {row.name} | {median(timing.rate for timing in row.braid):,.0f}"
+            f" | {median_and_range(row.ratios, '.2f')}"
             f" | {median_and_range(row.product_shares, '.0%')} | {median(row.instruction_shares):.0%}"
             f" | {', '.join(f'{peak:,.0f}' for peak in peaks)} | {row.peer[-1].mode} |"
         )
@@ -58,9 +59,7 @@ def plot(rows: list[Row]) -> str:
     left, width, top, step = 130, 480, 34, 22
     scale = width / max(1, *(max(row.ratios) for row in rows))
     bottom = top + step * len(rows)
-    parts = [
-        '<text x="10" y="20" font-weight="bold">Braid\'s speed over that of PyTorch DDP in its fastest mode</text>'
-    ]
+    parts = ['<text x="10" y="20" font-weight="bold">Speed over PyTorch DDP in its fastest mode</text>']
     for y, row in zip(range(top, bottom, step), rows, strict=True):
         low, high = (left + scale * pick(row.ratios) for pick in (min, max))
         parts += [

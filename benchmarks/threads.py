@@ -1,4 +1,4 @@
-"""How one rank's speed grows with its threads, against the same cores as one-thread ranks and as separate runs.
+"""The speed of one rank's threads, against the same cores as one-thread ranks and as separate runs.
 
 It needs nothing but Braid. The layouts take turns in each round, and ratios are of one round's runs.
 """
@@ -24,7 +24,7 @@ class Layouts:
     def rate(self, ranks: int, places: list[list[int]]) -> float:
         """Of one run on each list of cores, all at the same time."""
         options = self.options
-        settings = dict(each.split("=", 1) for each in options.set) | {
+        settings = dict(options.set) | {
             "train.device": "cpu",
             "train.steps": runs.SETTLING_STEPS + options.steps,
         }
@@ -36,11 +36,17 @@ class Layouts:
             started[folder] = runs.start(options.workload, ranks, folder, settings, options.braid)
         os.sched_setaffinity(0, everywhere)
         if any([process.wait() for process in started.values()]):
-            raise SystemExit(f"a run of {ranks} ranks on {len(places[0])} cores has failed")
+            raise SystemExit(f"braid launch -n {ranks} has failed on the cores {places}")
         return sum(1 / runs.timed_seconds(runs.read_events(folder), options.steps) for folder in started)
 
     def threads(self, cores: list[int]) -> float:
-        return self.rate(1, [cores])
+        rate = self.rate(1, [cores])
+        used = json.loads((self.folder / "0/profile.json").read_text())["devices"][0]["threads"]
+        if used != len(cores):
+            raise SystemExit(
+                f"a rank on {len(cores)} cores took {used} threads; under a CPU quota, lower --cores"
+            )
+        return rate
 
     def ranks(self, cores: list[int]) -> float:
         return self.rate(len(cores), [cores])
@@ -62,13 +68,21 @@ def main() -> None:
         metavar="N",
         help="default: each power of two from 2",
     )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the job")
+    parser.add_argument("--rounds", type=runs.count, default=5)
+    parser.add_argument("--steps", type=runs.count, default=3, help="timed steps in each run")
+    parser.add_argument(
+        "--set",
+        type=runs.key_and_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change the job",
+    )
     parser.add_argument("--json", type=Path, help="also write the steps a second here")
     options = parser.parse_args()
-    if min(options.rounds, options.steps) < 1:
-        parser.error("--rounds and --steps must be at least 1")
+    if not options.braid.is_file():
+        parser.error(f"there is no program {options.braid}")
+    os.environ.pop("OMP_NUM_THREADS", None)  # It would override each rank's choice.
 
     print(
         "| Cores | Steps/s on threads | Threads over ranks | Ranks over separate runs |\n"

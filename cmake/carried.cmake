@@ -13,8 +13,6 @@ target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
 list(PREPEND CMAKE_INCLUDE_PATH ${BRAID_CARRIED}/include)
 list(PREPEND CMAKE_LIBRARY_PATH ${BRAID_CARRIED}/lib)
 add_link_options(LINKER:--allow-shlib-undefined)
-# Each program of the bundle holds its own copy of the engine.
-add_link_options(LINKER:--gc-sections)
 
 # Every system has OpenSSL 3's two libraries, but few have its headers, so only those are carried. libssl must come
 # from the same release as libcrypto, and the pair is too large for the bundle.

@@ -4,12 +4,12 @@ import json
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT, put_stand_ins, run
+from gpu_check.runner import Runner
 from gpu_check.schedule import PARTS
-from gpu_check.speed import FEWEST_CORES, kernel_times_program
+from gpu_check.speed import FEWEST_CORES
 
 pytestmark = pytest.mark.skipif(
     "BRAID_BUNDLE" not in os.environ, reason="needs BRAID_BUNDLE, as .ci/run sets it"
@@ -51,8 +51,9 @@ def test_it_trains_and_resumes_on_real_text_and_reports_its_gpu_parts_as_not_run
 
 def test_it_loads_no_library_from_where_it_was_built(bundle, bare, tmp_path):
     assert (bundle / "bin/braid").exists()
-    unpacked = kernel_times_program(SimpleNamespace(programs=bundle / "bin", scratch=tmp_path))
-    for program in [*(bundle / "bin").iterdir(), unpacked]:
+    runner = Runner(bundle / "bin", bundle / "data", tmp_path, tmp_path, gpus=0, has_bf16=False)
+    unpacked = [runner.program(name) for name in ("rank_tests", "kernel_times")]
+    for program in [*(bundle / "bin").iterdir(), *unpacked]:
         listed = run([*bare, bundle / "env", "/usr/bin/ldd", program]).stdout
         assert "not found" not in listed
         assert str(ROOT) not in listed

@@ -129,9 +129,6 @@ Tensor CpuKernels::glu_backward(const Tensor& dy, const Tensor& x, Gate gate) co
 }
 
 Tensor CpuKernels::dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const {
-  if (mask.rate == 0 && !residual.defined()) {
-    return x.clone();
-  }
   Tensor y = at::empty_like(x);
   cpu::for_rows(x, [&](auto target, Range rows) {
     const cpu::MaskedSum sum(target, y, x, mask, residual);

@@ -82,8 +82,12 @@ void amx_product(Matrix c, Matrix a, Matrix b, Extent extent) {
         body.template operator()<2>(corner.from_row(side));
         body.template operator()<3>(corner.from_row(side).from_column(side));
       };
-      for_each_quarter([]<int Tile>(Matrix sums) {
-        Accumulate ? Tiles::template load<Tile>(sums) : Tiles::template zero<Tile>();
+      for_each_quarter([]<int Tile>([[maybe_unused]] Matrix sums) {
+        if constexpr (Accumulate) {
+          Tiles::template load<Tile>(sums);
+        } else {
+          Tiles::template zero<Tile>();
+        }
       });
       for (int64_t word = 0; word < extent.depth; word += side) {
         const Matrix left = by_rows(a.from_row(row).from_column(word));

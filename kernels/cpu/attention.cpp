@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/amx.h"
 #include "kernels/cpu/attention_softmax.h"
+#include "kernels/cpu/attention_tasks.h"
 #include "kernels/cpu/cpu_kernels.h"
 #include "kernels/cpu/dispatch.h"
 
@@ -85,7 +86,6 @@ class GroupAttention {
     const Matrix values = by_keys(space_.values);
     for_each_tile([&](int64_t head, Range positions, Softmax& softmax) {
       const Matrix queries = by_features(space_.queries);
-      // Every block has the first one's memory.
       for_each_block(softmax, /*keeps=*/false, [&](const ScoreBlock& block) {
         against_keys(block.weights, space_.keys, queries, block);
         rescale_result(softmax.exponentiate(block));
@@ -97,7 +97,7 @@ class GroupAttention {
     });
   }
 
-  // It leaves the sums for the keys and values in the workspace. The bias's gradient is by sample and part.
+  // It leaves the sums for the keys and values in the workspace. The bias's gradient is by part and sample.
   void backward(const Tensor& dy, const AttentionGradients& gradients) const {
     for (const Matrix& sums : {space_.key_gradients, space_.value_gradients}) {
       std::fill_n(sums.data, length_ * space_.width, 0.0F);
@@ -138,7 +138,8 @@ class GroupAttention {
   }
 
   float* bias_sums(const Tensor& gradient, int64_t head) const {
-    const int64_t row = (group_.sample * part_.parts + part_.index) * options_.heads + head;
+    const int64_t samples = HeadGroup::count(qkv_, options_) / options_.kv_heads;
+    const int64_t row = (part_.index * samples + group_.sample) * options_.heads + head;
     return gradient.defined() ? gradient.data_ptr<float>() + row * options_.bias.size(1) : nullptr;
   }
 
@@ -156,6 +157,7 @@ class GroupAttention {
     }
   }
 
+  // Unless it `keeps` them for a second pass, all the blocks reuse one's memory.
   template <class Body>
   void for_each_block(const Softmax& softmax, bool keeps, const Body& body) const {
     const Range keys = softmax.keys();
@@ -238,21 +240,20 @@ AttentionWorkspace workspace(const Tensor& qkv, const AttentionOptions& options,
           memory};
 }
 
-// Each thread takes consecutive groups of heads, with an equal part of the scores. With two or more threads
-// for each group, they share its tiles instead.
+// One pass over all the groups of heads.
 class AttentionThreads {
  public:
   AttentionThreads(const Tensor& qkv, const AttentionOptions& options) : qkv_(qkv), options_(options) {
-    const int64_t count = HeadGroup::count(qkv, options);
-    for (int64_t index = 0; index < count; ++index) {
+    std::vector<int64_t> scores;
+    for (int64_t index = 0; index < HeadGroup::count(qkv, options); ++index) {
       const HeadGroup& group = groups_.emplace_back(qkv, options, index);
-      scores_before_.push_back(scores_before_.back() +
-                               group.query_heads.size() * group.queries.size() * group.keys.size());
+      scores.push_back(group.query_heads.size() * group.queries.size() * group.keys.size());
     }
-    const int useful = cpu::threads_for(scores_before_.back(), 1);
-    parts_ = static_cast<int>(std::max<int64_t>(1, useful / count));
-    threads_ = static_cast<int>(std::min<int64_t>(useful, count * parts_));
-    memory_ = at::empty({threads_, workspace(qkv, options).floats}, at::kFloat);
+    tasks_ = cpu::attention_tasks(scores, cpu::threads_for(std::reduce(scores.begin(), scores.end()), 1));
+    for (const auto& own : tasks_) {
+      most_parts_ = std::max(most_parts_, own.back().part.parts);
+    }
+    memory_ = at::empty({std::ssize(tasks_), workspace(qkv, options).floats}, at::kFloat);
   }
 
   void forward(const Tensor& y) const {
@@ -267,8 +268,8 @@ class AttentionThreads {
       gradients.memory = at::empty_like(options_.memory);
     }
     if (options_.trains_bias()) {
-      gradients.bias =
-          at::zeros({std::ssize(groups_) / options_.kv_heads * parts_, options_.bias.numel()}, at::kFloat);
+      gradients.bias = at::zeros(
+          {most_parts_ * std::ssize(groups_) / options_.kv_heads, options_.bias.numel()}, at::kFloat);
     }
     const auto finish = [&](auto target, const HeadGroup& group, Share part, int thread) {
       write_key_gradients(target, gradients.memory.defined() ? gradients.memory : gradients.qkv, group, part,
@@ -276,12 +277,16 @@ class AttentionThreads {
     };
     for_each_part([&](auto target, const HeadGroup& group, Share part, int thread) {
       GroupAttention<decltype(target)>(qkv_, options_, group, part, space_of(thread)).backward(dy, gradients);
-      if (parts_ == 1) {
+      if (part.parts == 1) {
         finish(target, group, part, thread);
       }
     });
-    if (parts_ > 1) {
-      for_each_part(finish);
+    if (most_parts_ > 1) {
+      for_each_part([&](auto target, const HeadGroup& group, Share part, int thread) {
+        if (part.parts > 1) {
+          finish(target, group, part, thread);
+        }
+      });
     }
     if (options_.trains_bias()) {
       gradients.bias = gradients.bias.sum(0).view(options_.bias.sizes());
@@ -297,13 +302,9 @@ class AttentionThreads {
   // Calls `body(target, group, part, thread)`.
   template <class Body>
   void for_each_part(const Body& body) const {
-    cpu::run(qkv_, threads_, [&](auto target, Share share) {
-      const Range mine = split(scores_before_.back() + 1, share);
-      for (int index = 0; index < std::ssize(groups_); ++index) {
-        if (parts_ > 1 ? index == share.index / parts_
-                       : mine.contains((scores_before_[index] + scores_before_[index + 1]) / 2)) {
-          body(target, groups_[index], Share{share.index % parts_, parts_}, share.index);
-        }
+    cpu::run(qkv_, static_cast<int>(tasks_.size()), [&](auto target, Share share) {
+      for (const auto& [group, part] : tasks_[share.index]) {
+        body(target, groups_[group], part, share.index);
       }
     });
   }
@@ -330,9 +331,8 @@ class AttentionThreads {
   const Tensor& qkv_;
   const AttentionOptions& options_;
   std::vector<HeadGroup> groups_;
-  std::vector<int64_t> scores_before_{0};
-  int parts_;  // Of each group.
-  int threads_;
+  std::vector<std::vector<cpu::AttentionTask>> tasks_;  // By thread.
+  int most_parts_ = 1;
   Tensor memory_;
 };
 

@@ -25,13 +25,17 @@ void for_rows_with_sums(const at::Tensor& x, std::initializer_list<at::Tensor> t
     std::fill_n(sums, each, 0.0F);
     body(target, split(rows, share), sums);
   });
-  for (const at::Tensor& total : totals) {
-    for (int thread = 0; total.defined() && thread < threads; ++thread) {
-      auto* out = total.data_ptr<float>();
-      std::transform(out, out + width, by_thread + thread * each, out, std::plus<>());
+  on_threads(threads_for(ceil_div(width, 64), int64_t{64} * threads), [&](Share share) {
+    const Range columns = split(width, share, 64);
+    const float* sums = by_thread + columns.begin;
+    for (const at::Tensor& total : totals) {
+      for (int thread = 0; total.defined() && thread < threads; ++thread) {
+        auto* out = total.data_ptr<float>() + columns.begin;
+        std::transform(out, out + columns.size(), sums + thread * each, out, std::plus<>());
+      }
+      sums += width;
     }
-    by_thread += width;
-  }
+  });
 }
 
 }  // namespace braid::kernels::cpu

@@ -93,8 +93,11 @@ struct Lanes {
   }
 
   [[BRAID_AVX512]] friend void store(float* to, Lanes at, const Floats& x) {
-    at.active == all ? _mm512_storeu_ps(to + at.first, x.lanes)
-                     : _mm512_mask_storeu_ps(to + at.first, at.active, x.lanes);
+    if (at.active == all) {
+      _mm512_storeu_ps(to + at.first, x.lanes);
+    } else {
+      _mm512_mask_storeu_ps(to + at.first, at.active, x.lanes);
+    }
   }
   [[BRAID_AVX512]] friend void store(Fp16* to, Lanes at, const Floats& x) {
     at.store_halves(to, _mm512_cvtps_ph(x.lanes, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));

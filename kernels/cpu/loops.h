@@ -113,13 +113,13 @@ float fold(Target /*target*/, int64_t count, float identity, const Term& term, c
 
 template <class Target, class Term>
 float sum_over(Target target, int64_t count, const Term& term) {
-  return fold(target, count, 0.0F, term, [](auto a, auto b) { return a + b; });
+  return fold(target, count, 0.0F, term, [](const auto& a, const auto& b) { return a + b; });
 }
 
 template <class Target, class Term>
 float max_over(Target target, int64_t count, const Term& term) {
   return fold(target, count, std::numeric_limits<float>::lowest(), term,
-              [](auto a, auto b) { return larger(a, b); });
+              [](const auto& a, const auto& b) { return larger(a, b); });
 }
 
 }  // namespace cpu

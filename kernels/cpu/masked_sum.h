@@ -6,7 +6,7 @@
 
 namespace braid::kernels::cpu {
 
-/// The tensors are [samples, sequence, features]. `residual` may be undefined, unless the mask keeps all.
+/// The tensors are [samples, sequence, features]. `residual` may be undefined.
 template <class Target>
 class MaskedSum {
  public:
@@ -23,7 +23,7 @@ class MaskedSum {
     T* out = y_ + row * width_;
     const T* in = x_ + row * width_;
     const T* base = residual_ != nullptr ? residual_ + row * width_ : nullptr;
-    if (mask_.rate == 0) {
+    if (mask_.rate == 0 && base != nullptr) {
       return for_each(Target(), width_, [=](auto at) { store(out, at, load(base, at) + load(in, at)); });
     }
     const auto kept = mask_.row<float>(row / sequence_, 0, row % sequence_);

@@ -40,8 +40,8 @@ int parts_across(const Tensor& out, int threads) {
 }
 
 template <class Multiplier>
-void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options,
-                   Share share, float* workspace) {
+void multiply_rectangle(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options,
+                        Share share, float* workspace) {
   using Product = cpu::PackedProduct<Multiplier>;
   using Element = typename Multiplier::Element;
   const int across = parts_across(out, share.parts);
@@ -50,7 +50,7 @@ void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const Ma
   if (rows.empty() || columns.empty()) {
     return;
   }
-  const auto band = [&](auto matrix) { return matrix.from_row(rows.begin).from_column(columns.begin); };
+  const auto own = [&](auto matrix) { return matrix.from_row(rows.begin).from_column(columns.begin); };
   const auto left = matrix_of<Element>(a).from_row(rows.begin);
   const auto right = matrix_of<Element>(b).from_column(columns.begin);
   const cpu::Extent extent{rows.size(), columns.size(), a.size(1)};
@@ -58,9 +58,9 @@ void multiply_band(const Tensor& out, const Tensor& a, const Tensor& b, const Ma
                             ? static_cast<const Element*>(options.bias.const_data_ptr()) + columns.begin
                             : nullptr;
   if (out.scalar_type() == at::kFloat) {
-    Product(workspace).run(band(matrix_of<float>(out)), left, right, extent, bias, options.accumulate);
+    Product(workspace).run(own(matrix_of<float>(out)), left, right, extent, bias, options.accumulate);
   } else if constexpr (Multiplier::per_word == 2) {
-    Product(workspace).run_narrow(band(matrix_of<Element>(out)), left, right, extent, bias,
+    Product(workspace).run_narrow(own(matrix_of<Element>(out)), left, right, extent, bias,
                                   options.accumulate);
   }
 }
@@ -70,7 +70,7 @@ void packed_product(const Tensor& out, const Tensor& a, const Tensor& b, const M
   const Tensor workspace = at::empty({threads, workspace_floats()}, at::kFloat);
   cpu::run(a, threads, [&]<class Target>(Target /*target*/, Share share) {
     if constexpr (Target::has_own_products) {
-      multiply_band<typename Target::Multiplier>(
+      multiply_rectangle<typename Target::Multiplier>(
           out, a, b, options, share, workspace.data_ptr<float>() + share.index * workspace.size(1));
     }
   });

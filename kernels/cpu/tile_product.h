@@ -17,8 +17,8 @@ namespace detail {
 template <class Multiplier, bool Accumulate, int Height, int Vectors>
 void multiply_in_registers(Matrix c, Matrix a, Matrix b, int64_t depth) {
   using Vector = typename Multiplier::Vector;
-  Vector sums[Height][Vectors] =
-      {};  // NOLINT(modernize-avoid-c-arrays): a template argument loses attributes.
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): a template argument loses attributes.
+  Vector sums[Height][Vectors] = {};
   const float* left = a.data;
   const float* right = b.data;
 #pragma GCC unroll 1
@@ -61,7 +61,7 @@ void tile_product(Matrix c, Matrix a, Matrix b, Extent extent) {
   if constexpr (lanes == 16) {
     // The squarer the sums, the fewer loads each product takes. Rows of six leave none, four or eight over.
     const int64_t by_sixes = extent.rows / 12 * 12;
-    for (; column + 4 * lanes <= extent.columns; column += int64_t{4} * lanes) {
+    for (; column + int64_t{4} * lanes <= extent.columns; column += int64_t{4} * lanes) {
       multiply.template operator()<6, 4>(column, {0, by_sixes});
       multiply.template operator()<4, 4>(column, {by_sixes, extent.rows});
     }

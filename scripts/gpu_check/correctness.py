@@ -91,7 +91,7 @@ def text(runner: Runner) -> str:
 
 
 def equality(runner: Runner) -> str:
-    return "as threads on one GPU, " + runner.suite(runner.programs / "rank_tests", env=ON_GPU)
+    return "as threads on one GPU, " + runner.suite(runner.program("rank_tests"), env=ON_GPU)
 
 
 def nccl(runner: Runner) -> str:
@@ -99,7 +99,7 @@ def nccl(runner: Runner) -> str:
     # The suite makes hundreds of communicators, and these make each quicker to set up.
     modest = {"NCCL_NVLS_ENABLE": "0", "NCCL_MAX_NCHANNELS": "2"}
     return f"on {ranks} GPUs, " + runner.suite(
-        runner.programs / "rank_tests", "launch", ranks, env=ON_GPU | modest
+        runner.program("rank_tests"), "launch", ranks, env=ON_GPU | modest
     )
 
 
@@ -160,7 +160,7 @@ def sanitizer(runner: Runner) -> str:
 def cpu(runner: Runner) -> str:
     tuned = runner.suite(runner.programs / "kernel_tests", env=NO_GPU)
     resumes = "--gtest_filter=LossScale.*:Equality.AResumeAt*"
-    ranks = runner.suite(runner.programs / "rank_tests", "launch", 4, resumes, env=NO_GPU)
+    ranks = runner.suite(runner.program("rank_tests"), "launch", 4, resumes, env=NO_GPU)
     distance_from_cpu(runner, demo_losses(runner, "two-cpu-ranks", "cpu", "fp32", ranks=2), "fp32")
     refused = runner.training(DEMO, "refused", {"train.device": "cuda"})
     require(

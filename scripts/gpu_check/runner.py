@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import lzma
 import os
 import re
 import shlex
@@ -66,6 +67,19 @@ class Runner:
     @property
     def log(self) -> Path:
         return self.output / "check.log"
+
+    def program(self, name: str) -> Path:
+        """A bundle has some compressed, and they look for their libraries in ../lib."""
+        libraries = self.programs.resolve().parent / "lib"
+        if not (libraries / f"{name}.xz").exists():
+            return self.programs / name
+        program = self.scratch / name / "bin" / name
+        if not program.exists():
+            program.parent.mkdir(parents=True)
+            (self.scratch / name / "lib").symlink_to(libraries)
+            program.write_bytes(lzma.decompress((libraries / f"{name}.xz").read_bytes()))
+            program.chmod(0o700)
+        return program
 
     def run(self, *words: object, status: int = 0, env: Mapping[str, str] | None = None) -> str:
         """Gives what the command has printed, which also goes to the log."""

@@ -2,11 +2,9 @@
 
 import importlib.util
 import json
-import lzma
 import os
 import statistics
 import sys
-from pathlib import Path
 
 from gpu_check.runner import ROOT, NotRun, Runner, Settings, assignments, of_kind, set_flags
 
@@ -55,27 +53,14 @@ def threads(runner: Runner) -> str:
     )
     runner.figures["threads"] = by_cores = json.loads(figures.read_text())
     return "; ".join(
-        f"on {count} cores, one rank has {rates['threads'] / rates['ranks']:.0%} of the speed of {count} ranks, "
+        f"on {count} cores, threads have {rates['threads'] / rates['ranks']:.0%} of the speed of ranks, "
         f"and {rates['threads'] / rates['separate']:.0%} of that of separate runs"
         for count, (rates,) in by_cores.items()
     )
 
 
-def kernel_times_program(runner: Runner) -> Path:
-    """A bundle has it compressed, and it looks for its libraries in ../lib."""
-    libraries = runner.programs.resolve().parent / "lib"
-    if not (libraries / "kernel_times.xz").exists():
-        return runner.programs / "kernel_times"
-    program = runner.scratch / "unpacked/bin/kernel_times"
-    program.parent.mkdir(parents=True)
-    (runner.scratch / "unpacked/lib").symlink_to(libraries)
-    program.write_bytes(lzma.decompress((libraries / "kernel_times.xz").read_bytes()))
-    program.chmod(0o700)
-    return program
-
-
 def profile(runner: Runner) -> str:
-    program = kernel_times_program(runner)
+    program = runner.program("kernel_times")
     headlines = []
     with (runner.output / "kernel-times.txt").open("w") as tables:
         for workload, micro_batch in (("gpt2-gpu", 32), ("llama-gpu", 4)):

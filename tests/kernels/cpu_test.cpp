@@ -9,7 +9,10 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
 
+#include <random>
+
 #include "kernels/cpu/amx.h"
+#include "kernels/cpu/attention_tasks.h"
 #include "kernels/cpu/dispatch.h"
 #include "kernels/cpu/narrow.h"
 #include "kernels/cpu/product.h"
@@ -87,6 +90,32 @@ TEST(AmxProduct, IsRightOnSimulatedTilesWithEitherLayoutOfItsLeftOperand) {
   EXPECT_LE(error_of(c, exact(a).mm(exact(b))), 1e-6);
   cpu::amx_product<SimulatedAmx, true>(matrix(c), matrix(turned).transposed(), matrix(right), {64, 96, 48});
   EXPECT_LE(error_of(c, exact(a).mm(exact(b)).mul(2)), 1e-6);
+}
+
+TEST(AttentionTasks, CoverEachGroupOnceAndGiveALongSequenceItsShareOfTheThreads) {
+  for (int seed = 0; seed < 500; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<int64_t> costs(1 + random() % 12);
+    std::ranges::generate(costs, [&] { return random() % 4 == 0 ? 0 : 1 << random() % 16; });
+    const auto threads = static_cast<int>(1 + random() % 128);
+    const auto tasks = cpu::attention_tasks(costs, threads);
+    ASSERT_LE(std::ssize(tasks), threads);
+    std::vector<double> covered(costs.size());
+    for (size_t thread = 0; thread < tasks.size(); ++thread) {
+      double cost = 0;
+      for (const auto& [group, part] : tasks[thread]) {
+        covered[group] += 1.0 / part.parts;
+        cost += static_cast<double>(costs[group]) / part.parts;
+        // The parts find each other's sums by the threads' numbers, and no later task overwrites them.
+        ASSERT_TRUE(part.parts == 1 || tasks[thread].back().group == group);
+        ASSERT_TRUE(part.parts == 1 || tasks[thread - part.index].back().group == group);
+      }
+      ASSERT_LE(cost * threads, 3.0 * static_cast<double>(std::reduce(costs.begin(), costs.end())));
+    }
+    for (const double share : covered) {
+      ASSERT_NEAR(share, 1, 1e-9);
+    }
+  }
 }
 
 TEST(RowLoops, ExponentiateAndRoundAsTheScalarCodeDoes) {
