@@ -69,6 +69,6 @@ def sample_flops(model: Model, is_frozen: bool = False) -> float:
 
 
 def attention_flops(model: Model) -> float:
-    """The part of a text model's `sample_flops` that is attention's, which alone grows as the lengths' square."""
+    """Attention's part of `sample_flops`, which alone grows as the square of the lengths."""
     doubled = {**model, **{key: 2 * model[key] for key in ("sequence", "target_sequence") if key in model}}
     return (sample_flops(doubled) - 2 * sample_flops(model)) / 2 if "sequence" in model else 0

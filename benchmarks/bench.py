@@ -58,15 +58,13 @@ class Peer:
 
 class Bench:
     def __init__(self, options: argparse.Namespace, settings: Mapping[str, object] | None = None) -> None:
-        """`options` has the workload, precision, ranks and timed steps. `settings` change the job for Braid."""
+        """`options` has the workload, precision, ranks and timed steps. `settings` change Braid's job."""
         self.options = options
         self.settings = dict(settings or {})
         job = runs.read_job(options.workload)
         self.model = job["model"]
         if job["train"]["batch"] % options.ranks != 0:
-            raise SystemExit(
-                f"{options.ranks} ranks cannot share the {job['train']['batch']} samples of {options.workload} equally"
-            )
+            raise SystemExit(f"{options.ranks} ranks cannot share the batch of {options.workload} equally")
         self.tokens = job["train"]["batch"] * self.model.get("sequence", 1)
 
     def ceilings(self) -> tuple[float, float]:

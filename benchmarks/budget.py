@@ -1,8 +1,9 @@
 """Where each workload's step spends its cycles, beside what the hardware allows. It needs Linux's perf.
 
-It samples all the ranks once their plan has settled, and sorts the samples by function. In brackets is the least
-that a part could take, as a share of the same step: products and attention by the processor's instruction rate, and
-the optimizer by its memory's bandwidth. Convolutions count as products.
+It samples all the ranks once their plan has settled, and sorts the samples by function. In brackets is the
+least that a part could take, as a share of the same step: products and attention by the processor's
+instruction rate, and the optimizer by the memory's bandwidth, which a model that fits the caches can beat.
+Convolutions count as products.
 """
 
 import argparse

@@ -79,7 +79,9 @@ class Comparison:
         steps = runs.SETTLING_STEPS + self.options.steps
         speeds, memories, longer = [], [], []
         for _ in range(self.options.rounds):
-            peers = [show("peer", self.peer(*mode, steps, runs.SETTLING_STEPS)) for mode in modes]
+            peers = [
+                show("peer", self.peer(ranks, flags, steps, runs.SETTLING_STEPS)) for ranks, flags in modes
+            ]
             theirs = min(peers, key=lambda result: result.seconds)
             ours = show("Braid", self.braid())
             speeds.append(theirs.seconds / ours.seconds)

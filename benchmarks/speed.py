@@ -1,7 +1,7 @@
 """Braid's speed and memory against PyTorch's DDP in its fastest mode, on each workload.
 
-Each round times Braid, measures the ceilings and times the peer, one straight after the other.
-The table gives the median and range of the rounds' own ratios. Run it with scripts/with-references.
+Each round times Braid, measures the ceilings and times the peer, one straight after the other. The table
+gives the median and range of the rounds' own ratios. Run it with scripts/with-references.
 """
 
 import argparse
