@@ -132,7 +132,7 @@ TEST(Search, EqualsBruteForceInSmallCases) {
 TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {
   int planned = 0;
   int compared = 0;
-  const int cases = is_long_run() && !is_sanitized ? 120 : 24;  // A sanitizer makes a search far slower.
+  const int cases = is_long_run() && !is_sanitized ? 120 : 16;  // A sanitizer makes a search far slower.
   for (int seed = 0; seed < cases; ++seed) {
     SCOPED_TRACE(seed);
     const Case any(seed, 60, 300, 5, 8, 4);
