@@ -26,7 +26,7 @@ from arithmetic import attention_flops, sample_flops
 # The first whose pattern is in a function's name has it. The kernel's time is mostly yielding and sleeping.
 PARTS = {
     "Packing": r"cpu::pack<",
-    "Products": r"packed_product|onvol|dnnl::|gemm",
+    "Products": r"packed_product|onvol|filter_gradient|dnnl::|gemm",
     "Attention": r"Attention",
     "Optimizer": r"update_with|add_squares",
     "Transfers": r"add_as<|memmove|process_vm|rep_movs",

@@ -2,102 +2,127 @@
 //
 // The image is padded and turned channels-last in a space that stays in the cache. Each row of a filter then
 // meets one contiguous run, at any stride, and all three passes are matrix products whose left rows are
-// pointers into that space.
+// pointers into that space. The products prefetch the tensors' memory that the next change of layout needs.
 #pragma once
 
-#include "kernels/cpu/padded_image.h"
-#include "kernels/cpu/pointer_product.h"
+#include <cstring>
+
+#include "kernels/cpu/convolution_plan.h"
 
 namespace braid::kernels::cpu {
 
-/// Filters, and the sums of their gradient, are in strips of outputs: [strips, size, size, inputs, strip].
-/// For the input's gradient they are in strips of a run: [size, strips, outputs, strip].
+/// Filters as [results, sources, taps]. For the input's gradient, the inputs are the results.
+template <class T>
+struct FilterView {
+  const T* data;
+  int64_t results;
+  int64_t result_step;
+  int64_t sources;
+  int64_t source_step;
+};
+
+/// The floats that a `DirectConvolution` needs for results of `pixels`.
+inline int64_t direct_workspace_floats(const ConvolutionPlan& plan, int64_t pixels, int64_t strip) {
+  return plan.source.floats() + pixels * strip;
+}
+
 template <class Multiplier>
 class DirectConvolution {
  public:
-  DirectConvolution(ConvolutionShape shape, float* workspace)
-      : shape_(shape), image_(workspace), rows_(workspace + shape.image_floats()) {}
+  using Element = typename Multiplier::Element;
 
-  void forward(float* y, float* x, const float* filters) const {
-    load_image(x);
-    const int64_t pixels = shape_.pixels();
-    for (int64_t first = 0; first < shape_.outputs; first += strip) {
-      const auto ends = [&](int64_t pixel) { return RowEnds{window(pixel), rows_ + pixel * strip}; };
-      Product::template multiply<false>(pixels, ends, {shape_.size, shape_.line(), shape_.run(), 1},
-                                        filters + first * shape_.size * shape_.run());
-      transpose<strip>({y + first * pixels, pixels}, {rows_, strip}, pixels,
-                       std::min(strip, shape_.outputs - first));
+  DirectConvolution(const ConvolutionPlan& plan, float* workspace)
+      : plan_(plan), image_(workspace), rows_(workspace + plan.source.floats()) {
+    std::fill(image_, rows_, 0.0F);
+  }
+
+  /// Fills some strips of `packed`, which is [strips, depth, strip].
+  static void pack(float* packed, const ConvolutionPlan& plan, FilterView<Element> filters, Range strips) {
+    const int64_t words = plan.source.words;
+    std::fill(packed + strips.begin * plan.depth() * strip, packed + strips.end * plan.depth() * strip, 0.0F);
+    for (int64_t first = strips.begin * strip; first < strips.end * strip; first += strip) {
+      const int64_t columns = std::min(strip, filters.results - first);
+      for (int64_t source = 0; source < filters.sources; ++source) {
+        for (int64_t tap = 0; tap < std::ssize(plan.taps); ++tap) {
+          float* row = packed + first * plan.depth() + (tap * words + source / per_word) * strip;
+          const Element* in =
+              filters.data + first * filters.result_step + source * filters.source_step + plan.taps[tap];
+          for (int64_t column = 0; column < columns; ++column) {
+            std::memcpy(reinterpret_cast<char*>(row + column) + source % per_word * sizeof(Element),
+                        in + column * filters.result_step, sizeof(Element));
+          }
+        }
+      }
     }
   }
 
-  void add_filter_gradient(float* sums, float* dy, float* x) const {
-    load_image(x);
-    const int64_t pixels = shape_.pixels();
-    const int64_t run = shape_.run();
-    const int64_t height = shape_.made(shape_.height);
-    const int64_t width = shape_.made(shape_.width);
-    const int64_t band = std::max<int64_t>(1, pixels_in_cache / width);
-    for (int64_t first = 0; first < shape_.outputs; first += strip) {
-      const int64_t outputs = std::min(strip, shape_.outputs - first);
-      if (outputs < strip) {
-        std::fill_n(rows_, pixels * strip, 0.0F);
-      }
-      transpose<strip>({rows_, strip}, {dy + first * pixels, pixels}, outputs, pixels);
-      float* own = sums + first * shape_.size * run;
-      for (int64_t top = 0; top < height; top += band) {
-        const Walk walk{std::min(band, height - top), shape_.stride * shape_.line(), width,
-                        shape_.stride * shape_.inputs};
-        for (int64_t line = 0; line < shape_.size; ++line) {
-          const float* taps = window(top * width) + line * shape_.line();
-          const auto ends = [&](int64_t tap) {
-            return RowEnds{taps + tap, own + (line * run + tap) * strip};
+  /// Gives the output or the input's gradient, according to the plan.
+  void convolve(const Images<Element>& results, const Images<Element>& sources, const float* packed,
+                Range samples) const {
+    const int64_t tiles = ceil_div(results.channels, strip) * ceil_div(results.pixels, Product::height);
+    for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
+      WordPlanes<Multiplier>::of_sample(sources, sample).copy_to(image_, plan_.source);
+      auto prefetch = both(results.prefetcher({sample, sample + 1}, tiles),
+                           sources.prefetcher({sample + 1, std::min(samples.end, sample + 2)}, tiles));
+      for (int64_t first = 0; first < results.channels; first += strip) {
+        const Range channels{first, std::min(results.channels, first + strip)};
+        for (const ConvolutionPlan::Phase& phase : plan_.phases) {
+          const auto ends = [windows = phase.windows.data(), image = image_, rows = rows_](int64_t row) {
+            return RowEnds{image + windows[row].offset, rows + windows[row].result * strip};
           };
-          Product::template multiply<true>(run, ends, walk, rows_ + top * width * strip);
+          Product::template multiply<false>(
+              std::ssize(phase.windows), channels.size(), ends, phase.walk,
+              packed + first * plan_.depth() + phase.first_tap * plan_.source.words * strip, prefetch);
         }
+        store_planes<Multiplier>(results, sample, channels, rows_, strip);
       }
     }
   }
 
-  void input_gradient(float* dx, float* dy, const float* filters) const {
-    const int64_t pixels = shape_.pixels();
-    const int64_t outputs = shape_.outputs;
-    transpose<strip>({rows_, outputs}, {dy, pixels}, outputs, pixels);
-    std::fill_n(image_, shape_.image_floats(), 0.0F);
-    const int64_t strips = ceil_div(shape_.run(), strip);
-    for (int64_t first = 0; first < pixels; first += Product::height) {
-      const auto some = Product::rows_from(
-          first, pixels, [&](int64_t pixel) { return RowEnds{rows_ + pixel * outputs, window(pixel)}; });
-      const float* right = filters;
-      for (int64_t line = 0; line < shape_.size; ++line) {
-        for (int64_t part = 0; part < strips; ++part, right += outputs * strip) {
-          Product::template multiply_rows<true>(some, {1, 0, outputs, 1}, right,
-                                                line * shape_.line() + part * strip);
+  /// `sums` is [strips, size, size, inputs, strip]. The plan is the forward one, with a word for each input,
+  /// as a word of bf16 here has two samples.
+  void add_filter_gradient(float* sums, const ConvolutionShape& shape, const Images<Element>& dy,
+                           const Images<Element>& x, Range samples) const {
+    const int64_t height = shape.made(shape.height);
+    const int64_t width = shape.made(shape.width);
+    const int64_t band = std::max<int64_t>(1, pixels_in_cache / width);
+    const int64_t line = plan_.source.line();
+    const int64_t run = shape.size * shape.inputs;
+    const int64_t tiles =
+        ceil_div(shape.outputs, strip) * ceil_div(height, band) * shape.size * ceil_div(run, Product::height);
+    for (int64_t sample = samples.begin; sample < samples.end; sample += per_word) {
+      const Range now = intersect({sample, sample + per_word}, samples);
+      const Range next = intersect({now.end, now.end + per_word}, samples);
+      WordPlanes<Multiplier>::of_samples(x, now, {0, shape.inputs}).copy_to(image_, plan_.source);
+      auto prefetch = both(x.prefetcher(next, tiles), dy.prefetcher(next, tiles));
+      for (int64_t first = 0; first < shape.outputs; first += strip) {
+        const Range outputs{first, std::min(shape.outputs, first + strip)};
+        WordPlanes<Multiplier>::of_samples(dy, now, outputs).copy_to(rows_, shape.output_strip());
+        for (int64_t top = 0; top < height; top += band) {
+          const Walk walk{std::min(band, height - top), shape.stride * line, width,
+                          shape.stride * shape.inputs};
+          for (int64_t row = 0; row < shape.size; ++row) {
+            const auto ends = [taps = image_ + (top * shape.stride + row) * line,
+                               own = sums + first * plan_.depth() + row * run * strip](int64_t tap) {
+              return RowEnds{taps + tap, own + tap * strip};
+            };
+            Product::template multiply<true>(run, outputs.size(), ends, walk, rows_ + top * width * strip,
+                                             prefetch);
+          }
         }
       }
     }
-    PaddedImage<strip>{shape_, image_}.store(dx);
   }
 
  private:
   using Product = PointerProduct<Multiplier>;
 
   static constexpr int64_t strip = Product::strip;
+  static constexpr int64_t per_word = Multiplier::per_word;
   // Every tap reads all of a band of the output's gradient, which should stay in the first-level cache.
   static constexpr int64_t pixels_in_cache = 200;
 
-  float* window(int64_t pixel) const {
-    const int64_t width = shape_.made(shape_.width);
-    return image_ + shape_.stride * (pixel / width * shape_.line() + pixel % width * shape_.inputs);
-  }
-
-  void load_image(float* x) const {
-    if (shape_.padding() > 0) {
-      std::fill_n(image_, shape_.image_floats(), 0.0F);
-    }
-    PaddedImage<strip>{shape_, image_}.load(x);
-  }
-
-  ConvolutionShape shape_;
+  const ConvolutionPlan& plan_;
   float* image_;
   float* rows_;
 };

@@ -27,6 +27,8 @@ struct FloatMultiplier {
   }
 
   static void widen(Vector* to, const float* from) { *to = *reinterpret_cast<const Vector*>(from); }
+  static void narrow(float* to, const Vector* from) { *reinterpret_cast<Vector*>(to) = *from; }
+  static void load_words(Vector* words, const float* from, int64_t /*to_second*/) { widen(words, from); }
 };
 
 #if defined(__x86_64__)
@@ -59,9 +61,21 @@ struct PairMultiplier {
 
   /// Rounds two registers' floats, and makes a word of each lane's two.
   [[BRAID_PAIRS]] static void join(Vector* words, const Vector* first, const Vector* second) {
+    interleave_halves(words, (__m512i)_mm512_cvtne2ps_pbh(*second, *first));
+  }
+
+  /// Makes a word of each element at `from`, and the one that is `to_second` further on.
+  [[BRAID_PAIRS]] static void load_words(Vector* words, const Bf16* from, int64_t to_second) {
+    const __m256i first = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    const __m256i second = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + to_second));
+    interleave_halves(words, _mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1));
+  }
+
+ private:
+  [[BRAID_PAIRS]] static void interleave_halves(Vector* words, __m512i halves) {
     const __m512i lanes_in_turn = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24,
                                                    8, 23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    *words = (__m512)_mm512_permutexvar_epi16(lanes_in_turn, (__m512i)_mm512_cvtne2ps_pbh(*second, *first));
+    *words = (__m512)_mm512_permutexvar_epi16(lanes_in_turn, halves);
   }
 };
 #endif

@@ -5,7 +5,7 @@
 // tile is a signed sum of their results.
 #pragma once
 
-#include "kernels/cpu/padded_image.h"
+#include "kernels/cpu/convolution_shape.h"
 #include "kernels/cpu/pointer_product.h"
 
 namespace braid::kernels::cpu {
@@ -25,9 +25,11 @@ struct WinogradSizes {
   int64_t term_step() const { return tiles_at_once * shape.strip + 16; }
   /// Of the filters' terms, or the sums of their gradient: [terms, strips, inputs, strip].
   int64_t filter_floats() const { return terms * shape.inputs * round_up(shape.outputs, shape.strip); }
+  /// Of one image's results: [strips, pixels, strip].
+  int64_t result_floats() const { return shape.pixels() * round_up(shape.outputs, shape.strip); }
   int64_t workspace_floats() const {
     return tiles_at_once * tile_step() + terms * term_step() +
-           images_at_once() * (shape.result_floats() + shape.image_floats());
+           images_at_once() * (result_floats() + shape.input().floats());
   }
 };
 
@@ -40,35 +42,42 @@ class WinogradConvolution {
         input_terms_(workspace),
         output_terms_(input_terms_ + tiles_at_once * sizes.tile_step()),
         results_(output_terms_ + terms * sizes.term_step()),
-        images_(results_ + sizes.images_at_once() * shape_.result_floats()) {
+        images_(results_ + sizes.images_at_once() * sizes_.result_floats()) {
     std::fill(results_, workspace + sizes.workspace_floats(), 0.0F);
   }
 
-  void forward(float* y, float* x, const float* filters, Range samples) const {
-    for_each_group(x, samples, [&](Range group) {
+  void forward(const Images<float>& y, const Images<float>& x, const float* filters, Range samples) const {
+    for_each_group(x, samples, [&](Range group, Range next) {
+      const int64_t calls = blocks(group) * terms * tiles_at_once / Product::height;
+      auto prefetch = both(y.prefetcher(group, calls), x.prefetcher(next, calls));
       for_each_block(group, [&](Range tiles, int64_t first) {
         for (int64_t term = 0; term < terms; ++term) {
           const auto ends = [&](int64_t tile) {
             return RowEnds{input_term(tile, term), output_term(tile, term)};
           };
-          Product::template multiply<false>(tiles.size(), ends, {1, 0, shape_.inputs, 1},
-                                            filters + filter_offset(term, first));
+          Product::template multiply<false>(tiles.size(), shape_.outputs - first, ends,
+                                            {1, 0, shape_.inputs, 1}, filters + filter_offset(term, first),
+                                            prefetch);
         }
         for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
           join_output(result(tile, first), tile - tiles.begin);
         }
       });
-      for_each_strip(y, group, [&](Matrix planes, Matrix pixels, int64_t outputs) {
-        transpose<strip>(planes, pixels, shape_.pixels(), outputs);
+      for_each_strip(group, [&](int64_t sample, Range outputs, float* results) {
+        store_planes<Multiplier>(y, sample, outputs, results, strip);
       });
     });
   }
 
-  void add_filter_gradient(float* sums, float* dy, float* x, Range samples) const {
-    for_each_group(x, samples, [&](Range group) {
-      for_each_strip(dy, group, [&](Matrix planes, Matrix pixels, int64_t outputs) {
-        transpose<strip>(pixels, planes, outputs, shape_.pixels());
+  void add_filter_gradient(float* sums, const Images<float>& dy, const Images<float>& x,
+                           Range samples) const {
+    for_each_group(x, samples, [&](Range group, Range next) {
+      for_each_strip(group, [&](int64_t sample, Range outputs, float* results) {
+        WordPlanes<Multiplier>::of_samples(dy, {sample, sample + 1}, outputs)
+            .copy_to(results, shape_.output_strip());
       });
+      const int64_t calls = blocks(group) * terms * shape_.inputs / Product::height;
+      auto prefetch = both(dy.prefetcher(next, calls), x.prefetcher(next, calls));
       for_each_block(group, [&](Range tiles, int64_t first) {
         for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
           spread_gradient(tile - tiles.begin, result(tile, first));
@@ -78,8 +87,9 @@ class WinogradConvolution {
           const auto ends = [&](int64_t input) {
             return RowEnds{input_term(0, term) + input, own + input * strip};
           };
-          Product::template multiply<true>(shape_.inputs, ends, {1, 0, tiles.size(), sizes_.tile_step()},
-                                           output_term(0, term));
+          Product::template multiply<true>(shape_.inputs, shape_.outputs - first, ends,
+                                           {1, 0, tiles.size(), sizes_.tile_step()}, output_term(0, term),
+                                           prefetch);
         }
       });
     });
@@ -119,24 +129,30 @@ class WinogradConvolution {
     return {tile / sizes_.tiles(), within / across * 2, within % across * 2};
   }
 
-  // An image's results are [strips, pixels, strip].
   float* result(int64_t tile, int64_t first) const {
     const auto [image, y, x] = corner(tile);
-    return results_ + image * shape_.result_floats() + first * shape_.pixels() +
+    return results_ + image * sizes_.result_floats() + first * shape_.pixels() +
            (y * shape_.width + x) * strip;
   }
 
-  // Calls `body` with each few samples, once their images are loaded.
+  // Calls `body` with each few samples, once their images are loaded, and with the next few.
   template <class Body>
-  void for_each_group(float* x, Range samples, const Body& body) const {
-    for (int64_t first = samples.begin; first < samples.end; first += sizes_.images_at_once()) {
-      const Range group{first, std::min(samples.end, first + sizes_.images_at_once())};
+  void for_each_group(const Images<float>& x, Range samples, const Body& body) const {
+    const auto group_from = [&](int64_t first) {
+      return intersect({first, first + sizes_.images_at_once()}, samples);
+    };
+    for (Range group = group_from(samples.begin); !group.empty(); group = group_from(group.end)) {
       for (int64_t image = 0; image < group.size(); ++image) {
-        PaddedImage<strip>{shape_, images_ + image * shape_.image_floats()}.load(
-            x + (first + image) * shape_.inputs * shape_.pixels());
+        WordPlanes<Multiplier>::of_sample(x, group.begin + image)
+            .copy_to(images_ + image * shape_.input().floats(), shape_.input());
       }
-      body(group);
+      body(group, group_from(group.end));
     }
+  }
+
+  // The number of calls that `for_each_block` makes.
+  int64_t blocks(Range group) const {
+    return ceil_div(group.size() * sizes_.tiles(), tiles_at_once) * ceil_div(shape_.outputs, strip);
   }
 
   // Calls `body` with each few tiles, once they have their terms, and the first output of each strip.
@@ -154,14 +170,13 @@ class WinogradConvolution {
     }
   }
 
-  // Calls `body` with each strip of the group's outputs, as it lies in `y` and among the results.
+  // Calls `body` with each sample, each strip of its outputs, and that strip's place among the results.
   template <class Body>
-  void for_each_strip(float* y, Range group, const Body& body) const {
-    const int64_t pixels = shape_.pixels();
+  void for_each_strip(Range group, const Body& body) const {
     for (int64_t image = 0; image < group.size(); ++image) {
       for (int64_t first = 0; first < shape_.outputs; first += strip) {
-        body(Matrix{y + ((group.begin + image) * shape_.outputs + first) * pixels, pixels},
-             Matrix{result(image * sizes_.tiles(), first), strip}, std::min(strip, shape_.outputs - first));
+        body(group.begin + image, Range{first, std::min(shape_.outputs, first + strip)},
+             result(image * sizes_.tiles(), first));
       }
     }
   }
@@ -169,9 +184,9 @@ class WinogradConvolution {
   // Each of the three transforms works down the columns, and then does the same along the rows.
   // NOLINTBEGIN(modernize-avoid-c-arrays): a template argument loses a vector's attributes.
   void spread_input(int64_t tile, Corner from) const {
-    const int64_t line = shape_.line();
+    const int64_t line = shape_.input().line();
     const int64_t inputs = shape_.inputs;
-    float* window = images_ + from.image * shape_.image_floats() + from.y * line + from.x * inputs;
+    float* window = images_ + from.image * shape_.input().floats() + from.y * line + from.x * inputs;
     float* spread = input_term(tile, 0);
     for (int64_t channel = 0; channel < inputs; channel += lanes) {
       Vector half[4][4];

@@ -146,10 +146,12 @@ TEST(WinogradConvolution, IsRightAtTheWidestRegistersWithAStripHalfFull) {
   const cpu::WinogradConvolution<cpu::FloatMultiplier<16>> convolution(sizes, workspace.data_ptr<float>());
 
   const Tensor y = at::randn({5, 48, 6, 10});
-  convolution.forward(y.data_ptr<float>(), x.data_ptr<float>(), terms.data_ptr<float>(), {0, 5});
+  const cpu::Images<float> inputs{x.data_ptr<float>(), 32, 60};
+  const cpu::Images<float> outputs{y.data_ptr<float>(), 48, 60};
+  convolution.forward(outputs, inputs, terms.data_ptr<float>(), {0, 5});
   EXPECT_LE(error_of(y, Kernels().convolve(exact(x), exact(filters), 1)), 1e-6);
   const Tensor sums = terms.new_zeros(terms.sizes());
-  convolution.add_filter_gradient(sums.data_ptr<float>(), y.data_ptr<float>(), x.data_ptr<float>(), {0, 5});
+  convolution.add_filter_gradient(sums.data_ptr<float>(), outputs, inputs, {0, 5});
   EXPECT_LE(error_of(at::einsum("ay,bx,absio->soiyx", {side, side, sums}).flatten(0, 1).narrow(0, 0, 48),
                      Kernels().convolve_backward(exact(y), exact(x), exact(filters), 1, false).filters),
             1e-6);

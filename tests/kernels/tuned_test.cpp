@@ -6,6 +6,8 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
 
+#include <random>
+
 #include "kernels/tuned.h"
 
 namespace braid::kernels {
@@ -152,13 +154,20 @@ TEST_P(TunedKernels, Convolve) {
   }
   // The first four have more filters than images, so in bf16 they are unfolded.
   // The last three have enough images for Winograd's method, in groups and blocks that they do not fill.
-  const std::vector<std::array<int, 7>> cases{
+  std::vector<std::array<int, 7>> cases{
       {1, 3, 40, 5, 4, 7, 2},     {3, 21, 35, 7, 6, 3, 2},  {2, 33, 70, 3, 5, 1, 2},
       {5, 9, 20, 4, 3, 2, 1},     {7, 1, 1, 1, 1, 1, 1},    {7, 3, 17, 29, 23, 7, 2},
       {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},   {7, 19, 6, 8, 5, 1, 2},
       {7, 4, 3, 10, 11, 2, 3},    {7, 40, 40, 2, 2, 3, 1},  {17, 16, 32, 22, 26, 3, 1},
       {130, 48, 16, 4, 10, 3, 1}, {800, 16, 16, 2, 2, 3, 1}};
-  for (const auto& [samples, inputs, outputs, height, width, size, stride] : cases) {
+  std::mt19937 generator(1);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(generator() % most); };
+  std::generate_n(std::back_inserter(cases), 60, [&] {
+    return std::array{8 + up_to(20), up_to(36), up_to(40), up_to(18), up_to(18), up_to(5), up_to(4)};
+  });
+  for (const auto& sizes : cases) {
+    SCOPED_TRACE(testing::PrintToString(sizes));
+    const auto [samples, inputs, outputs, height, width, size, stride] = sizes;
     const Tensor x = random({samples, inputs, height, width});
     const Tensor filters = random({outputs, inputs, size, size});
     const Tensor y = tuned().convolve(x, filters, stride);
