@@ -97,8 +97,8 @@ class GroupAttention {
     });
   }
 
-  // It leaves the sums for the keys and values in the workspace. The bias's gradient is by part and sample.
-  void backward(const Tensor& dy, const AttentionGradients& gradients) const {
+  // It leaves the sums for the keys and values in the workspace. `bias_sums` are this thread's, or null.
+  void backward(const Tensor& dy, const Tensor& dqkv, float* bias_sums) const {
     for (const Matrix& sums : {space_.key_gradients, space_.value_gradients}) {
       std::fill_n(sums.data, length_ * space_.width, 0.0F);
     }
@@ -116,12 +116,12 @@ class GroupAttention {
       const Matrix queries = by_queries(space_.queries);
       const Matrix incoming = by_queries(space_.incoming);
       for_each_block(softmax, /*keeps=*/true, [&](const ScoreBlock& block) {
-        softmax.backward(block, bias_sums(gradients.bias, head));
+        softmax.backward(block, bias_sums != nullptr ? bias_sums + head * options_.bias.size(1) : nullptr);
         add_over_queries(space_.value_gradients, block.weights, incoming, block);
         add_over_queries(space_.key_gradients, block.gradients, queries, block);
         add_over_keys(block.gradients, keys, block);
       });
-      head_of(gradients.qkv, head)
+      head_of(dqkv, head)
           .write(space_.result, positions,
                  [scale = static_cast<float>(options_.scale())](int64_t /*query*/) { return scale; });
     });
@@ -135,12 +135,6 @@ class GroupAttention {
 
   cpu::Head<Target> head_of(const Tensor& tensor, int64_t head) const {
     return {tensor, group_.queries, head, options_.head_size};
-  }
-
-  float* bias_sums(const Tensor& gradient, int64_t head) const {
-    const int64_t samples = HeadGroup::count(qkv_, options_) / options_.kv_heads;
-    const int64_t row = (part_.index * samples + group_.sample) * options_.heads + head;
-    return gradient.defined() ? gradient.data_ptr<float>() + row * options_.bias.size(1) : nullptr;
   }
 
   // Calls `body` with each tile's queries in the workspace, and a result of zeros.
@@ -251,7 +245,7 @@ class AttentionThreads {
     }
     tasks_ = cpu::attention_tasks(scores, cpu::threads_for(std::reduce(scores.begin(), scores.end()), 1));
     for (const auto& own : tasks_) {
-      most_parts_ = std::max(most_parts_, own.back().part.parts);
+      splits_groups_ |= own.back().part.parts > 1;
     }
     memory_ = at::empty({std::ssize(tasks_), workspace(qkv, options).floats}, at::kFloat);
   }
@@ -268,20 +262,23 @@ class AttentionThreads {
       gradients.memory = at::empty_like(options_.memory);
     }
     if (options_.trains_bias()) {
-      gradients.bias = at::zeros(
-          {most_parts_ * std::ssize(groups_) / options_.kv_heads, options_.bias.numel()}, at::kFloat);
+      gradients.bias = at::zeros({std::ssize(tasks_), options_.bias.numel()}, at::kFloat);
     }
     const auto finish = [&](auto target, const HeadGroup& group, Share part, int thread) {
       write_key_gradients(target, gradients.memory.defined() ? gradients.memory : gradients.qkv, group, part,
                           thread - part.index);
     };
     for_each_part([&](auto target, const HeadGroup& group, Share part, int thread) {
-      GroupAttention<decltype(target)>(qkv_, options_, group, part, space_of(thread)).backward(dy, gradients);
+      float* bias_sums = options_.trains_bias()
+                             ? gradients.bias.data_ptr<float>() + thread * options_.bias.numel()
+                             : nullptr;
+      GroupAttention<decltype(target)>(qkv_, options_, group, part, space_of(thread))
+          .backward(dy, gradients.qkv, bias_sums);
       if (part.parts == 1) {
         finish(target, group, part, thread);
       }
     });
-    if (most_parts_ > 1) {
+    if (splits_groups_) {
       for_each_part([&](auto target, const HeadGroup& group, Share part, int thread) {
         if (part.parts > 1) {
           finish(target, group, part, thread);
@@ -332,7 +329,7 @@ class AttentionThreads {
   const AttentionOptions& options_;
   std::vector<HeadGroup> groups_;
   std::vector<std::vector<cpu::AttentionTask>> tasks_;  // By thread.
-  int most_parts_ = 1;
+  bool splits_groups_ = false;
   Tensor memory_;
 };
 
@@ -345,8 +342,8 @@ Attention CpuKernels::attention(const Tensor& qkv, const AttentionOptions& optio
 }
 
 AttentionBytes CpuKernels::attention_bytes(const Tensor& qkv, const AttentionOptions& options) const {
-  return {.scratch =
-              at::get_num_threads() * workspace(qkv, options).floats * static_cast<int64_t>(sizeof(float))};
+  const int64_t floats = workspace(qkv, options).floats + (options.trains_bias() ? options.bias.numel() : 0);
+  return {.scratch = at::get_num_threads() * floats * static_cast<int64_t>(sizeof(float))};
 }
 
 }  // namespace braid::kernels

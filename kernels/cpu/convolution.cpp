@@ -35,6 +35,11 @@ bool suits_own(const Tensor& x, const Tensor& filters) {
          !filters_outweigh_images(x, filters);
 }
 
+// Each thread sums a whole strip for each pixel, however few channels the input has.
+bool input_gradient_outgrows_scratch(const Tensor& dy, const Tensor& x) {
+  return at::get_num_threads() * x.size(2) * x.size(3) * strip() > x.numel() + dy.numel();
+}
+
 // The plain kernel would widen these to fp32, at half the speed.
 bool suits_unfolding(const Tensor& x, const Tensor& filters) {
   return x.scalar_type() == at::kBFloat16 && cpu::has_own_products(x) && x.numel() > 0 &&
@@ -59,29 +64,36 @@ cpu::Images<T> images_of(const Tensor& x) {
   return {static_cast<T*>(x.data_ptr()), x.size(1), x.size(2) * x.size(3)};
 }
 
-// Calls `body(multiplier, share, workspace)` on each thread.
+// Calls `body(multiplier, share)` on each thread.
 template <class Body>
-void with_workspaces(const Tensor& x, int64_t floats, const Body& body) {
-  const int threads = at::get_num_threads();
-  const Tensor workspaces = at::empty({threads, floats}, at::kFloat);
-  cpu::run(x, threads, [&]<class Target>(Target /*target*/, Share share) {
+void with_multiplier(const Tensor& x, const Body& body) {
+  cpu::run(x, at::get_num_threads(), [&]<class Target>(Target /*target*/, Share share) {
     if constexpr (Target::has_own_products) {
-      body(typename Target::Multiplier(), share, entry(workspaces, share.index));
+      body(typename Target::Multiplier(), share);
     }
   });
 }
 
-// `filters` is [results' channels, sources' channels, size, size], and each filter is contiguous.
+// Calls `body(multiplier, share, workspace)` on each thread.
+template <class Body>
+void with_workspaces(const Tensor& x, int64_t floats, const Body& body) {
+  const Tensor workspaces = at::empty({at::get_num_threads(), floats}, at::kFloat);
+  with_multiplier(
+      x, [&](auto multiplier, Share share) { body(multiplier, share, entry(workspaces, share.index)); });
+}
+
+// `filters` is [results' channels, sources' channels, size, size], and its last two axes are contiguous.
 void convolve_directly(const Tensor& results, const Tensor& sources, const Tensor& filters,
                        const cpu::ConvolutionPlan& plan) {
   const Tensor packed = at::empty({ceil_div(filters.size(0), strip()), plan.depth(), strip()}, at::kFloat);
-  with_workspaces(filters, 0, [&]<class Multiplier>(Multiplier, Share share, float* /*workspace*/) {
+  with_multiplier(filters, [&]<class Multiplier>(Multiplier, Share share) {
     using T = typename Multiplier::Element;
-    cpu::DirectConvolution<Multiplier>::pack(
-        entry(packed, 0), plan,
-        {static_cast<const T*>(filters.const_data_ptr()), filters.size(0), filters.stride(0), filters.size(1),
-         filters.stride(1)},
-        split(packed.size(0), share));
+    const cpu::FilterView<T> view{.data = static_cast<const T*>(filters.const_data_ptr()),
+                                  .results = filters.size(0),
+                                  .result_step = filters.stride(0),
+                                  .sources = filters.size(1),
+                                  .source_step = filters.stride(1)};
+    cpu::DirectConvolution<Multiplier>::pack(entry(packed, 0), plan, view, split(packed.size(0), share));
   });
   const int64_t floats = cpu::direct_workspace_floats(plan, results.size(2) * results.size(3), strip());
   with_workspaces(sources, floats, [&]<class Multiplier>(Multiplier, Share share, float* workspace) {
@@ -117,7 +129,7 @@ Tensor filters_from_strips(const Tensor& strips, const ConvolutionShape& shape) 
 }
 
 Tensor direct_filter_gradient(const Tensor& dy, const Tensor& x, const ConvolutionShape& shape) {
-  const cpu::ConvolutionPlan plan = cpu::forward_plan(shape, 1);
+  const cpu::ConvolutionPlan plan{.source = shape.input()};
   const Tensor sums = x.new_zeros({at::get_num_threads(), ceil_div(shape.outputs, strip()),
                                    shape.size * shape.size, shape.inputs, strip()},
                                   at::kFloat);
@@ -202,7 +214,8 @@ Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stri
     return Kernels::convolve(x, filters, stride);
   }
   const ConvolutionShape shape = shape_of(x, filters, stride);
-  Tensor y = x.new_empty({x.size(0), shape.outputs, shape.made(shape.height), shape.made(shape.width)});
+  Tensor y = x.new_empty(
+      {x.size(0), shape.outputs, shape.output_side(shape.height), shape.output_side(shape.width)});
   convolve_directly(y, x, filters.contiguous(), cpu::forward_plan(shape, per_word(x)));
   return y;
 }
@@ -217,7 +230,7 @@ ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tenso
   if (suits_unfolding(x, filters)) {
     return cpu::convolve_unfolded_backward(*this, dy, x, filters, stride, needs_dx);
   }
-  if (!suits_own(x, filters)) {
+  if (!suits_own(x, filters) || (needs_dx && input_gradient_outgrows_scratch(dy, x))) {
     return Kernels::convolve_backward(dy, x, filters, stride, needs_dx);
   }
   const ConvolutionShape shape = shape_of(x, filters, stride);

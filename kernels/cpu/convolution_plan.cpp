@@ -35,18 +35,20 @@ Walk walk_over(const PaddedImage& source, int64_t rows, int64_t columns) {
 }  // namespace
 
 ConvolutionPlan forward_plan(const ConvolutionShape& shape, int64_t per_word) {
-  const PaddedImage source = shape.input(per_word);
-  std::vector<int64_t> taps(shape.size * shape.size);
-  std::iota(taps.begin(), taps.end(), 0);
-  ConvolutionPlan::Phase all{.first_tap = 0, .walk = walk_over(source, shape.size, shape.size)};
-  for (int64_t y = 0; y < shape.made(shape.height); ++y) {
-    for (int64_t x = 0; x < shape.made(shape.width); ++x) {
+  ConvolutionPlan plan{.source = shape.input(per_word),
+                       .taps = std::vector<int64_t>(shape.size * shape.size)};
+  std::iota(plan.taps.begin(), plan.taps.end(), 0);
+  ConvolutionPlan::Phase& all = plan.phases.emplace_back();
+  all.walk = walk_over(plan.source, shape.size, shape.size);
+  all.windows.reserve(shape.pixels());
+  for (int64_t y = 0; y < shape.output_side(shape.height); ++y) {
+    for (int64_t x = 0; x < shape.output_side(shape.width); ++x) {
       all.windows.push_back(
-          {source.offset(y * shape.stride - shape.padding(), x * shape.stride - shape.padding()),
+          {plan.source.offset(y * shape.stride - shape.padding(), x * shape.stride - shape.padding()),
            std::ssize(all.windows)});
     }
   }
-  return {source, std::move(taps), {std::move(all)}};
+  return plan;
 }
 
 ConvolutionPlan input_gradient_plan(const ConvolutionShape& shape, int64_t per_word) {

@@ -12,7 +12,7 @@ namespace braid::kernels::cpu {
 struct ConvolutionPlan {
   struct Window {
     int64_t offset;  ///< Of its upper left corner in the source.
-    int64_t result;  ///< The pixel that it makes.
+    int64_t result;  ///< The pixel that it computes.
   };
 
   /// Results that take the same taps.

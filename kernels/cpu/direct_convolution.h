@@ -1,8 +1,9 @@
 // A direct convolution of one image at a time, from a multiplier's words to fp32 sums.
 //
-// The image is padded and turned channels-last in a space that stays in the cache. Each row of a filter then
-// meets one contiguous run, at any stride, and all three passes are matrix products whose left rows are
-// pointers into that space. The products prefetch the tensors' memory that the next change of layout needs.
+// The image is padded and transposed to channels-last in a space that stays in the cache. Each row of a
+// filter then meets one contiguous run, at any stride, and all three passes are matrix products whose left
+// rows are pointers into that space. The products prefetch the tensors' memory that the next change of layout
+// needs.
 #pragma once
 
 #include <cstring>
@@ -62,8 +63,9 @@ class DirectConvolution {
     const int64_t tiles = ceil_div(results.channels, strip) * ceil_div(results.pixels, Product::height);
     for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
       WordPlanes<Multiplier>::of_sample(sources, sample).copy_to(image_, plan_.source);
-      auto prefetch = both(results.prefetcher({sample, sample + 1}, tiles),
-                           sources.prefetcher({sample + 1, std::min(samples.end, sample + 2)}, tiles));
+      auto prefetch =
+          prefetch_both(results.prefetcher({sample, sample + 1}, tiles),
+                        sources.prefetcher({sample + 1, std::min(samples.end, sample + 2)}, tiles));
       for (int64_t first = 0; first < results.channels; first += strip) {
         const Range channels{first, std::min(results.channels, first + strip)};
         for (const ConvolutionPlan::Phase& phase : plan_.phases) {
@@ -79,12 +81,12 @@ class DirectConvolution {
     }
   }
 
-  /// `sums` is [strips, size, size, inputs, strip]. The plan is the forward one, with a word for each input,
-  /// as a word of bf16 here has two samples.
+  /// `sums` is [strips, size, size, inputs, strip]. Of the plan it takes only the source, with a word for
+  /// each input, as a word of bf16 here has two samples.
   void add_filter_gradient(float* sums, const ConvolutionShape& shape, const Images<Element>& dy,
                            const Images<Element>& x, Range samples) const {
-    const int64_t height = shape.made(shape.height);
-    const int64_t width = shape.made(shape.width);
+    const int64_t height = shape.output_side(shape.height);
+    const int64_t width = shape.output_side(shape.width);
     const int64_t band = std::max<int64_t>(1, pixels_in_cache / width);
     const int64_t line = plan_.source.line();
     const int64_t run = shape.size * shape.inputs;
@@ -94,7 +96,7 @@ class DirectConvolution {
       const Range now = intersect({sample, sample + per_word}, samples);
       const Range next = intersect({now.end, now.end + per_word}, samples);
       WordPlanes<Multiplier>::of_samples(x, now, {0, shape.inputs}).copy_to(image_, plan_.source);
-      auto prefetch = both(x.prefetcher(next, tiles), dy.prefetcher(next, tiles));
+      auto prefetch = prefetch_both(x.prefetcher(next, tiles), dy.prefetcher(next, tiles));
       for (int64_t first = 0; first < shape.outputs; first += strip) {
         const Range outputs{first, std::min(shape.outputs, first + strip)};
         WordPlanes<Multiplier>::of_samples(dy, now, outputs).copy_to(rows_, shape.output_strip());
@@ -103,7 +105,7 @@ class DirectConvolution {
                           shape.stride * shape.inputs};
           for (int64_t row = 0; row < shape.size; ++row) {
             const auto ends = [taps = image_ + (top * shape.stride + row) * line,
-                               own = sums + first * plan_.depth() + row * run * strip](int64_t tap) {
+                               own = sums + (first * shape.size + row * strip) * run](int64_t tap) {
               return RowEnds{taps + tap, own + tap * strip};
             };
             Product::template multiply<true>(run, outputs.size(), ends, walk, rows_ + top * width * strip,

@@ -41,33 +41,43 @@ struct Images {
 
 /// Some planes of a tensor, read as planes of words. A word of bf16 takes an element from each of two planes.
 template <class Multiplier>
-class WordPlanes {
- public:
+struct WordPlanes {
   using Element = typename Multiplier::Element;
+
+  const Element* data;
+  int64_t pixels;
+  int64_t planes;
+  int64_t full_planes;  ///< Those whose words have all their elements.
+  int64_t step;         ///< From one plane of words to the next.
+  int64_t to_second;    ///< From a word's first element to its second.
 
   /// A word has neighbouring channels.
   static WordPlanes of_sample(const Images<Element>& images, int64_t sample) {
-    return {images.plane(sample, 0),  images.pixels, ceil_div(images.channels, per_word),
-            per_word * images.pixels, images.pixels, images.channels / per_word};
+    return {.data = images.plane(sample, 0),
+            .pixels = images.pixels,
+            .planes = ceil_div(images.channels, per_word),
+            .full_planes = images.channels / per_word,
+            .step = per_word * images.pixels,
+            .to_second = images.pixels};
   }
 
   /// A word has the first of `samples`, and the next if there is one.
   static WordPlanes of_samples(const Images<Element>& images, Range samples, Range channels) {
-    return {images.plane(samples.begin, channels.begin),
-            images.pixels,
-            channels.size(),
-            images.pixels,
-            images.size(),
-            samples.size() >= per_word ? channels.size() : 0};
+    return {.data = images.plane(samples.begin, channels.begin),
+            .pixels = images.pixels,
+            .planes = channels.size(),
+            .full_planes = samples.size() >= per_word ? channels.size() : 0,
+            .step = images.pixels,
+            .to_second = images.size()};
   }
 
-  /// Fills the inside of an image. It writes nothing but zeros to the border.
+  /// Fills the inside of an image whose border is zero. Zeros may run up to a register past any pixel's end.
   void copy_to(float* image, const PaddedImage& layout) const {
     std::array<float*, lanes> places{};
     int64_t y = 0;
     int64_t x = 0;
-    for (int64_t pixel = 0; pixel < pixels_; pixel += lanes) {
-      const int64_t count = std::min<int64_t>(lanes, pixels_ - pixel);
+    for (int64_t pixel = 0; pixel < pixels; pixel += lanes) {
+      const int64_t count = std::min<int64_t>(lanes, pixels - pixel);
       for (int64_t i = 0; i < count; ++i) {
         places[i] = image + layout.offset(y, x);
         if (++x == layout.width) {
@@ -76,7 +86,7 @@ class WordPlanes {
         }
       }
       // The last planes may not fill a register. They go first, as their zeros run over into later pixels.
-      for (int64_t plane = (count_ - 1) / lanes * lanes; plane >= 0; plane -= lanes) {
+      for (int64_t plane = (planes - 1) / lanes * lanes; plane >= 0; plane -= lanes) {
         Square<Multiplier> square;
         load(square, plane, pixel);
         square.transpose();
@@ -92,20 +102,16 @@ class WordPlanes {
   static constexpr int lanes = Multiplier::lanes;
   static constexpr int per_word = Multiplier::per_word;
 
-  WordPlanes(const Element* data, int64_t pixels, int64_t count, int64_t step, int64_t to_second,
-             int64_t full)
-      : data_(data), pixels_(pixels), count_(count), step_(step), to_second_(to_second), full_(full) {}
-
   void load(Square<Multiplier>& square, int64_t first_plane, int64_t pixel) const {
-    const int64_t count = std::min<int64_t>(lanes, pixels_ - pixel);
+    const int64_t count = std::min<int64_t>(lanes, pixels - pixel);
     for (int row = 0; row < lanes; ++row) {
       const int64_t plane = first_plane + row;
-      if (plane < full_ && count == lanes) {
-        Multiplier::load_words(&square.rows[row], data_ + plane * step_ + pixel, to_second_);
-      } else if (plane < count_) {
+      if (plane < full_planes && count == lanes) {
+        Multiplier::load_words(&square.rows[row], data + plane * step + pixel, to_second);
+      } else if (plane < planes) {
         std::array<Element, size_t{per_word} * lanes> parts{};
-        for (int64_t part = 0; part < (plane < full_ ? per_word : 1); ++part) {
-          std::copy_n(data_ + plane * step_ + part * to_second_ + pixel, count, &parts[part * lanes]);
+        for (int64_t part = 0; part < (plane < full_planes ? per_word : 1); ++part) {
+          std::copy_n(data + plane * step + part * to_second + pixel, count, &parts[part * lanes]);
         }
         Multiplier::load_words(&square.rows[row], parts.data(), lanes);
       } else {
@@ -113,13 +119,6 @@ class WordPlanes {
       }
     }
   }
-
-  const Element* data_;
-  int64_t pixels_;
-  int64_t count_;
-  int64_t step_;       // From one plane of words to the next.
-  int64_t to_second_;  // From a word's first element to its second.
-  int64_t full_;       // The planes whose words have all their elements.
 };
 
 /// Writes some channels of one sample from `sums`, where each pixel has `step` floats.

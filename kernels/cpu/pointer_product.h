@@ -30,13 +30,13 @@ class PointerProduct {
   /// Enough sums to hide the multiplier's latency. With AVX2, more would not fit in the registers.
   static constexpr int height = Multiplier::lanes == 16 ? 8 : 6;
 
-  /// `ends(row)` gives a row's `RowEnds`. Only the first `columns` sums of the strip count. It calls
-  /// `between` once for each `height` rows.
-  template <bool Accumulates, class Ends, class Between>
+  /// `ends(row)` gives a row's `RowEnds`. If `columns` fit one register, the strip's second is not written.
+  /// It calls `prefetch` once for each `height` rows.
+  template <bool Accumulates, class Ends, class Prefetch>
   static void multiply(int64_t rows, int64_t columns, const Ends& ends, Walk walk, const float* right,
-                       Between& between) {
+                       Prefetch& prefetch) {
     for (int64_t first = 0; first < rows; first += height) {
-      between();
+      prefetch();
       if (columns > Multiplier::lanes) {
         multiply_rows<Accumulates, 2>({first, rows}, ends, walk, right);
       } else {
@@ -56,8 +56,8 @@ class PointerProduct {
     for (int i = 0; i < height; ++i) {
       left[i] = ends(std::min(rows.begin + i, rows.end - 1)).left;
     }
-    Vector sums[height][Vectors] =
-        {};  // NOLINT(modernize-avoid-c-arrays): a template argument loses attributes.
+    // NOLINTNEXTLINE(modernize-avoid-c-arrays): a template argument loses a vector's attributes.
+    Vector sums[height][Vectors] = {};
     for (int64_t run = 0; run < walk.runs; ++run) {
       int64_t at = run * walk.run_step;
 #pragma GCC unroll 2

@@ -32,7 +32,7 @@ class Prefetcher {
 };
 
 /// Calls two of them together.
-inline auto both(Prefetcher first, Prefetcher second) {
+inline auto prefetch_both(Prefetcher first, Prefetcher second) {
   return [=]() mutable {
     first();
     second();

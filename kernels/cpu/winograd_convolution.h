@@ -43,13 +43,13 @@ class WinogradConvolution {
         output_terms_(input_terms_ + tiles_at_once * sizes.tile_step()),
         results_(output_terms_ + terms * sizes.term_step()),
         images_(results_ + sizes.images_at_once() * sizes_.result_floats()) {
-    std::fill(results_, workspace + sizes.workspace_floats(), 0.0F);
+    std::fill(output_terms_, workspace + sizes.workspace_floats(), 0.0F);
   }
 
   void forward(const Images<float>& y, const Images<float>& x, const float* filters, Range samples) const {
     for_each_group(x, samples, [&](Range group, Range next) {
-      const int64_t calls = blocks(group) * terms * tiles_at_once / Product::height;
-      auto prefetch = both(y.prefetcher(group, calls), x.prefetcher(next, calls));
+      const int64_t calls = strips() * terms * ceil_div(group.size() * sizes_.tiles(), Product::height);
+      auto prefetch = prefetch_both(y.prefetcher(group, calls), x.prefetcher(next, calls));
       for_each_block(group, [&](Range tiles, int64_t first) {
         for (int64_t term = 0; term < terms; ++term) {
           const auto ends = [&](int64_t tile) {
@@ -76,8 +76,9 @@ class WinogradConvolution {
         WordPlanes<Multiplier>::of_samples(dy, {sample, sample + 1}, outputs)
             .copy_to(results, shape_.output_strip());
       });
-      const int64_t calls = blocks(group) * terms * shape_.inputs / Product::height;
-      auto prefetch = both(dy.prefetcher(next, calls), x.prefetcher(next, calls));
+      const int64_t calls = ceil_div(group.size() * sizes_.tiles(), tiles_at_once) * strips() * terms *
+                            ceil_div(shape_.inputs, Product::height);
+      auto prefetch = prefetch_both(dy.prefetcher(next, calls), x.prefetcher(next, calls));
       for_each_block(group, [&](Range tiles, int64_t first) {
         for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
           spread_gradient(tile - tiles.begin, result(tile, first));
@@ -106,6 +107,7 @@ class WinogradConvolution {
 
   static Vector& at(float* place) { return *reinterpret_cast<Vector*>(place); }
 
+  int64_t strips() const { return ceil_div(shape_.outputs, strip); }
   float* input_term(int64_t tile, int64_t term) const {
     return input_terms_ + tile * sizes_.tile_step() + term * shape_.inputs;
   }
@@ -148,11 +150,6 @@ class WinogradConvolution {
       }
       body(group, group_from(group.end));
     }
-  }
-
-  // The number of calls that `for_each_block` makes.
-  int64_t blocks(Range group) const {
-    return ceil_div(group.size() * sizes_.tiles(), tiles_at_once) * ceil_div(shape_.outputs, strip);
   }
 
   // Calls `body` with each few tiles, once they have their terms, and the first output of each strip.

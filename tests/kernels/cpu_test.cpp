@@ -118,6 +118,12 @@ TEST(AttentionTasks, CoverEachGroupOnceAndGiveALongSequenceItsShareOfTheThreads)
   }
 }
 
+TEST(AttentionTasks, LeaveNoThreadIdleWhereSharesFallJustShortOfAWholeThread) {
+  EXPECT_EQ(cpu::attention_parts({51, 49}, 4), (std::vector{2, 2}));
+  EXPECT_EQ(cpu::attention_parts({10, 0, 39, 1}, 8), (std::vector{1, 1, 6, 1}));
+  EXPECT_EQ(cpu::attention_tasks({105, 105, 105, 105, 100, 100, 100, 100}, 16).size(), 16);
+}
+
 TEST(RowLoops, ExponentiateAndRoundAsTheScalarCodeDoes) {
   const Tensor x = at::cat({at::linspace(-86, 30, 4001), at::tensor({-88.F, -1e30F, -INFINITY, 0.F})});
   const Tensor y = at::empty_like(x);
