@@ -248,6 +248,8 @@ class Kernels {
   virtual int64_t temporaries() const;
   virtual int64_t linear_scratch_bytes(const at::Tensor& /*x*/, int64_t /*outputs*/) const { return 0; }
   virtual AttentionBytes attention_bytes(const at::Tensor& qkv, const AttentionOptions& options) const;
+  /// At most how many wide copies of its operands a convolution makes, as the libraries change their layouts.
+  virtual int64_t convolution_copies(const at::Tensor& /*x*/) const { return 2; }
 
  protected:
   /// The mask's factors for a tensor like `like`, which is [samples, heads, positions, columns].

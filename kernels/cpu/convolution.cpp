@@ -23,6 +23,11 @@ ConvolutionShape shape_of(const Tensor& x, const Tensor& filters, int64_t stride
   return {x.size(1), filters.size(0), x.size(2), x.size(3), filters.size(2), stride, strip()};
 }
 
+// LibTorch's bf16 convolutions are oneDNN's, which use AMX. Other narrow ones are slow.
+bool libtorch_needs_wide(const Tensor& x) {
+  return x.scalar_type() == at::kHalf || (x.scalar_type() == at::kBFloat16 && !cpu::multiplies_tiles());
+}
+
 // In a direct convolution, each thread has its own sums of the filters' gradient.
 bool filters_outweigh_images(const Tensor& x, const Tensor& filters) {
   return at::get_num_threads() * filters[0].numel() * round_up(filters.size(0), strip()) >
@@ -198,9 +203,10 @@ Tensor winograd_filter_gradient(const Tensor& dy, const Tensor& x, const Tensor&
 
 }  // namespace
 
-// LibTorch's bf16 convolutions are oneDNN's, which use AMX.
-Tensor CpuKernels::for_convolving(const Tensor& x) const {
-  return x.scalar_type() == at::kBFloat16 && cpu::multiplies_tiles() ? x : wide(x);
+Tensor CpuKernels::for_convolving(const Tensor& x) const { return libtorch_needs_wide(x) ? wide(x) : x; }
+
+int64_t CpuKernels::convolution_copies(const Tensor& x) const {
+  return Kernels::convolution_copies(x) + (libtorch_needs_wide(x) && !cpu::has_own_products(x) ? 1 : 0);
 }
 
 Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stride) const {

@@ -53,6 +53,7 @@ class CpuKernels final : public Kernels {
   int64_t temporaries() const override { return 0; }
   int64_t linear_scratch_bytes(const Tensor& x, int64_t outputs) const override;
   AttentionBytes attention_bytes(const Tensor& qkv, const AttentionOptions& options) const override;
+  int64_t convolution_copies(const Tensor& x) const override;
 
  protected:
   Tensor for_convolving(const Tensor& x) const override;

@@ -8,6 +8,7 @@
 
 #include <random>
 
+#include "kernels/cpu/memory_pool.h"
 #include "kernels/tuned.h"
 
 namespace braid::kernels {
@@ -160,11 +161,11 @@ TEST_P(TunedKernels, Convolve) {
       {7, 16, 32, 32, 32, 3, 1},  {7, 5, 7, 9, 14, 3, 2},   {7, 19, 6, 8, 5, 1, 2},
       {7, 4, 3, 10, 11, 2, 3},    {7, 40, 40, 2, 2, 3, 1},  {17, 16, 32, 22, 26, 3, 1},
       {130, 48, 16, 4, 10, 3, 1}, {800, 16, 16, 2, 2, 3, 1}};
-  std::mt19937 generator(1);
-  const auto up_to = [&](int most) { return 1 + static_cast<int>(generator() % most); };
-  std::generate_n(std::back_inserter(cases), 60, [&] {
-    return std::array{8 + up_to(20), up_to(36), up_to(40), up_to(18), up_to(18), up_to(5), up_to(4)};
-  });
+  for (int seed = 0; seed < 60; ++seed) {
+    std::mt19937 generator(seed);
+    const auto up_to = [&](int most) { return 1 + static_cast<int>(generator() % most); };
+    cases.push_back({8 + up_to(20), up_to(36), up_to(40), up_to(18), up_to(18), up_to(5), up_to(4)});
+  }
   for (const auto& sizes : cases) {
     SCOPED_TRACE(testing::PrintToString(sizes));
     const auto [samples, inputs, outputs, height, width, size, stride] = sizes;
@@ -177,6 +178,19 @@ TEST_P(TunedKernels, Convolve) {
     expect_close(tuned().convolve_backward(dy, x, filters, stride, true).x, expected.x);
     expect_close(tuned().convolve_backward(dy, x, filters, stride, false).filters, expected.filters);
   }
+}
+
+TEST_P(TunedKernels, ConvolveWithinTheCopiesThatTheyDeclare) {
+  if (tested_device().is_gpu()) {
+    GTEST_SKIP() << "the pool holds only the host's memory";
+  }
+  const Tensor x = random({24, 32, 32, 32});
+  const Tensor filters = random({32, 32, 3, 3});
+  memory_pool::reset_peak();
+  const ConvolutionGradients gradients = tuned().convolve_backward(x, x, filters, 1, true);
+  const memory_pool::Usage usage = memory_pool::usage();
+  const int64_t operand_bytes = (2 * x.numel() + filters.numel()) * static_cast<int64_t>(sizeof(float));
+  EXPECT_LE(usage.peak_used_bytes - usage.used_bytes, tuned().convolution_copies(x) * operand_bytes);
 }
 
 TEST_P(TunedKernels, NormaliseGroupsOfImages) {

@@ -65,8 +65,9 @@ Tensor Convolution::operator()(const Tensor& x, const Context& context) const {
   const bool sums_gradient = !inputs_.is_divided && outputs_.is_divided;
   const Range local = keeps_share ? outputs_.features().share(context.tensor) : Range{0, output_shape[1]};
   if (CostTracer* trace = context.trace) {
-    // The libraries copy the operands into layouts of their own, or unfold the input.
-    const int64_t copies = 2 * (x.numel() + element_count(output_shape) + element_count(filters));
+    const int64_t copies = context.kernels->convolution_copies(x) *
+                           (x.numel() + element_count(output_shape) + element_count(filters));
+    // In fp64, LibTorch unfolds the input.
     const int64_t unfolded = x.scalar_type() == at::kDouble
                                  ? element_count(output_shape) / output_shape[1] * filters[1] * size_ * size_
                                  : 0;
