@@ -28,6 +28,12 @@ bool libtorch_needs_wide(const Tensor& x) {
   return x.scalar_type() == at::kHalf || (x.scalar_type() == at::kBFloat16 && !cpu::multiplies_tiles());
 }
 
+// With AMX, oneDNN gives wrong results for some images that are smaller than the filter, at a long stride.
+bool must_avoid_amx(const Tensor& x, const Tensor& filters, int64_t stride) {
+  return x.scalar_type() == at::kBFloat16 && cpu::multiplies_tiles() &&
+         (stride > 2 || std::min(x.size(2), x.size(3)) < filters.size(2));
+}
+
 // In a direct convolution, each thread has its own sums of the filters' gradient.
 bool filters_outweigh_images(const Tensor& x, const Tensor& filters) {
   return at::get_num_threads() * filters[0].numel() * round_up(filters.size(0), strip()) >
@@ -210,6 +216,9 @@ int64_t CpuKernels::convolution_copies(const Tensor& x) const {
 }
 
 Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stride) const {
+  if (must_avoid_amx(x, filters, stride)) {
+    return convolve(wide(x), wide(filters), stride).to(x.scalar_type());
+  }
   if (suits_winograd(x, filters, stride)) {
     return winograd_convolve(x, filters);
   }
@@ -228,6 +237,10 @@ Tensor CpuKernels::convolve(const Tensor& x, const Tensor& filters, int64_t stri
 
 ConvolutionGradients CpuKernels::convolve_backward(const Tensor& dy, const Tensor& x, const Tensor& filters,
                                                    int64_t stride, bool needs_dx) const {
+  if (must_avoid_amx(x, filters, stride)) {
+    const auto [dx, dfilters] = convolve_backward(wide(dy), wide(x), wide(filters), stride, needs_dx);
+    return {needs_dx ? dx.to(x.scalar_type()) : dx, dfilters};
+  }
   if (suits_winograd(x, filters, stride)) {
     // The input's gradient is a convolution too, with the filters flipped.
     return {needs_dx ? winograd_convolve(dy, filters.transpose(0, 1).flip({2, 3})) : Tensor(),
