@@ -43,7 +43,20 @@ struct Operand {
   int step;
 };
 
+// cuBLAS reaches outside one column of logits that spans more than 2^31 elements.
+bool spans_too_far(const Tensor& matrix) {
+  return (matrix.size(is_by_rows(matrix) ? 0 : 1) - 1) * step_of(matrix) >= INT32_MAX;
+}
+
 void multiply(const Tensor& out, const Tensor& a, const Tensor& b, const MatmulOptions& options) {
+  if (spans_too_far(a) && !is_by_rows(a)) {
+    multiply(out, a.chunk(2, 1)[0], b.chunk(2)[0], options);
+    return multiply(out, a.chunk(2, 1)[1], b.chunk(2)[1], {.accumulate = true});
+  }
+  if (spans_too_far(a) || spans_too_far(out)) {
+    multiply(out.chunk(2)[0], a.chunk(2)[0], b, options);
+    return multiply(out.chunk(2)[1], a.chunk(2)[1], b, options);
+  }
   if (options.bias.defined()) {
     TORCH_CHECK(!options.accumulate, "a product with a bias replaces its output");
     // Given a vector, LibTorch has cuBLASLt add it in the product's last pass, and chooses the algorithm.
