@@ -73,10 +73,11 @@ Tensor Kernels::batch_norm_backward(const Tensor& dy, const Tensor& x, const Nor
   std::vector<Tensor> groups =
       (options.rectifies ? at::threshold_backward(dy, made.output, 0) : dy).split(options.group);
   for (int64_t i = 0; i < std::ssize(groups); ++i) {
-    const auto [dx, dweight, dbias] =
-        at::native_batch_norm_backward(groups[i], inputs[i], weight, {}, {}, made.statistics[i][0],
-                                       made.statistics[i][1], true, options.epsilon, {true, true, true});
-    groups[i] = dx;
+    // On a GPU, LibTorch rounds each term of the weight's gradient to the type of its inputs.
+    const auto [dx, dweight, dbias] = at::native_batch_norm_backward(
+        wide(groups[i]), wide(inputs[i]), weight, {}, {}, made.statistics[i][0], made.statistics[i][1], true,
+        options.epsilon, {true, true, true});
+    groups[i] = dx.to(x.scalar_type());
     weight_gradient.add_(dweight);
     bias_gradient.add_(dbias);
   }
