@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <nlohmann/json.hpp>
+
 #include "config/schema/unknown_keys.h"
 #include "config/toml/toml.h"
 #include "parallel/plan/plan.h"
@@ -11,23 +13,27 @@ namespace braid::config {
 namespace {
 
 constexpr int most_ranks = 1 << 16;
+constexpr size_t most_zones = 64;
 constexpr double tera = 1e12;
 
 void check_cluster_keys(const Settings& settings) {
-  std::set<std::string> known{"nodes"};
+  std::set<std::string> known{"nodes", "links"};
   for (const char* key : {"device", "count", "devices", "network", "link", "host_memory", "price_per_hour",
-                          "memory", "tflops", "fp32_tflops", "memory_bandwidth", "bf16"}) {
+                          "memory", "tflops", "fp32_tflops", "memory_bandwidth", "bf16", "zone"}) {
     known.insert(std::string("nodes.") + key);
   }
   for (const planner::ConstantKey& key : planner::constant_keys) {
     known.insert(std::string("nodes.") + key.name);
   }
+  for (const char* key : {"zones", "bandwidth", "latency", "price_per_gb"}) {
+    known.insert(std::string("links.") + key);
+  }
   for (const auto& [full_key, setting] : settings) {
     std::vector<std::string> parts = split_at(full_key, ".");
-    if (parts.front() == "nodes" && parts.size() > 1) {
+    if ((parts.front() == "nodes" || parts.front() == "links") && parts.size() > 1) {
       if (!parse_integer(parts[1])) {
-        throw bad_input("{}: nodes are a list; write [[nodes]], with two brackets",
-                        settings.at("nodes").origin);
+        throw bad_input("{0}: {1} are a list; write [[{1}]], with two brackets",
+                        settings.at(parts.front()).origin, parts.front());
       }
       parts.erase(parts.begin() + 1);
     }
@@ -92,7 +98,8 @@ planner::NodeGroup read_group(const Section& section) {
       .devices = static_cast<int>(section.required("devices", section.integer("devices", 1, 1024))),
       .network = section.rate("network"),
       .host_memory = section.bytes("host_memory"),
-      .price_per_hour = section.number("price_per_hour", {0, 1e12})};
+      .price_per_hour = section.number("price_per_hour", {0, 1e12}),
+      .zone = section.text("zone").value_or("")};
   for (const auto& [name, constant, is_efficiency] : planner::constant_keys) {
     const Bounds bounds = is_efficiency ? Bounds{1e-6, 1e3} : Bounds{0, 1e6};
     group.constants.*constant = section.number(name, bounds).value_or(group.constants.*constant);
@@ -100,10 +107,75 @@ planner::NodeGroup read_group(const Section& section) {
   return group;
 }
 
-std::string in_quotes(std::string name) {
-  std::erase_if(name, [](unsigned char letter) { return letter < ' ' || letter == '"' || letter == '\\'; });
-  return '"' + name + '"';
+// The names of the nodes' zones. Either all nodes have one, or none.
+std::vector<std::string> zones_of(const planner::Cluster& cluster, const Settings& settings,
+                                  const std::filesystem::path& file) {
+  std::vector<std::string> zones;
+  for (const planner::NodeGroup& group : cluster.groups) {
+    if (!group.zone.empty() && std::ranges::count(zones, group.zone) == 0) {
+      zones.push_back(group.zone);
+    }
+    if (zones.size() > most_zones) {
+      throw bad_input("{} has more than {} zones, which is the most that the planner takes", file.string(),
+                      most_zones);
+    }
+  }
+  const auto without = std::ranges::find(cluster.groups, "", &planner::NodeGroup::zone);
+  if (!zones.empty() && without != cluster.groups.end()) {
+    throw bad_input("{}: these nodes have no zone, but others do; give one to all [[nodes]], or to none",
+                    settings.at(fmt::format("nodes.{}", without - cluster.groups.begin() + 1)).origin);
+  }
+  return zones;
 }
+
+planner::ClusterLink read_link(const Section& section, const std::vector<std::string>& zones) {
+  section.require("zones");
+  const std::vector<std::string> ends = section.texts("zones", R"(["a", "b"])");
+  if (ends.size() != 2 || ends[0] == ends[1]) {
+    throw section.reject("zones", R"(a link joins two different zones, such as ["a", "b"])");
+  }
+  for (const std::string& end : ends) {
+    if (std::ranges::count(zones, end) == 0) {
+      throw section.reject("zones", zones.empty()
+                                        ? "no [[nodes]] have a zone; give each one"
+                                        : fmt::format("no [[nodes]] have the zone {:?}; did you mean {:?}?",
+                                                      end, nearest_name(end, zones)));
+    }
+  }
+  return {.zones = {ends[0], ends[1]},
+          .bandwidth = section.required("bandwidth", section.rate("bandwidth")),
+          .latency_seconds = section.duration("latency"),
+          .price_per_gb = section.number("price_per_gb", {0, 1e12}).value_or(0)};
+}
+
+std::vector<planner::ClusterLink> read_links(const Settings& settings, const std::filesystem::path& file,
+                                             const std::vector<std::string>& zones) {
+  std::vector<planner::ClusterLink> links;
+  std::set<std::set<std::string>> joined;
+  while (true) {
+    const Section section(settings, fmt::format("links.{}", links.size() + 1), file);
+    if (!section.exists()) {
+      break;
+    }
+    const planner::ClusterLink& link = links.emplace_back(read_link(section, zones));
+    if (!joined.insert({link.zones[0], link.zones[1]}).second) {
+      throw section.reject("zones", "an earlier link joins them, and it serves both directions; remove one");
+    }
+  }
+  for (const std::string& first : zones) {
+    for (const std::string& second : zones) {
+      if (first != second && !joined.contains({first, second})) {
+        throw bad_input(
+            "{} has no link between two of its zones; add [[links]], with zones = [{:?}, {:?}] and "
+            "bandwidth under it",
+            file.string(), first, second);
+      }
+    }
+  }
+  return links;
+}
+
+std::string in_quotes(const std::string& name) { return nlohmann::json(name).dump(); }
 
 std::string rate_text(double bytes_per_second) { return fmt::format("\"{}GB/s\"", bytes_per_second / 1e9); }
 
@@ -117,33 +189,35 @@ planner::Cluster cluster_from(const Settings& settings, const std::filesystem::p
                               bool is_network_measured) {
   check_cluster_keys(settings);
   planner::Cluster cluster;
+  std::vector<planner::NodeGroup>& groups = cluster.groups;
   const auto section = [&](size_t index) {
     return Section(settings, fmt::format("nodes.{}", index + 1), file);
   };
   int64_t nodes = 0;
   int64_t ranks = 0;
-  while (section(cluster.size()).exists()) {
-    const planner::NodeGroup& group = cluster.emplace_back(read_group(section(cluster.size())));
+  while (section(groups.size()).exists()) {
+    const planner::NodeGroup& group = groups.emplace_back(read_group(section(groups.size())));
     nodes += group.count;
     ranks += int64_t{group.count} * group.devices;
   }
-  if (cluster.empty()) {
+  if (groups.empty()) {
     throw bad_input("{} has no nodes; add [[nodes]], with device, count, devices and network under it",
                     file.string());
   }
   if (ranks > most_ranks) {
     throw bad_input("{} has {} devices, but the planner takes at most {}", file.string(), ranks, most_ranks);
   }
-  for (size_t index = 0; index < cluster.size() && nodes > 1 && !is_network_measured; ++index) {
-    section(index).required("network", cluster[index].network);
+  for (size_t index = 0; index < groups.size() && nodes > 1 && !is_network_measured; ++index) {
+    section(index).required("network", groups[index].network);
   }
+  cluster.links = read_links(settings, file, zones_of(cluster, settings, file));
   return cluster;
 }
 
 std::string cluster_text(const planner::Cluster& cluster) {
   std::string text;
   const auto put = [&](const char* key, const auto& value) { text += fmt::format("{} = {}\n", key, value); };
-  for (const planner::NodeGroup& group : cluster) {
+  for (const planner::NodeGroup& group : cluster.groups) {
     const planner::DeviceDataSheet& device = group.device;
     const planner::DeviceDataSheet* known = planner::find_device(device.name);
     const auto differs = [&](auto figure) { return known == nullptr || known->*figure != device.*figure; };
@@ -151,6 +225,9 @@ std::string cluster_text(const planner::Cluster& cluster) {
     put("device", in_quotes(device.name));
     put("count", group.count);
     put("devices", group.devices);
+    if (!group.zone.empty()) {
+      put("zone", in_quotes(group.zone));
+    }
     if (group.network) {
       put("network", rate_text(*group.network));
     }
@@ -181,6 +258,15 @@ std::string cluster_text(const planner::Cluster& cluster) {
     for (const planner::ConstantKey& key : planner::constant_keys) {
       put(key.name, fmt::format("{:.4g}", group.constants.*key.value));
     }
+  }
+  for (const planner::ClusterLink& link : cluster.links) {
+    text += "\n[[links]]\n";
+    put("zones", fmt::format("[{}, {}]", in_quotes(link.zones[0]), in_quotes(link.zones[1])));
+    put("bandwidth", rate_text(link.bandwidth));
+    if (link.latency_seconds) {
+      put("latency", fmt::format("\"{:.6f}ms\"", *link.latency_seconds * 1e3));
+    }
+    put("price_per_gb", link.price_per_gb);
   }
   return text;
 }

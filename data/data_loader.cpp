@@ -110,7 +110,8 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
     batch.micro_batches.resize(assignment.micro_batch_count());
     return batch;
   }
-  const std::vector<parallel::Samples>& micro_batches = assignment.samples[plan.place_of(rank_).replica];
+  const std::vector<parallel::Samples>& micro_batches =
+      assignment.samples[layout_.mesh().place_of(rank_).replica];
   SampleStream stream(draws, micro_batches);
   for (const parallel::Samples& places : micro_batches) {
     std::vector<LoadedSample> samples;

@@ -4,7 +4,6 @@
 
 #include "kernels/cpu/threads.h"
 #include "kernels/kernels.h"
-#include "parallel/comm/agreement.h"
 #include "support/random.h"
 
 namespace braid::parallel {
@@ -14,29 +13,6 @@ using at::Tensor;
 
 // How many elements are drawn at a time, so that a large frozen parameter never exists in fp32.
 constexpr int64_t draw_run = 1 << 22;
-
-bool has_slot(const ModelSpec& spec, int bucket, size_t slot) {
-  return slot == 0 || !spec.buckets[bucket].is_frozen;
-}
-
-Tensor unwritten_for(const BucketLayout& bucket, Precision precision, at::Device device) {
-  if (bucket.size == 0) {
-    return {};
-  }
-  Tensor flat = at::empty({bucket.held.size()}, at::device(device).dtype(kernels::scalar_type(precision)));
-  int64_t used = 0;
-  for (const Piece& piece : bucket.held_pieces) {
-    used += piece.area.size();
-  }
-  flat.slice(0, used).zero_();
-  return flat;
-}
-
-at::Device device_of_slot(size_t slot, const Plan& plan, at::Device device) {
-  return slot > 0 && plan.offload ? at::kCPU : device;
-}
-
-Tensor moved_to(const Tensor& shard, at::Device device) { return shard.defined() ? shard.to(device) : shard; }
 
 float draw(const Initializer& rule, RandomKey key) {
   if (rule.bound == 0) {
@@ -62,80 +38,6 @@ Tensor draw_weights(const ParameterSpec& parameter, const Rectangle& area, Range
   return weights;
 }
 
-enum class Side { owner, holder };
-
-// The areas that an owner's pieces share with a holder's, in an order that both can compute, as views of
-// one side's buffer.
-std::vector<Tensor> shared_views(const Tensor& buffer, Side side, const BucketLayout& owner,
-                                 const BucketLayout& holder) {
-  std::vector<Tensor> views;
-  for (const Piece& source : owner.owned_pieces) {
-    for (const Piece& target : holder.held_pieces) {
-      const Rectangle area = intersect(source.area, target.area);
-      if (source.parameter != target.parameter || area.size() == 0) {
-        continue;
-      }
-      views.push_back(view_of(buffer, side == Side::owner ? source : target, area));
-    }
-  }
-  return views;
-}
-
-// One bucket's part in a reshard. In round k each rank sends to the rank k places after it, so that it
-// never packs more than one peer's data at a time.
-class BucketMove {
- public:
-  BucketMove(const Layout& from, const Layout& to, int bucket, Communicator& world, at::Device device)
-      : precision_(from.spec().state_precision(bucket)), world_(world), device_(device) {
-    for (int rank = 0; rank < world.size(); ++rank) {
-      before_.push_back(from.bucket(rank, bucket));
-      after_.push_back(to.bucket(rank, bucket));
-    }
-  }
-
-  Tensor operator()(const Tensor& source) const {
-    const int me = world_.rank();
-    Tensor target = unwritten_for(after_[me], precision_, device_);
-    for (int shift = 0; shift < world_.size(); ++shift) {
-      const int receiver = (me + shift) % world_.size();
-      const int sender = (me - shift + world_.size()) % world_.size();
-      const std::vector<Tensor> outgoing = shared_views(source, Side::owner, before_[me], after_[receiver]);
-      const std::vector<Tensor> incoming = shared_views(target, Side::holder, before_[sender], after_[me]);
-      const std::vector<Tensor> arrived = shift == 0 ? outgoing : swap(receiver, outgoing, sender, incoming);
-      for (size_t i = 0; i < incoming.size(); ++i) {
-        incoming[i].copy_(arrived[i]);
-      }
-    }
-    return target;
-  }
-
- private:
-  // Contiguous views are sent and filled where they lie; the others go through packed copies.
-  std::vector<Tensor> swap(int receiver, const std::vector<Tensor>& outgoing, int sender,
-                           std::vector<Tensor> incoming) const {
-    std::vector<Message> sends;
-    std::vector<Message> receives;
-    sends.reserve(outgoing.size());
-    for (const Tensor& view : outgoing) {
-      sends.push_back({receiver, view.contiguous()});
-    }
-    for (Tensor& view : incoming) {
-      if (!view.is_contiguous()) {
-        view = at::empty(view.sizes(), view.options());
-      }
-      receives.push_back({sender, view});
-    }
-    world_.exchange(sends, receives).wait();
-    return incoming;
-  }
-
-  Precision precision_;
-  Communicator& world_;
-  at::Device device_;
-  std::vector<BucketLayout> before_;
-  std::vector<BucketLayout> after_;
-};
-
 }  // namespace
 
 Tensor view_of(const Tensor& buffer, const Piece& piece, const Rectangle& area) {
@@ -145,6 +47,19 @@ Tensor view_of(const Tensor& buffer, const Piece& piece, const Rectangle& area) 
       .narrow(1, area.columns.begin - piece.area.columns.begin, area.columns.size());
 }
 
+Tensor unwritten_shard(const BucketLayout& bucket, Precision precision, at::Device device) {
+  if (bucket.size == 0) {
+    return {};
+  }
+  Tensor flat = at::empty({bucket.held.size()}, at::device(device).dtype(kernels::scalar_type(precision)));
+  int64_t used = 0;
+  for (const Piece& piece : bucket.held_pieces) {
+    used += piece.area.size();
+  }
+  flat.slice(0, used).zero_();
+  return flat;
+}
+
 TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Device device) {
   TrainState state{.slots = std::vector<Shards>(1 + moments)};
   for (int index = 0; index < layout.spec().bucket_count(); ++index) {
@@ -152,8 +67,8 @@ TrainState unwritten_state(const Layout& layout, int rank, int moments, at::Devi
     for (size_t slot = 0; slot < state.slots.size(); ++slot) {
       Tensor& shard = state.slots[slot].emplace_back();
       if (has_slot(layout.spec(), index, slot)) {
-        shard = unwritten_for(bucket, layout.spec().state_precision(index),
-                              device_of_slot(slot, layout.plan(), device));
+        shard = unwritten_shard(bucket, layout.spec().state_precision(index),
+                                device_of_slot(slot, layout.plan(), device));
       }
     }
   }
@@ -192,25 +107,6 @@ TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t s
   state.progress.seed = seed;
   initialize_weights(state.weights(), layout, rank, seed);
   return state;
-}
-
-void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
-             at::Device device) {
-  const bool stays = same_layout(from.spec(), from.plan(), to.plan());
-  if (stays && from.plan().offload == to.plan().offload) {
-    return;
-  }
-  // NCCL keeps buffers for every peer that a group has exchanged with, until that group ends.
-  const std::unique_ptr<Communicator> temporary =
-      stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
-  for (int bucket = 0; bucket < from.spec().bucket_count(); ++bucket) {
-    const BucketMove move(from, to, bucket, temporary ? *temporary : world, device);
-    for (size_t slot = 0; slot < slots.size() && has_slot(from.spec(), bucket, slot); ++slot) {
-      Tensor& shard = slots[slot][bucket];
-      shard =
-          moved_to(stays ? shard : move(moved_to(shard, device)), device_of_slot(slot, to.plan(), device));
-    }
-  }
 }
 
 }  // namespace braid::parallel

@@ -1,4 +1,4 @@
-// A rank's master weights and optimizer state, their initialisation, and resharding.
+// A rank's master weights and optimizer state, and their initialisation.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,8 +26,19 @@ struct TrainState {
 /// The part `area` of a piece that lies in the flat tensor `buffer`, as a matrix view.
 at::Tensor view_of(const at::Tensor& buffer, const Piece& piece, const Rectangle& area);
 
-/// A state of zeros for `rank`. Here and below, moments that a plan offloads are on the host, and not on
-/// `device`.
+inline bool has_slot(const ModelSpec& spec, int bucket, size_t slot) {
+  return slot == 0 || !spec.buckets[bucket].is_frozen;
+}
+
+/// Moments that a plan offloads are on the host, and not on the rank's `device`.
+inline at::Device device_of_slot(size_t slot, const Plan& plan, at::Device device) {
+  return slot > 0 && plan.offload ? at::kCPU : device;
+}
+
+/// One bucket's shard, of which only the padding is zeroed.
+at::Tensor unwritten_shard(const BucketLayout& bucket, Precision precision, at::Device device);
+
+/// A state of zeros for `rank`.
 TrainState blank_state(const Layout& layout, int rank, int moments, at::Device device = at::kCPU);
 
 /// A state whose every piece the caller will overwrite. Only the padding is zeroed, which spares a pass over
@@ -41,11 +52,5 @@ void initialize_weights(Shards& weights, const Layout& layout, int rank, uint64_
 /// The state before the first step.
 TrainState initial_state(const Layout& layout, int rank, int moments, uint64_t seed,
                          at::Device device = at::kCPU);
-
-/// Moves `slots` from one layout to another, bit for bit. Collective over `world`, which may have more
-/// ranks than either plan. It goes a bucket at a time and frees each as it goes, so no rank ever holds much
-/// more than the larger of its two shares.
-void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
-             at::Device device = at::kCPU);
 
 }  // namespace braid::parallel

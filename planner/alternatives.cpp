@@ -68,6 +68,16 @@ std::string verdict_on(const Candidate& other, const Candidate& best, const Goal
 
 }  // namespace
 
+std::optional<Candidate> best_uniform_plan(const Planner& planner, const std::vector<Candidate>& ranking,
+                                           size_t count) {
+  const auto is_uniform = [](const Candidate& each) { return each.plan.stage_tensor.empty(); };
+  if (const auto listed = std::ranges::find_if(ranking, is_uniform); listed != ranking.end()) {
+    return *listed;
+  }
+  const std::vector<Candidate> found = planner.without_stage_degrees().search(count);
+  return found.empty() || !is_uniform(found.front()) ? std::nullopt : std::optional(found.front());
+}
+
 std::vector<Alternative> usual_alternatives(const Planner& planner, const Candidate& best) {
   const ModelSpec& spec = planner.workload().spec();
   const Profile& profile = planner.profile();
@@ -96,7 +106,7 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
     constraints.schedule = parallel::Schedule::one_f_one_b;
     constraints.zero_group = 0;
     constraints.sequence_parallel = constraints.selective_recompute = false;
-    const std::optional<Planner> pinned = planner.with_constraints(constraints);
+    const std::optional<Planner> pinned = planner.without_stage_degrees().with_constraints(constraints);
     if (!pinned) {
       continue;
     }

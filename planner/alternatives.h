@@ -15,4 +15,9 @@ struct Alternative {
 /// Plain data parallelism, ZeRO-3, tensor groups that fill a node, and a pipeline, each on all the devices.
 std::vector<Alternative> usual_alternatives(const Planner& planner, const Candidate& best);
 
+/// The best plan with one tensor degree for all stages, given the `ranking` of a search for `count` plans.
+/// Empty if none fits.
+std::optional<Candidate> best_uniform_plan(const Planner& planner, const std::vector<Candidate>& ranking,
+                                           size_t count);
+
 }  // namespace braid::planner

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "support/text.h"
 #include "support/units.h"
 
 namespace braid::planner {
@@ -43,11 +44,20 @@ std::string cause_text(const DecisionReason& reason) {
     case DecisionCause::rolled_back:
       return fmt::format("going back, as the new plan has proved slower, at {} a step",
                          format_seconds(reason.step_seconds));
-    case DecisionCause::rollback_does_not_fit:
-      return "staying, though this plan has proved slower, as the way back does not fit in memory";
+    case DecisionCause::fastest_as_learnt:
+      return "the fastest by what this run has measured";
+    case DecisionCause::nothing_changed:
+      return "staying, as no rank or link has changed";
+    case DecisionCause::trial:
+      return fmt::format("trial {}", reason.trials);
+    case DecisionCause::fastest_in_trials:
+      return fmt::format("the fastest after {} of {}", counted(reason.trials, "trial"),
+                         counted(reason.plans_tried, "plan"));
     case DecisionCause::out_of_memory:
-      return fmt::format("a retreat, as rank {} ran out of memory rehearsing {}", reason.failed_rank,
+      return fmt::format("falling back, as rank {} ran out of memory for {}", reason.failed_rank,
                          to_string(reason.failed_plan));
+    case DecisionCause::out_of_memory_in_profiling:
+      return fmt::format("staying, as rank {} ran out of memory while profiling", reason.failed_rank);
   }
   throw failure("a decision has the unknown cause {}", static_cast<int>(reason.cause));
 }
@@ -55,7 +65,8 @@ std::string cause_text(const DecisionReason& reason) {
 }  // namespace
 
 std::string to_string(const DecisionReason& reason) {
-  return speed_changes_text(reason.speed_changes) + cause_text(reason);
+  return (reason.is_profile_renewed ? "profiled again, as steps have become faster; " : "") +
+         speed_changes_text(reason.speed_changes) + cause_text(reason);
 }
 
 }  // namespace braid::planner

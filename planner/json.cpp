@@ -1,6 +1,7 @@
 #include "planner/json.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "parallel/plan/plan_fields.h"
@@ -12,6 +13,7 @@ namespace {
 // Limits that only a damaged profile exceeds.
 constexpr double least_positive_value = 1e-30;
 constexpr double largest_value = 1e18;
+constexpr double largest_logarithm = 50;
 constexpr double most_measured_samples = 1 << 24;
 
 constexpr int profile_format = 1;
@@ -129,11 +131,23 @@ Profile profile_from(const Json& json) {
   for (const Json& device : json.at("devices")) {
     profile.devices.push_back(device_from(device));
   }
+  for (const Json& links : json.value("zone_links", Json::array())) {
+    if (links.size() != json.at("zone_links").size()) {
+      throw std::range_error("a zone lacks some links");
+    }
+    profile.zone_links.emplace_back();
+    for (const Json& link : links) {
+      profile.zone_links.back().push_back({link_from(link)});
+    }
+  }
   for (const Json& node : json.at("nodes")) {
     profile.nodes.push_back(
         {link_from(node.at("inside")), link_from(node.at("network")),
          within<int>(node, "machine", 0,
                      profile.cores.empty() ? parallel::rank_limit : last(profile.cores))});
+    profile.nodes.back().name = node.value("name", "");
+    profile.nodes.back().zone =
+        profile.zone_links.empty() ? 0 : within<int>(node, "zone", 0, last(profile.zone_links));
   }
   for (const Json& rank : json.at("ranks")) {
     profile.ranks.push_back({within<int>(rank, "device", 0, last(profile.devices)),
@@ -148,10 +162,35 @@ Profile profile_from(const Json& json) {
     if (kind == std::ssize(collective_names)) {
       throw std::range_error("a collective's kind is " + route.at("kind").dump());
     }
-    profile.collectives[{static_cast<CollectiveKind>(kind), route.at("size"), route.at("leaves_node")}] = {
-        within(route, "latency"), within(route, "transfer")};
+    profile.collectives[{static_cast<CollectiveKind>(kind), route.at("size"), route.at("leaves_node"),
+                         route.value("leaves_zone", false)}] = {within(route, "latency"),
+                                                                within(route, "transfer")};
   }
   return profile;
+}
+
+Json model_json(const StepTimeModel::State& state) {
+  return {{"terms", state.names},
+          {"means", state.means},
+          {"covariance", state.covariance},
+          {"step_variance", state.step_variance}};
+}
+
+StepTimeModel model_from(const Json& json) {
+  StepTimeModel::State state{
+      .names = json.at("terms"),
+      .means = json.at("means"),
+      .covariance = json.at("covariance"),
+      .step_variance = within(json, "step_variance", least_positive_value, largest_logarithm)};
+  const auto is_sound = [&](const std::vector<double>& row) {
+    return row.size() == state.names.size() &&
+           std::ranges::all_of(row, [](double value) { return std::abs(value) <= largest_logarithm; });
+  };
+  if (state.names.empty() || state.covariance.size() != state.names.size() || !is_sound(state.means) ||
+      !std::ranges::all_of(state.covariance, is_sound)) {
+    throw std::range_error("its corrections are incomplete or out of range");
+  }
+  return StepTimeModel(std::move(state));
 }
 
 }  // namespace
@@ -194,6 +233,10 @@ Json to_json(const Candidate& candidate) {
               {"activations", use.activations},
               {"buffers", use.buffers},
               {"process", use.process}}}};
+  if (candidate.traffic.bytes > 0) {
+    json["zone_bytes"] = std::llround(candidate.traffic.bytes);
+    json["zone_cost"] = candidate.traffic.cost;
+  }
   if (candidate.plan.offload) {
     json["offloaded_bytes"] = use.offloaded;
   }
@@ -205,7 +248,7 @@ Json to_json(const Candidate& candidate) {
 
 std::string to_text(const StoredProfile& stored) {
   const Profile& profile = stored.profile;
-  Json json{{"format", profile_format}, {"subject", stored.subject}};
+  Json json{{"format", profile_format}, {"subject", stored.subject}, {"step", stored.step}};
   for (const char* list : {"machines", "devices", "nodes", "ranks", "collectives"}) {
     json[list] = Json::array();
   }
@@ -218,7 +261,15 @@ std::string to_text(const StoredProfile& stored) {
   for (const NodeProfile& node : profile.nodes) {
     json["nodes"].push_back({{"inside", link_json(node.inside)},
                              {"network", link_json(node.network)},
-                             {"machine", node.machine}});
+                             {"machine", node.machine},
+                             {"zone", node.zone},
+                             {"name", node.name}});
+  }
+  for (const std::vector<ZoneLink>& links : profile.zone_links) {
+    Json& row = json["zone_links"].emplace_back();
+    for (const ZoneLink& link : links) {
+      row.push_back(link_json(link.speed));
+    }
   }
   for (const auto& [device, node] : profile.ranks) {
     json["ranks"].push_back({{"device", device}, {"node", node}});
@@ -227,10 +278,14 @@ std::string to_text(const StoredProfile& stored) {
     json["collectives"].push_back({{"kind", collective_names.at(static_cast<size_t>(route.kind))},
                                    {"size", route.size},
                                    {"leaves_node", route.leaves_node},
+                                   {"leaves_zone", route.leaves_zone},
                                    {"latency", correction.latency},
                                    {"transfer", correction.transfer}});
   }
-  return json.dump(1) + "\n";
+  if (stored.model) {
+    json["corrections"] = model_json(stored.model->state());
+  }
+  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 StoredProfile parse_profile(const std::string& text, const std::string& source) {
@@ -239,7 +294,11 @@ StoredProfile parse_profile(const std::string& text, const std::string& source) 
     if (json.at("format") != profile_format) {
       throw std::range_error("its format is " + json.at("format").dump());
     }
-    return {json.at("subject"), profile_from(json)};
+    return {.subject = json.at("subject"),
+            .profile = profile_from(json),
+            .step = json.contains("step") ? within<int64_t>(json, "step", 0) : 0,
+            .model = json.contains("corrections") ? std::optional(model_from(json.at("corrections")))
+                                                  : std::nullopt};
   } catch (const std::exception& error) {
     throw bad_input(
         "{} is not a profile that this Braid can read ({}); give the profile.json from a run's output folder",

@@ -3,7 +3,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "planner/search/candidate.h"
+#include "planner/step_time_model.h"
 
 namespace braid::planner {
 
@@ -21,6 +21,8 @@ struct StoredProfile {
   /// All that a block's time depends on, but for the device. The number of layers is no part of it.
   std::string subject;
   Profile profile;
+  int64_t step = 0;                    ///< After which it was written.
+  std::optional<StepTimeModel> model;  ///< What the real steps had shown by then.
 };
 
 std::string to_text(const StoredProfile& stored);

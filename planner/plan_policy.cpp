@@ -10,7 +10,15 @@ namespace {
 // Searches return several plans, as the best may be rejected, out of reach, or without room for a snapshot.
 constexpr size_t switch_candidates = 12;
 constexpr size_t fallback_candidates = 10;
-constexpr size_t shortlist_length = 5;
+
+// So many of the best also compete with their neighbouring micro-batch sizes.
+constexpr size_t varied_candidates = 3;
+
+// A plan with room for a snapshot may be this much slower than one without.
+constexpr double snapshot_handicap = 1.05;
+
+// A plan that has worked is given up after running out of memory this often.
+constexpr int most_failures = 3;
 
 // A plan that uses at most three quarters of the memory leaves room for profiling and for an error in its
 // prediction.
@@ -30,27 +38,33 @@ double part_of_room(const MemoryUse& use, int64_t tensors) {
   return static_cast<double>(tensors) / static_cast<double>(std::max<int64_t>(1, use.limit - use.process));
 }
 
-// Roughly how long it takes to move the state from one plan to another.
-double switch_seconds(const Workload& workload, const Profile& profile, const parallel::Plan& from,
-                      const parallel::Plan& to) {
-  if (parallel::same_layout(workload.spec(), from, to)) {
-    return 0;
+std::optional<Candidate> first_reachable(const Planner& planner, const parallel::Plan& current,
+                                         const std::vector<Candidate>& candidates) {
+  const auto found = std::ranges::find_if(
+      candidates, [&](const Candidate& candidate) { return is_reachable(planner, current, candidate.plan); });
+  return found != candidates.end() ? std::optional(*found) : std::nullopt;
+}
+
+// A search keeps one micro-batch size for each family, and the cost model is no surer of that choice than of
+// any other.
+std::vector<Candidate> with_other_micro_batches(const Planner& planner, std::vector<Candidate> candidates) {
+  const int64_t batch = planner.workload().batch();
+  const size_t varied =
+      planner.constraints().micro_batch ? 0 : std::min(candidates.size(), varied_candidates);
+  for (size_t index = 0; index < varied; ++index) {
+    const int count = candidates[index].plan.micro_batch_count(batch);
+    for (const int other : {count / 4, count / 2, 2 * count, 4 * count}) {
+      parallel::Plan plan = candidates[index].plan;
+      plan.micro_batch = round_up(ceil_div(plan.largest_share(batch), std::max(1, other)), plan.sample_group);
+      if (std::ranges::count(candidates, plan, &Candidate::plan) > 0) {
+        continue;
+      }
+      if (Candidate candidate = planner.price(plan); candidate.fits()) {
+        candidates.push_back(std::move(candidate));
+      }
+    }
   }
-  // At worst, each rank's whole state comes from other nodes.
-  const parallel::Layout layout(workload.spec(), to);
-  std::vector<double> arriving(profile.nodes.size());
-  double longest = 0;
-  for (const int rank : to.working_ranks()) {
-    const auto bytes = static_cast<double>(state_bytes(workload, layout, rank));
-    const NodeProfile& node = profile.node_of(rank);
-    const double network = profile.nodes.size() > 1
-                               ? (arriving[profile.ranks[rank].node] += bytes) / node.network.bytes_per_second
-                               : 0;
-    longest =
-        std::max(longest, std::max(network, bytes / node.inside.bytes_per_second) +
-                              reshard_memory_passes * bytes / profile.device_of(rank).rates.memory_bytes);
-  }
-  return longest;
+  return candidates;
 }
 
 // The plans whose tensors take less memory than those of `failed`, fastest first, or else the one that uses
@@ -78,8 +92,9 @@ std::vector<int64_t> snapshot_bytes(const Workload& workload, const parallel::La
     if (layout.spec().buckets[bucket].is_frozen) {
       continue;
     }
-    bytes[layout.stages_of(bucket).front()] +=
-        layout.size_of(bucket) / layout.plan().data * (1 + workload.moments()) * workload.master_bytes();
+    const int stage = layout.stages_of(bucket).front();
+    bytes[stage] += layout.size_of(stage, bucket) / layout.plan().data * (1 + workload.moments()) *
+                    workload.master_bytes();
   }
   return bytes;
 }
@@ -87,8 +102,10 @@ std::vector<int64_t> snapshot_bytes(const Workload& workload, const parallel::La
 }  // namespace
 
 ProposedPlan PlanPolicy::choose_fastest(const Planner& planner, bool is_profile_measured) const {
-  const std::vector<Candidate> candidates = planner.candidates(wants_snapshot_ ? switch_candidates : 1);
-  ProposedPlan choice{.plan = by_preference(planner, candidates).front().plan,
+  const std::vector<Contender> all =
+      with_handicaps(planner, planner.candidates(wants_snapshot_ ? switch_candidates : 1));
+  const auto score = [](const Contender& each) { return each.candidate.seconds() * each.handicap; };
+  ProposedPlan choice{.plan = std::ranges::min(all, {}, score).plan(),
                       .reason = {.cause = DecisionCause::only_plan}};
   if (planner.has_choice()) {
     choice.reason.cause =
@@ -110,99 +127,96 @@ ProposedPlan PlanPolicy::choose_scheduled(const Planner& planner, const parallel
                   after_step, format_bytes(device.memory_bytes + device.reserve_bytes)));
 }
 
-ProposedPlan PlanPolicy::choose_from_profile(const Planner& planner, const parallel::Plan& current,
-                                             int64_t steps_left, double least_gain) const {
-  const Candidate running = planner.price(current);
-  std::vector<Candidate> candidates = planner.search(switch_candidates);
-  std::erase_if(candidates, [&](const Candidate& candidate) {
-    return candidate.plan == current || candidate.plan.ranks() < current.ranks() ||
-           std::ranges::count(rejected_, candidate.plan) > 0;
-  });
-  candidates.insert(std::ranges::lower_bound(candidates, running.seconds(), {}, &Candidate::seconds),
-                    running);
-  const Candidate best =
-      first_reachable(planner, current, by_preference(planner, candidates)).value_or(running);
-  candidates.resize(std::min(candidates.size(), shortlist_length));
-  if (is_switch_worthwhile(planner, running, best, steps_left, least_gain)) {
-    return {
-        .plan = best.plan,
-        .reason = {.cause = DecisionCause::predicted_faster, .speedup = running.seconds() / best.seconds()},
-        .shortlist = candidates};
-  }
-  return {.plan = current,
-          .reason = {.cause = best.plan != current ? DecisionCause::gain_too_small
-                                                   : DecisionCause::already_fastest},
-          .shortlist = candidates};
+ProposedPlan PlanPolicy::choose_as_learnt(const Planner& planner, const StepTimeModel& model) const {
+  const std::vector<Contender> all =
+      with_handicaps(planner, with_other_micro_batches(planner, planner.candidates(switch_candidates)));
+  const auto score = [&](const Contender& each) { return model.seconds(each.candidate) * each.handicap; };
+  return {.plan = std::ranges::min(all, {}, score).plan(),
+          .reason = {.cause = DecisionCause::fastest_as_learnt}};
 }
 
-ProposedPlan PlanPolicy::choose_rollback(const Planner& planner, const parallel::Plan& current,
-                                         double step_seconds) const {
-  const parallel::Plan& previous = history_[history_.size() - 2];
-  if (!first_reachable(planner, current, {planner.price(previous)})) {
-    return {.plan = current, .reason = {.cause = DecisionCause::rollback_does_not_fit}};
-  }
-  return {.plan = previous, .reason = {.cause = DecisionCause::rolled_back, .step_seconds = step_seconds}};
+std::vector<Contender> PlanPolicy::contenders(const Planner& planner, const parallel::Plan& current) const {
+  std::vector<Candidate> candidates = with_other_micro_batches(planner, planner.search(switch_candidates));
+  std::erase_if(candidates, [&](const Candidate& candidate) {
+    return candidate.plan == current || candidate.plan.ranks() < current.ranks() ||
+           std::ranges::count(failures_, candidate.plan) > 0;
+  });
+  candidates.insert(candidates.begin(), planner.price(current));
+  return with_handicaps(planner, std::move(candidates));
+}
+
+std::optional<parallel::Plan> PlanPolicy::last_that_worked() const {
+  const auto found = std::find_if(history_.rbegin(), history_.rend(), [&](const parallel::Plan& plan) {
+    return std::ranges::count(failures_, plan) < most_failures;
+  });
+  return found != history_.rend() ? std::optional(*found) : std::nullopt;
 }
 
 ProposedPlan PlanPolicy::choose_fallback(const Planner& planner, const Decision& failed, int rank,
-                                         bool state_has_moved) const {
-  const parallel::Plan& plan = failed.choice.plan;
-  const std::vector<Candidate> smaller = plans_with_less_memory(planner, failed.choice);
-  std::optional<Candidate> choice = smaller.empty() ? std::nullopt : std::optional(smaller.front());
-  if (state_has_moved) {
-    choice = first_reachable(planner, plan, smaller);
-  }
-  if (!history_.empty()) {
-    const Candidate latest = planner.price(history_.back());
-    if (!choice || choice->seconds() > latest.seconds()) {
-      choice = latest;
-    }
+                                         const std::optional<parallel::Plan>& state_plan,
+                                         bool keeps_constraints) const {
+  std::optional<parallel::Plan> choice = last_that_worked();
+  if (!choice || keeps_constraints) {
+    std::vector<Candidate> smaller = plans_with_less_memory(planner, failed.choice);
+    std::erase_if(smaller, [&](const Candidate& candidate) {
+      return std::ranges::count(failures_, candidate.plan) > 0 ||
+             (state_plan && !is_reachable(planner, *state_plan, candidate.plan));
+    });
+    choice = smaller.empty() ? choice : smaller.front().plan;
   }
   if (!choice) {
     throw Error(
         ExitStatus::no_plan_fits,
-        fmt::format(
-            "no plan fits in memory: rank {} ran out in a dry run of {}, which was predicted to take {} "
-            "of {}, and the planner has no plan that uses less.\n  Add ranks or memory, "
-            "leave more of [parallel] to the planner, or shrink the model or model.sequence.",
-            rank, to_string(plan), format_bytes(failed.choice.fullest.total()),
-            format_bytes(failed.choice.fullest.limit)));
+        fmt::format("no plan fits in memory: rank {} ran out under {}, which was predicted to take {} "
+                    "of {}, and the planner has no plan that uses less.\n  Add ranks or memory, "
+                    "leave more of [parallel] to the planner, or shrink the model or model.sequence.",
+                    rank, to_string(failed.choice.plan), format_bytes(failed.choice.fullest.total()),
+                    format_bytes(failed.choice.fullest.limit)));
   }
-  return {.plan = choice->plan,
-          .reason = {.cause = DecisionCause::out_of_memory, .failed_rank = rank, .failed_plan = plan},
+  return {.plan = *choice,
+          .reason = {.cause = DecisionCause::out_of_memory,
+                     .failed_rank = rank,
+                     .failed_plan = failed.choice.plan},
           .shortlist = failed.shortlist};
 }
 
-// Once a prediction has proved too low, none is trusted to leave room for a snapshot.
+// Once a prediction has proved too low, only a plan that has run without failing is trusted to leave room for
+// a snapshot.
 void PlanPolicy::add_snapshot(Decision& decision, const Planner& planner) const {
   if (!wants_snapshot_) {
     return;
   }
   decision.snapshot_bytes = largest_snapshot(planner.workload(), decision.choice.plan);
+  const parallel::Plan& plan = decision.choice.plan;
+  const bool is_trusted = failures_.empty() || (has_run(plan) && std::ranges::count(failures_, plan) == 0);
   if (spare_host_bytes_) {
     decision.snapshot_fits = decision.snapshot_bytes + decision.choice.memory.offloaded <= *spare_host_bytes_;
-  } else if (Candidate fuller = with_snapshot(planner, decision.choice);
-             fuller.fits() && !has_run_out_of_memory_) {
+  } else if (Candidate fuller = with_snapshot(planner, decision.choice); fuller.fits() && is_trusted) {
     decision.choice = std::move(fuller);
     decision.snapshot_fits = true;
   }
 }
 
 bool PlanPolicy::needs_dry_run(const Candidate& candidate) const {
-  return !has_run(candidate.plan) && (has_run_out_of_memory_ || is_near_limit(candidate));
+  return !has_run(candidate.plan) && (!failures_.empty() || is_near_limit(candidate));
 }
 
 void PlanPolicy::record_run(const parallel::Plan& plan) {
-  std::erase(history_, plan);
-  history_.push_back(plan);
+  if (history_.empty() || history_.back() != plan) {
+    std::erase(history_, plan);
+    history_.push_back(plan);
+  }
 }
 
-std::vector<Candidate> PlanPolicy::by_preference(const Planner& planner,
-                                                 std::vector<Candidate> candidates) const {
-  if (wants_snapshot_ && !spare_host_bytes_) {
-    prefer_plan_with_snapshot(planner, candidates);
+std::vector<Contender> PlanPolicy::with_handicaps(const Planner& planner,
+                                                  std::vector<Candidate> candidates) const {
+  std::vector<Contender> all;
+  all.reserve(candidates.size());
+  for (Candidate& candidate : candidates) {
+    const bool pauses = wants_snapshot_ && !spare_host_bytes_ && !with_snapshot(planner, candidate).fits();
+    all.push_back({.candidate = std::move(candidate), .handicap = pauses ? snapshot_handicap : 1});
   }
-  return candidates;
+  return all;
 }
 
 Candidate safe_start(const Planner& planner) {
@@ -222,22 +236,40 @@ Candidate safe_start(const Planner& planner) {
   return start.fits() && start.plan.ranks() == fastest.plan.ranks() ? start : fastest;
 }
 
-std::optional<Candidate> first_reachable(const Planner& planner, const parallel::Plan& current,
-                                         const std::vector<Candidate>& candidates) {
-  for (const Candidate& candidate : candidates) {
-    if (switch_memory(planner.workload(), planner.profile(), current, candidate.plan).fits()) {
-      return candidate;
-    }
-  }
-  return std::nullopt;
+bool is_reachable(const Planner& planner, const parallel::Plan& from, const parallel::Plan& to) {
+  return switch_memory(planner.workload(), planner.profile(), from, to).fits();
 }
 
-bool is_switch_worthwhile(const Planner& planner, const Candidate& current, const Candidate& better,
-                          int64_t steps, double least_gain) {
-  const double gain = current.seconds() - better.seconds();
-  return gain > least_gain * current.seconds() &&
-         gain * static_cast<double>(steps) >
-             switch_seconds(planner.workload(), planner.profile(), current.plan, better.plan);
+// At worst, each rank's whole state comes from other nodes, and over the slowest link from its zone.
+double switch_seconds(const Planner& planner, const parallel::Plan& from, const parallel::Plan& to) {
+  const Profile& profile = planner.profile();
+  if (parallel::same_layout(planner.workload().spec(), from, to)) {
+    return 0;
+  }
+  const parallel::Layout layout(planner.workload().spec(), to);
+  std::vector<double> into_node(profile.nodes.size());
+  std::vector<double> into_zone(profile.zone_count());
+  double longest = 0;
+  for (const int rank : to.working_ranks()) {
+    const auto bytes =
+        static_cast<double>(state_bytes(planner.workload(), layout, layout.mesh().place_of(rank).stage));
+    const NodeProfile& node = profile.node_of(rank);
+    double transfer = bytes / node.inside.bytes_per_second;
+    if (profile.nodes.size() > 1) {
+      transfer =
+          std::max(transfer, (into_node[profile.ranks[rank].node] += bytes) / node.network.bytes_per_second);
+    }
+    into_zone[node.zone] += bytes;
+    for (int zone = 0; zone < std::ssize(profile.zone_links); ++zone) {
+      if (zone != node.zone) {
+        transfer = std::max(
+            transfer, into_zone[node.zone] / profile.zone_links[zone][node.zone].speed.bytes_per_second);
+      }
+    }
+    longest = std::max(longest,
+                       transfer + reshard_memory_passes * bytes / profile.device_of(rank).rates.memory_bytes);
+  }
+  return longest;
 }
 
 int64_t largest_snapshot(const Workload& workload, const parallel::Plan& plan) {
@@ -255,20 +287,6 @@ Candidate with_snapshot(const Planner& planner, Candidate candidate) {
   candidate.memory = std::ranges::max(slots, {}, &MemoryUse::total);
   candidate.fullest = std::ranges::max(slots, {}, &MemoryUse::fullness);
   return candidate;
-}
-
-void prefer_plan_with_snapshot(const Planner& planner, std::vector<Candidate>& candidates) {
-  constexpr double most_slowdown = 1.05;
-  for (auto each = candidates.begin(); each != candidates.end(); ++each) {
-    if (each->seconds() > most_slowdown * candidates.front().seconds()) {
-      return;
-    }
-    if (!with_snapshot(planner, *each).fits()) {
-      continue;
-    }
-    std::rotate(candidates.begin(), each, each + 1);
-    return;
-  }
 }
 
 }  // namespace braid::planner

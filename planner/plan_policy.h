@@ -1,11 +1,21 @@
-// Where a running job's plan is chosen: which plan it starts on, when it switches, and what it falls back to.
-// `Planner` ranks the plans, this file picks among them, and runtime/autotune/plan_controller.h says when.
+// Where a running job's plan is chosen: which plan it starts on, which ones compete, and what it falls back
+// to. `Planner` ranks the plans, plan_trials.h compares them, and runtime/autotune/plan_controller.h says
+// when.
 #pragma once
 
 #include "planner/decision.h"
 #include "planner/planner.h"
+#include "planner/step_time_model.h"
 
 namespace braid::planner {
+
+/// A plan that a run may move to.
+struct Contender {
+  Candidate candidate;
+  double handicap = 1;  ///< Its time counts so many times, as its saves would pause training.
+
+  const parallel::Plan& plan() const { return candidate.plan; }
+};
 
 /// Chooses plans for one run, and remembers which have run and which have failed. Every rank records the same
 /// history, but only rank 0 needs to call the `choose` functions, which search.
@@ -22,15 +32,16 @@ class PlanPolicy {
   /// memory.
   static ProposedPlan choose_scheduled(const Planner& planner, const parallel::Plan& current,
                                        int64_t after_step);
-  /// The fastest plan by a measured profile if switching to it is worthwhile, and otherwise `current`.
-  ProposedPlan choose_from_profile(const Planner& planner, const parallel::Plan& current, int64_t steps_left,
-                                   double least_gain) const;
-  /// The previous plan, as `current` has proved slower at `step_seconds`. It needs `can_roll_back`.
-  ProposedPlan choose_rollback(const Planner& planner, const parallel::Plan& current,
-                               double step_seconds) const;
-  /// What to try after `rank` ran out of memory in a dry run. Throws if no plan uses less.
+  /// The first plan of a job that resumes on nodes like those on which it learnt `model`. Throws if none
+  /// fits.
+  ProposedPlan choose_as_learnt(const Planner& planner, const StepTimeModel& model) const;
+  /// The `current` plan, the best of each family, and the very best with other micro-batch sizes. None has
+  /// run out of memory, or idles more ranks.
+  std::vector<Contender> contenders(const Planner& planner, const parallel::Plan& current) const;
+  /// What to try after `rank` ran out of memory: the last plan that worked, or else one that uses less. If
+  /// the choice `keeps_constraints`, it is the other way round. Throws if there is neither.
   ProposedPlan choose_fallback(const Planner& planner, const Decision& failed, int rank,
-                               bool state_has_moved) const;
+                               const std::optional<parallel::Plan>& state_plan, bool keeps_constraints) const;
 
   /// Sets a decision's snapshot. No plan is ruled out for lack of room for one: its saves then pause
   /// training.
@@ -38,21 +49,19 @@ class PlanPolicy {
   /// Whether a new plan is near the memory limit, or a prediction has already proved too low.
   bool needs_dry_run(const Candidate& candidate) const;
 
+  /// The plan has completed a step.
   void record_run(const parallel::Plan& plan);
-  /// The plan is too slow or too large, and `choose_from_profile` will not return to it.
-  void reject(const parallel::Plan& plan) { rejected_.push_back(plan); }
-  void record_out_of_memory() { has_run_out_of_memory_ = true; }
+  void record_out_of_memory(const parallel::Plan& plan) { failures_.push_back(plan); }
   bool has_run(const parallel::Plan& plan) const { return std::ranges::count(history_, plan) > 0; }
-  bool can_roll_back() const { return history_.size() > 1; }
 
  private:
-  std::vector<Candidate> by_preference(const Planner& planner, std::vector<Candidate> candidates) const;
+  std::vector<Contender> with_handicaps(const Planner& planner, std::vector<Candidate> candidates) const;
+  std::optional<parallel::Plan> last_that_worked() const;
 
   bool wants_snapshot_;
   std::optional<int64_t> spare_host_bytes_;
-  std::vector<parallel::Plan> history_;  // The plans that have run, the latest last.
-  std::vector<parallel::Plan> rejected_;
-  bool has_run_out_of_memory_ = false;
+  std::vector<parallel::Plan> history_;   // The plans that have run, the latest last.
+  std::vector<parallel::Plan> failures_;  // Each time that one has run out of memory.
 };
 
 /// The first plan of a job that will be profiled. Profiling and the switch need memory, so in order of
@@ -60,23 +69,16 @@ class PlanPolicy {
 /// quarter of the memory for tensors free; the one that uses the least memory. Throws if none fits.
 Candidate safe_start(const Planner& planner);
 
-/// The first of the `candidates` for which the state can be resharded within the memory limit.
-std::optional<Candidate> first_reachable(const Planner& planner, const parallel::Plan& current,
-                                         const std::vector<Candidate>& candidates);
+/// Whether the state can be resharded from one plan to another within the memory limit.
+bool is_reachable(const Planner& planner, const parallel::Plan& from, const parallel::Plan& to);
 
-/// Whether switching to `better` gains more than `least_gain`, as a fraction of a step, and saves more over
-/// the remaining steps than the switch costs.
-bool is_switch_worthwhile(const Planner& planner, const Candidate& current, const Candidate& better,
-                          int64_t steps, double least_gain);
+/// Roughly how long that takes.
+double switch_seconds(const Planner& planner, const parallel::Plan& from, const parallel::Plan& to);
 
 /// The most that any rank of a plan copies for a background save: the part of the state that it owns.
 int64_t largest_snapshot(const Workload& workload, const parallel::Plan& plan);
 
 /// A candidate with each rank's snapshot in the memory that it computes in, as on CPUs. It may no longer fit.
 Candidate with_snapshot(const Planner& planner, Candidate candidate);
-
-/// Of candidates that are sorted by time, puts first the fastest that also fits with its snapshot, if that is
-/// within 5% of the fastest of all.
-void prefer_plan_with_snapshot(const Planner& planner, std::vector<Candidate>& candidates);
 
 }  // namespace braid::planner

@@ -23,6 +23,16 @@ constexpr int64_t larger_gpu_margin_divisor = 12;
 // A plan that needs a ZeRO stage above this is short of memory, and might gain from offloading.
 constexpr int highest_cheap_zero_stage = 2;
 
+// Of the search for plans with one tensor degree.
+constexpr double stage_degrees_effort = 0.5;
+
+// Keeps the best `count` of both lists. Of two that are equal, the one already found comes first.
+void add_ranked(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {
+  std::ranges::move(more, std::back_inserter(found));
+  std::ranges::stable_sort(found, {}, [&](const Candidate& candidate) { return goal.score(candidate); });
+  found.resize(std::min(found.size(), count));
+}
+
 // The same machines, repeated `times` times.
 Profile multiplied(const Profile& profile, int times) {
   Profile larger = profile;
@@ -45,8 +55,9 @@ void list_ranks_explicitly(parallel::Plan& plan) {
 
 bool could_fit_unconstrained(const Workload& workload, const Profile& profile) {
   const parallel::PlanConstraints constraints;
-  const std::optional<Candidate> smallest =
-      lowest_memory_with_options({.workload = workload, .profile = profile, .constraints = constraints});
+  const SearchSpace space(workload, profile, constraints, std::nullopt);
+  const std::optional<Candidate> smallest = lowest_memory_with_options(
+      {.workload = workload, .profile = profile, .constraints = constraints, .space = space});
   return smallest && smallest->fits();
 }
 
@@ -108,7 +119,7 @@ void Planner::resolve_ranks() {
 }
 
 bool Planner::has_choice() const {
-  const SearchSpace choices(*workload_, profile_, constraints_, ranks_);
+  const SearchSpace choices = space(ranks_);
   if (choices.is_one_plan()) {
     return false;
   }
@@ -121,7 +132,7 @@ bool Planner::has_choice() const {
 std::optional<Planner> Planner::offloading() const {
   const auto has_room = [](const DeviceProfile& device) { return device.spare_host_bytes > 0; };
   if (constraints_.offload.has_value() || !std::ranges::all_of(profile_.devices, has_room) ||
-      (mode_ == Mode::advise && SearchSpace(*workload_, profile_, constraints_, ranks_).is_one_plan())) {
+      (mode_ == Mode::advise && space(ranks_).is_one_plan())) {
     return std::nullopt;
   }
   Planner other = *this;
@@ -139,20 +150,28 @@ std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count
   if (!other) {
     return found;
   }
-  std::ranges::move(other->search_within_constraints(ranks, count, effort), std::back_inserter(found));
-  std::ranges::stable_sort(found, {}, [&](const Candidate& candidate) { return goal_.score(candidate); });
-  found.resize(std::min(found.size(), count));
+  add_ranked(found, other->search_within_constraints(ranks, count, effort), goal_, count);
   return found;
 }
 
 std::vector<Candidate> Planner::search_within_constraints(std::optional<int> ranks, size_t count,
                                                           double effort) const {
-  const Problem whole = problem(ranks, effort);
-  std::vector<Candidate> found = with_options(whole, best_plans(whole, count), count);
+  const SearchSpace choices = space(ranks);
+  const Problem uniform = problem(choices, effort);
+  std::vector<Candidate> found = with_options(uniform, best_plans(uniform, count), count);
+  if (tries_stage_degrees_ && !choices.degrees().empty() &&
+      !choices.degrees().back().plan.stage_tensor.empty()) {
+    Problem staged = problem(choices, effort * stage_degrees_effort);
+    staged.stages = Problem::Stages::of_unequal_degrees;
+    add_ranked(found, with_options(staged, best_plans(staged, count), count), goal_, count);
+  }
   if (!found.empty()) {
     return found;
   }
-  const std::optional<Candidate> smallest = lowest_memory_with_options(problem(ranks));
+  std::optional<Candidate> smallest = lowest_memory_with_options(uniform);
+  if (smallest && !tries_stage_degrees_ && !smallest->plan.stage_tensor.empty()) {
+    smallest.reset();
+  }
   return smallest && smallest->fits() ? std::vector{*smallest} : found;
 }
 
@@ -181,7 +200,7 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
 }
 
 Candidate Planner::lowest_memory() const {
-  std::optional<Candidate> smallest = lowest_memory_with_options(problem(ranks_));
+  std::optional<Candidate> smallest = lowest_memory_with_options(problem(space(ranks_)));
   if (!smallest) {
     throw failure("the constraints allow no parallel degrees");
   }
@@ -194,12 +213,18 @@ Candidate Planner::lowest_memory() const {
   if (smallest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
     return *smallest;
   }
-  std::optional<Candidate> on_fewer = lowest_memory_with_options(problem(std::nullopt));
+  std::optional<Candidate> on_fewer = lowest_memory_with_options(problem(space(std::nullopt)));
   if (!on_fewer || !on_fewer->fits()) {
     return *smallest;
   }
   list_ranks_explicitly(on_fewer->plan);
   return *on_fewer;
+}
+
+Planner Planner::without_stage_degrees() const {
+  Planner uniform = *this;
+  uniform.tries_stage_degrees_ = false;
+  return uniform;
 }
 
 Planner Planner::with_memory_fraction(double fraction) const {
@@ -263,8 +288,9 @@ Error Planner::nothing_fits() const {
     }
   }
   if (use.process < use.limit) {
-    helps.emplace_back(use.activations > use.total() - use.limit ? "a shorter model.sequence"
-                                                                 : "a smaller model");
+    const bool has_sequence = workload_->spec().can_pack();
+    helps.emplace_back(has_sequence && use.activations > use.total() - use.limit ? "a shorter model.sequence"
+                                                                                 : "a smaller model");
   }
   const std::string source = constraints_.memory_limit.value_or(INT64_MAX) <= use.limit
                                  ? constraints_.subject("memory_limit")

@@ -25,9 +25,7 @@ class Planner {
   const parallel::PlanConstraints& constraints() const { return constraints_; }
   const Goal& goal() const { return goal_; }
 
-  std::vector<SearchSpace::Degrees> degrees() const {
-    return SearchSpace(*workload_, profile_, constraints_, ranks_).degrees();
-  }
+  std::vector<SearchSpace::Degrees> degrees() const { return space(ranks_).degrees(); }
   /// Whether the constraints leave anything to choose.
   bool has_choice() const;
   Candidate price(const parallel::Plan& plan) const { return planner::price(*workload_, profile_, plan); }
@@ -39,6 +37,10 @@ class Planner {
   /// The plan whose fullest rank has the most room, or is the least short.
   Candidate lowest_memory() const;
 
+  void set_listener(SearchListener listener) { listener_ = std::move(listener); }
+
+  /// This planner, whose searches find only plans with one tensor degree.
+  Planner without_stage_degrees() const;
   /// This planner, with only a `fraction` of the memory that each rank has for tensors.
   Planner with_memory_fraction(double fraction) const;
   /// This planner, with other constraints but the same memory limit. Empty if no plan could meet them.
@@ -46,13 +48,15 @@ class Planner {
 
  private:
   void resolve_ranks();
-  Problem problem(std::optional<int> ranks, double effort = 1) const {
+  SearchSpace space(std::optional<int> ranks) const { return {*workload_, profile_, constraints_, ranks}; }
+  Problem problem(const SearchSpace& space, double effort = 1) const {
     return {.workload = *workload_,
             .profile = profile_,
             .constraints = constraints_,
+            .space = space,
             .goal = goal_,
-            .ranks = ranks,
-            .effort = effort};
+            .effort = effort,
+            .on_simulated = listener_};
   }
   std::optional<Planner> offloading() const;
   std::vector<Candidate> search_within_constraints(std::optional<int> ranks, size_t count,
@@ -66,6 +70,8 @@ class Planner {
   Mode mode_;
   Goal goal_;
   std::optional<int> ranks_;  // How many a plan should use, unless any number will do.
+  bool tries_stage_degrees_ = true;
+  SearchListener listener_;
 };
 
 }  // namespace braid::planner

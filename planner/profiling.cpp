@@ -74,24 +74,13 @@ DeviceProfile estimated_device(const HardwareSurvey& hardware, const HardwareSur
 
 NodeProfile estimated_node(const HardwareSurvey& hardware, const HardwareSurvey::Rank& rank, int machine) {
   if (!hardware.on_gpus) {
-    return {.network = unmeasured_cpu_network, .machine = machine};
+    return {.network = unmeasured_cpu_network, .machine = machine, .name = rank.node};
   }
   return {.inside = {unmeasured_gpu_link_latency,
                      figures_of(rank).link_bandwidth * CostConstants().link_efficiency},
           .network = unmeasured_gpu_network,
-          .machine = machine};
-}
-
-Profile slowed(Profile profile, double compute_factor, double link_factor) {
-  for (DeviceProfile& device : profile.devices) {
-    device.slowdown *= compute_factor;
-  }
-  for (NodeProfile& node : profile.nodes) {
-    for (LinkSpeed* link : {&node.inside, &node.network}) {
-      *link = {link->latency * link_factor, link->bytes_per_second / link_factor};
-    }
-  }
-  return profile;
+          .machine = machine,
+          .name = rank.node};
 }
 
 }  // namespace
@@ -144,7 +133,8 @@ int64_t spare_profiling_bytes(const Planner& planner, const parallel::Plan& curr
   for (const int rank : current.working_ranks()) {
     const DeviceProfile& device = planner.profile().device_of(rank);
     const int64_t room = device.memory_bytes - device.process_bytes;
-    spare = std::min(spare, room - allocator_slack(room) - state_bytes(planner.workload(), layout, rank));
+    spare = std::min(spare, room - allocator_slack(room) -
+                                state_bytes(planner.workload(), layout, layout.mesh().place_of(rank).stage));
   }
   // A GPU's allocator throws at the limit, and a measurement is not worth that risk.
   constexpr int64_t usable_gpu_quarters = 3;
@@ -182,16 +172,18 @@ std::vector<int> profiling_turns(const Profile& profile, const std::vector<int>&
 std::map<int, std::set<int64_t>> shapes_to_profile(const Planner& planner) {
   const int64_t batch = planner.workload().batch();
   std::map<int, std::set<int64_t>> shapes;
+  const int64_t group = planner.workload().spec().sample_group;
   for (const SearchSpace::Degrees& degrees : planner.degrees()) {
-    const int64_t group = planner.workload().spec().sample_group;
-    const int64_t most = std::min(split(batch, {0, degrees.data}, group).size(),
+    const int64_t most = std::min(split(batch, {0, degrees.plan.data}, group).size(),
                                   planner.constraints().micro_batch.value_or(batch));
-    std::set<int64_t>& sizes = shapes[degrees.tensor];
-    for (int64_t size = planner.constraints().micro_batch ? most : group; size < most; size *= 2) {
-      sizes.insert(size);
-    }
-    if (sizes.empty() || most > *sizes.rbegin()) {
-      sizes.insert(most);
+    for (int stage = 0; stage < degrees.plan.pipeline; ++stage) {
+      std::set<int64_t>& sizes = shapes[degrees.plan.tensor_of(stage)];
+      for (int64_t size = planner.constraints().micro_batch ? most : group; size < most; size *= 2) {
+        sizes.insert(size);
+      }
+      if (sizes.empty() || most > *sizes.rbegin()) {
+        sizes.insert(most);
+      }
     }
   }
   return shapes;
@@ -234,21 +226,13 @@ void set_update_rates(Profile& profile, const Workload& workload, bool is_offloa
   }
 }
 
-ProcessGroups process_groups_of(const parallel::Plan& plan) {
-  ProcessGroups groups;
-  for (int stage = 0; stage < plan.pipeline; ++stage) {
-    for (int replica = 0; replica < plan.data; ++replica) {
-      groups.tensor.push_back(plan.tensor_group({stage, replica}));
-    }
-    for (int tensor = 0; tensor < plan.tensor; ++tensor) {
-      for (int replica = 0; replica < plan.data; ++replica) {
-        if (replica % plan.shard_degree() == 0) {
-          groups.shard.push_back(plan.shard_group({stage, replica, tensor}));
-        }
-        if (replica < plan.shard_degree()) {
-          groups.replicate.push_back(plan.replicate_group({stage, replica, tensor}));
-        }
-      }
+RankGroups groups_along(const parallel::Mesh& mesh, parallel::Axis axis, int degree) {
+  RankGroups groups;
+  for (int stage = 0; stage < mesh.stage_count(); ++stage) {
+    const std::vector<int> ranks =
+        mesh.degree(axis, stage) == degree ? mesh.all_groups(axis, stage) : std::vector<int>();
+    for (auto first = ranks.begin(); first != ranks.end(); first += degree) {
+      groups.emplace_back(first, first + degree);
     }
   }
   return groups;
@@ -294,7 +278,7 @@ void match_measured_step(Profile& profile, const std::vector<double>& slowdowns,
                          const parallel::Plan& plan, double seconds) {
   const parallel::Layout layout(workload.spec(), plan);
   const auto predicted = [&](double compute_factor) {
-    const Profile trial = slowed(profile, compute_factor, 1).with_slowdowns(slowdowns);
+    const Profile trial = profile.scaled(compute_factor, 1).with_slowdowns(slowdowns);
     return step_time(workload, trial, PlanTopology(trial, plan), layout).total();
   };
   constexpr int iterations = 3;
@@ -305,7 +289,7 @@ void match_measured_step(Profile& profile, const std::vector<double>& slowdowns,
         std::clamp(std::log(predicted(probe_factor) / now) / std::log(probe_factor), 0.0, 1.0);
     const double links = 1 - compute;
     const double correction = std::log(seconds / now) / (compute * compute + links * links);
-    profile = slowed(std::move(profile), std::exp(correction * compute), std::exp(correction * links));
+    profile = profile.scaled(std::exp(correction * compute), std::exp(correction * links));
   }
 }
 

@@ -57,14 +57,8 @@ void set_update_rates(Profile& profile, const Workload& workload, bool is_offloa
 
 using RankGroups = std::vector<std::vector<int>>;
 
-/// All the groups of a plan that run collectives, by axis.
-struct ProcessGroups {
-  RankGroups tensor;
-  RankGroups shard;
-  RankGroups replicate;
-};
-
-ProcessGroups process_groups_of(const parallel::Plan& plan);
+/// The groups along an axis, on all the stages where it has that degree.
+RankGroups groups_along(const parallel::Mesh& mesh, parallel::Axis axis, int degree);
 
 /// `links` is by rank.
 LinkSpeed median_link(const std::vector<LinkSpeed>& links, const std::vector<int>& ranks);

@@ -1,25 +1,29 @@
 #include "planner/step_time_monitor.h"
 
 #include <algorithm>
-#include <utility>
+#include <limits>
 
 #include "support/statistics.h"
 
 namespace braid::planner {
 namespace {
 
-// A plan's usual step time is the median of its first steps, once they cover both of these.
+// The usual slowdown is the median of the first steps, once they cover both of these.
 constexpr double baseline_steps = 5;
 constexpr double baseline_seconds = 0.5;
 
-// A slowdown must last for a window that covers both of these, and affect four fifths of its steps.
+// A change must last for a window that covers both of these, and affect four fifths of its steps.
 constexpr double window_steps = 7;
 constexpr double window_seconds = 1.5;
-constexpr int64_t least_slow_fifths = 4;
+constexpr int64_t least_changed_fifths = 4;
 
-constexpr double rollback_slowdown = 1.05;     // Against the previous plan.
-constexpr double replan_slowdown = 1.25;       // Against the prediction or the usual time.
-constexpr double replan_time_fraction = 0.02;  // The most that checks for a straggler's recovery may take.
+constexpr double least_slowdown = 1.25;  // Against the prediction or the usual time.
+constexpr double least_speedup = 1.2;
+
+// A suspect is timed again after this many steps, if they also cover a window.
+constexpr int suspect_steps = 12;
+
+constexpr double check_time_fraction = 0.02;  // The most that checks for a straggler's recovery may take.
 
 }  // namespace
 
@@ -34,50 +38,53 @@ bool StepTimeMonitor::window_covers(double steps, double seconds) const {
   return static_cast<double>(recent_.size()) >= steps && recent_total_ >= seconds;
 }
 
-double StepTimeMonitor::recent_seconds() const { return median({recent_.begin(), recent_.end()}); }
+// A pause or a burst is no lasting change.
+bool StepTimeMonitor::are_nearly_all(double lowest, double highest) const {
+  const auto changed = std::ranges::count_if(
+      recent_, [&](const Step& step) { return lowest < step.slowdown && step.slowdown < highest; });
+  return 5 * changed >= least_changed_fifths * std::ssize(recent_);
+}
 
-StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds) {
-  // A plan's first step also prepares its kernels and touches its memory.
-  if (!std::exchange(is_warm_, true)) {
-    return Advice::keep_plan;
-  }
-  recent_.push_back(step_seconds);
+double StepTimeMonitor::recent_slowdown() const {
+  std::vector<double> slowdowns(recent_.size());
+  std::ranges::transform(recent_, slowdowns.begin(), &Step::slowdown);
+  return median(slowdowns);
+}
+
+StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds, double slowdown) {
+  recent_.push_back({step_seconds, slowdown});
   recent_total_ += step_seconds;
-  since_start_ += step_seconds;
-  if (!baseline_seconds_) {
+  seconds_since_start_ += step_seconds;
+  steps_since_start_ = std::min(steps_since_start_ + 1, suspect_steps);
+  if (!usual_slowdown_) {
     if (!window_covers(baseline_steps, baseline_seconds)) {
-      return Advice::keep_plan;
+      return Advice::none;
     }
-    baseline_seconds_ = recent_seconds();
-    const auto before = start_.seconds_to_beat;
-    if (before && *baseline_seconds_ > rollback_slowdown * *before) {
-      return Advice::roll_back;
-    }
-    if (!start_.predicted_seconds) {
-      return Advice::keep_plan;
-    }
-    return *baseline_seconds_ > replan_slowdown * *start_.predicted_seconds ? Advice::replan
-                                                                            : Advice::keep_plan;
+    usual_slowdown_ = recent_slowdown();
+    return start_.is_profile_new && usual_slowdown_ > least_slowdown ? Advice::slower : Advice::none;
   }
 
   const double steps = backoff_ * window_steps;
   const double seconds = backoff_ * window_seconds;
-  while (window_covers(steps + 1, seconds + recent_.front())) {
-    recent_total_ -= recent_.front();
+  while (window_covers(steps + 1, seconds + recent_.front().seconds)) {
+    recent_total_ -= recent_.front().seconds;
     recent_.pop_front();
   }
   if (!window_covers(steps, seconds)) {
-    return Advice::keep_plan;
+    return Advice::none;
   }
-  // Nearly all the latest steps must be slow: a pause or a burst is not a straggler.
-  const auto slow = std::ranges::count_if(
-      recent_, [&](double step) { return step > replan_slowdown * *baseline_seconds_; });
-  if (5 * slow >= least_slow_fifths * std::ssize(recent_)) {
-    return Advice::replan;
+  if (are_nearly_all(least_slowdown * *usual_slowdown_, std::numeric_limits<double>::infinity())) {
+    return Advice::slower;
+  }
+  if (are_nearly_all(0, 1 / least_speedup)) {
+    return Advice::faster;
   }
   // A straggler that recovers only waits longer for the others, which no step's time shows.
-  const bool replan_is_cheap = start_.replan_seconds * backoff_ < replan_time_fraction * since_start_;
-  return start_.has_straggler && replan_is_cheap ? Advice::replan : Advice::keep_plan;
+  const bool is_check_cheap = start_.check_seconds * backoff_ < check_time_fraction * seconds_since_start_;
+  return (start_.has_suspect && steps_since_start_ == suspect_steps) ||
+                 (start_.has_straggler && is_check_cheap)
+             ? Advice::recheck
+             : Advice::none;
 }
 
 }  // namespace braid::planner

@@ -1,4 +1,4 @@
-// Detects stragglers and wrong predictions from the times of steps.
+// Detects stragglers, and a profile that no longer holds, from the times of steps.
 #pragma once
 
 #include <deque>
@@ -6,47 +6,50 @@
 
 namespace braid::planner {
 
-/// Follows the times of a job's steps, and says when to replan. It reads no clock, so
-/// ranks that give it the same times get the same advice.
+/// Follows the speed of a job's steps, whatever their plans, and says when to measure again. It reads no
+/// clock.
 class StepTimeMonitor {
  public:
   enum class Advice {
-    keep_plan,
-    roll_back,  ///< The first steps on a plan are slower than those of the plan before.
-    replan,     ///< Steps are lastingly slower than they were or should be, or a straggler may have
-                ///< recovered.
+    none,
+    slower,   ///< Steps are lastingly slower than they were or should be.
+    faster,   ///< They are lastingly faster than when the profile was made, so something disturbed that.
+    recheck,  ///< A suspected straggler is to be confirmed, or a known one may have recovered.
   };
 
   struct Start {
-    std::optional<double> seconds_to_beat;    ///< A step of the plan before, if the job may go back to it.
-    std::optional<double> predicted_seconds;  ///< Set if that is yet to be checked.
+    bool is_profile_new = false;  ///< The first steps should then take what it predicts.
+    bool has_suspect = false;
     bool has_straggler = false;
-    double replan_seconds = 0;  ///< What replanning costs.
+    double check_seconds = 0;  ///< What timing the ranks costs.
   };
 
-  /// Starts on a plan, or afresh on the same one.
   void restart(const Start& start);
-  /// Doubles the evidence that replanning needs, so that an intermittent straggler cannot cause
-  /// flapping.
+  /// Doubles the evidence that advice needs, so that an intermittent straggler cannot cause flapping.
   void back_off() { backoff_ *= 2; }
 
-  Advice observe(double step_seconds);
+  /// `slowdown` is the step's time over what it took when the profile was made.
+  Advice observe(double step_seconds, double slowdown);
 
-  /// Whether the prediction, if there was one, has been checked.
-  bool is_checked() const { return !start_.predicted_seconds || baseline_seconds_; }
-  /// The median of the latest steps.
-  double recent_seconds() const;
+  /// The median of the latest steps' slowdowns.
+  double recent_slowdown() const;
 
  private:
+  struct Step {
+    double seconds = 0;
+    double slowdown = 1;
+  };
+
   bool window_covers(double steps, double seconds) const;
+  bool are_nearly_all(double lowest, double highest) const;
 
   Start start_;
   double backoff_ = 1;
-  bool is_warm_ = false;
-  std::optional<double> baseline_seconds_;
-  std::deque<double> recent_;
+  std::optional<double> usual_slowdown_;
+  std::deque<Step> recent_;
   double recent_total_ = 0;
-  double since_start_ = 0;
+  double seconds_since_start_ = 0;
+  int steps_since_start_ = 0;
 };
 
 }  // namespace braid::planner

@@ -237,7 +237,7 @@ AppliedDecision Evaluator::choose_plan() {
   const auto apply = [&] {
     PlanController controller(model, config, session_->resources, {0, 1}, session_->world());
     const PlanSwitcher switcher(model, session_->placement, controller);
-    AppliedDecision applied = switcher.apply(controller.first_decision(), nullptr, {});
+    AppliedDecision applied = switcher.prepare(controller.first_decision());
     switcher.cap_memory(applied.decision, /*strict=*/false);
     return applied;
   };

@@ -281,13 +281,16 @@ checkpoints::RunEvidence run_evidence(const config::Job& job, const std::vector<
           .logged = read_logged_progress(job.output_dir, nodes, world)};
 }
 
-AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery) {
+AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery,
+                               bool is_resumed) {
   return {.constraints = job.parallel,
           .switches = job.switches,
           .batch = job.train.batch,
           .optimizer_moments = moment_count(job.optimizer),
           .profile_subject = profile_subject(job.model, model.spec().precision, model.spec().lengths.get()),
           .profile_cache = job.profile_cache,
+          .earlier_profile =
+              is_recovery || is_resumed ? std::optional(job.output_dir / profile_file) : std::nullopt,
           .wants_snapshot = job.checkpoint && job.checkpoint->wants_snapshot(model.device().is_gpu()),
           .is_recovery = is_recovery};
 }
@@ -315,7 +318,8 @@ void announce(const Session& session, int64_t steps, Reporter& reporter) {
                                 .gpu = device.is_gpu() ? std::optional(device.name()) : std::nullopt,
                                 .counts_tokens = models::task_of(job.model) == Task::next_token,
                                 .has_fixed_loss_scale = job.train.loss_scale_window == 0,
-                                .print_every = job.print_every});
+                                .print_every = job.print_every,
+                                .prints_candidates = job.prints_candidates});
   if (job.model.imported) {
     for (const std::string& sentence : models::parallelism_summary(job.model.imported->graph)) {
       reporter.emit(Note{sentence});

@@ -33,7 +33,8 @@ std::shared_ptr<Session> place_job(const config::Job& job, const checkpoints::St
 checkpoints::Manifest open_model_and_data(Session& session, const checkpoints::Manifest* saved,
                                           parallel::Purpose purpose);
 
-AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery = false);
+AutotuneConfig autotune_config(const config::Job& job, const Model& model, bool is_recovery = false,
+                               bool is_resumed = false);
 
 /// Reports what is about to be trained for `steps` steps, and on what.
 void announce(const Session& session, int64_t steps, Reporter& reporter);

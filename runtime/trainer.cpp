@@ -4,8 +4,10 @@
 
 #include "checkpoints/divergence.h"
 #include "parallel/comm/agreement.h"
+#include "planner/network_survey.h"
 #include "runtime/elasticity.h"
 #include "runtime/resume/reference_model.h"
+#include "support/files.h"
 #include "support/heartbeat.h"
 #include "support/signals.h"
 
@@ -77,10 +79,19 @@ Trainer::Outcome Trainer::advance() {
 }
 
 StepResult Trainer::train_step() {
-  StepTimer* timer = tracer_.begin_step(step() + 1);
   const StepHyperparameters hyperparameters =
       next_hyperparameters(job_.optimizer, job_.lr_schedule, state_->train.progress, steps_);
-  const PendingStep pending = engine_->forward_backward(session_->data.train, hyperparameters, timer);
+  StepTimer* timer = nullptr;
+  PendingStep pending;
+  while (true) {
+    try {
+      timer = tracer_.begin_step(step() + 1);
+      pending = engine_->forward_backward(session_->data.train, hyperparameters, timer);
+      break;
+    } catch (const parallel::RankOutOfMemory& error) {
+      change_plan([&] { return controller_.fall_back(decision_, error.rank(), decision_.choice.plan); });
+    }
+  }
   const StepResult result =
       state_.modify([&](State& state) { return engine_->update(state.train, pending, timer); });
 
@@ -120,7 +131,8 @@ void Trainer::observe_speed(const StepResult& result) {
   const auto update = controller_.is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds =
           controller_.observe(result.seconds - result.reference_seconds, result.work, update)) {
-    reporter_.emit(PlanChecked{.step = step(), .predicted_seconds = predicted_seconds_, .seconds = *seconds});
+    reporter_.emit(
+        PlanChecked{.step = step(), .predicted_seconds = decision_.predicted_seconds, .seconds = *seconds});
   }
 }
 
@@ -174,9 +186,12 @@ void Trainer::evaluate_base_model() {
 }
 
 void Trainer::maybe_replan() {
-  if (!controller_.has_decision_after(step())) {
-    return;
+  if (controller_.has_decision()) {
+    change_plan([&] { return controller_.decide(); });
   }
+}
+
+void Trainer::change_plan(const std::function<planner::Decision()>& decide) {
   mark_phase(fmt::format("planning after step {}", step()));
   const Stopwatch planning;
   const parallel::Plan before = engine_->layout().plan();
@@ -186,19 +201,21 @@ void Trainer::maybe_replan() {
     }
     Engine::retire(std::move(engine_), state.train);
   });
-  PlanChosen chosen{.step = step(), .decision = controller_.decide(step(), before)};
+  const planner::Decision decision = decide();
   const Stopwatch switching;
   state_.modify([&](State& state) {
-    AppliedDecision applied = switcher().apply(chosen.decision, &state.train, before);
-    chosen.decision = applied.decision;
-    start_engine(state, std::move(applied));
+    switcher().apply(decision, state.train, before,
+                     [&](AppliedDecision& applied) { start_engine(state, applied); });
   });
-  chosen.planning_seconds = planning.seconds();
-  chosen.switch_seconds = chosen.decision.choice.plan == before ? 0 : switching.seconds();
-  reporter_.emit(chosen);
-  if (job_.switches.empty() && !reporter_.is_silent()) {
-    on_first_rank(world_, [&] { save_profile(); });
+  report_zones();
+  reporter_.emit(PlanChosen{.step = step(),
+                            .decision = decision_,
+                            .planning_seconds = planning.seconds(),
+                            .switch_seconds = decision_.choice.plan == before ? 0 : switching.seconds()});
+  if (controller_.is_learning() && !reporter_.is_silent()) {
+    save_profile();
   }
+  controller_.record_start(decision_, planning.seconds());
   // A signal may have come meanwhile.
   with_saver([](checkpoints::Saver& saver, const checkpoints::StateView& now) {
     saver.on_step_boundary(now, /*may_save=*/false);
@@ -216,10 +233,11 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
       reporter_(reporter),
       steps_(startup.loader->starting_point().steps),
       controller_(*session_->model,
-                  autotune_config(job_, *session_->model, session_->start.generation.job_has_begun),
+                  autotune_config(job_, *session_->model, session_->start.generation.job_has_begun,
+                                  !startup.is_first_start),
                   session_->resources, {startup.loader->starting_point().progress.step, steps_}, world_),
       tracer_(trace_config(job_), *session_->placement.device, world_, reporter) {
-  AppliedDecision applied = switcher().apply(controller_.first_decision(), nullptr, {});
+  AppliedDecision applied = switcher().prepare(controller_.first_decision());
   const PlanChosen chosen{.step = startup.loader->starting_point().progress.step,
                           .decision = applied.decision,
                           .planning_seconds = since_start_.seconds()};
@@ -235,9 +253,10 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
       state.saver.emplace(std::move(startup.base_manifest), startup.validation_data,
                           std::move(startup.checkpoints), world_, reporter.checkpoint_listener());
     }
-    start_engine(state, std::move(applied));
+    start_engine(state, applied);
   });
   reporter.emit(chosen);
+  controller_.record_start(decision_, chosen.planning_seconds);
   if (startup.is_first_start) {
     evaluate_base_model();
   }
@@ -251,7 +270,7 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
   save_and_evaluate(/*has_trained=*/false);
 }
 
-void Trainer::start_engine(State& state, AppliedDecision applied) {
+void Trainer::start_engine(State& state, AppliedDecision& applied) {
   const planner::Decision& decision = applied.decision;
   switcher().cap_memory(decision, /*strict=*/false);
   state.layout = std::make_unique<parallel::Layout>(session_->model->spec(), decision.choice.plan);
@@ -260,24 +279,51 @@ void Trainer::start_engine(State& state, AppliedDecision applied) {
                             .shuffle = job_.data.shuffle,
                             .references = session_->references.get(),
                             .is_reference = job_.model.lora.has_value()};
-  engine_ = std::make_unique<Engine>(*session_->model, config, *state.layout, state.train,
-                                     std::move(applied.groups), world_);
-  predicted_seconds_ = decision.choice.seconds();
-  tracer_.trace_for_report(std::min(step() + 2, steps_),
-                           engine_->program());  // The first step is not typical.
+  try {
+    with_synced_allocations(world_, [&] {
+      engine_ = std::make_unique<Engine>(*session_->model, config, *state.layout, state.train,
+                                         std::move(applied.groups), world_);
+    });
+  } catch (const parallel::RankOutOfMemory&) {
+    engine_.reset();
+    detach_from_working_weights(state.train.weights());
+    throw;
+  }
+  decision_ = decision;
+  if (decision.cause != planner::DecisionCause::only_plan) {
+    engine_->guard_next_step();
+  }
+  if (decision.cause != planner::DecisionCause::trial) {
+    tracer_.trace_for_report(std::min(step() + 2, steps_),
+                             engine_->program());  // The first step is not typical.
+  }
   if (state.saver && decision.snapshot_fits && !finished()) {
     state.saver->reserve_snapshot(view());
   }
 }
 
+// Every node's output folder gets a copy, so that a resume on any of them starts from it.
 void Trainer::save_profile() {
+  const std::string text = ask_first_rank(world_, [&] { return to_text(controller_.stored_profile()); });
   try {
-    const std::string remark = controller_.profiler().save(job_.output_dir / "profile.json");
-    if (!remark.empty()) {
-      reporter_.emit(Note{remark});
+    if (reporter_.writes_to_folder()) {
+      write_text(job_.output_dir / profile_file, text);
     }
   } catch (const Error& error) {
     reporter_.emit(Warning{error.what()});
+  }
+  if (decision_.cause == planner::DecisionCause::trial) {
+    return;
+  }
+  if (const std::string remark = controller_.profiler().write_to_cache(text); !remark.empty()) {
+    reporter_.emit(Note{remark});
+  }
+}
+
+void Trainer::report_zones() {
+  const std::string zones = planner::zones_text(controller_.profiler().profile());
+  if (std::exchange(reported_zones_, zones) != zones && !zones.empty()) {
+    reporter_.emit(Note{"slower links divide the nodes into the zones " + zones});
   }
 }
 

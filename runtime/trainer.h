@@ -49,14 +49,16 @@ class Trainer {
   Trainer(Startup startup, Reporter& reporter);
 
   StepResult train_step();
+  void change_plan(const std::function<planner::Decision()>& decide);
   void check_skipped_steps(const StepResult& result);
   void check_divergence(const StepResult& result);
   void observe_speed(const StepResult& result);
   std::optional<Evaluation> save_and_evaluate(bool has_trained);
   Evaluation evaluate();
   void evaluate_base_model();
-  void start_engine(State& state, AppliedDecision applied);
+  void start_engine(State& state, AppliedDecision& applied);
   void save_profile();
+  void report_zones();
   void with_failure_handling(const std::function<void()>& work);
   void with_saver(const std::function<void(checkpoints::Saver&, const checkpoints::StateView&)>& use);
   checkpoints::StateView view() const;
@@ -70,7 +72,8 @@ class Trainer {
   Stopwatch since_start_;
   PlanController controller_;
   StepTracer tracer_;
-  double predicted_seconds_ = 0;
+  planner::Decision decision_;  // The one in force.
+  std::string reported_zones_;
   int64_t skipped_in_a_row_ = 0;
   bool has_reported_attention_ = false;
   checkpoints::Guarded<State> state_;

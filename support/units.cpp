@@ -66,9 +66,16 @@ std::optional<double> parse_rate(std::string_view text) {
 
 std::optional<double> parse_duration(std::string_view text) {
   const auto [number, unit] = split_unit(text);
-  const auto milliseconds = in_units(
-      number, unit, {{"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}, {"d", 86400e3}});
-  return milliseconds ? std::optional(*milliseconds / 1e3) : std::nullopt;
+  const auto microseconds = in_units(number, unit,
+                                     {{"us", 1},
+                                      {"µs", 1},
+                                      {"ms", 1e3},
+                                      {"s", 1e6},
+                                      {"m", 60e6},
+                                      {"min", 60e6},
+                                      {"h", 3600e6},
+                                      {"d", 86400e6}});
+  return microseconds ? std::optional(*microseconds / 1e6) : std::nullopt;
 }
 
 std::string format_bytes(int64_t bytes) {

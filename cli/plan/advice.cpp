@@ -30,7 +30,7 @@ struct PlanningTarget {
 PlanningTarget planning_target(planner::Cluster cluster, const config::Job& job, const planner::Goal& goal) {
   const Precision usual = models::needs_fp32(job.model) ? Precision::fp32 : Precision::bf16;
   PlanningTarget target{.precision = job.train.precision.value_or(usual)};
-  for (const planner::NodeGroup& group : cluster) {
+  for (const planner::NodeGroup& group : cluster.groups) {
     const std::string& name = group.device.name;
     if ((goal.least_cost || goal.budget) && !group.price_per_hour) {
       throw bad_input(
@@ -60,8 +60,8 @@ PlanningTarget planning_target(planner::Cluster cluster, const config::Job& job,
           fmt::format(R"(the {} lacks bf16, so these plans are for train.precision = "fp16")", name));
     }
   }
-  std::erase_if(cluster, [](const planner::NodeGroup& group) { return group.usable_devices() == 0; });
-  if (cluster.empty()) {
+  std::erase_if(cluster.groups, [](const planner::NodeGroup& group) { return group.usable_devices() == 0; });
+  if (cluster.groups.empty()) {
     throw Error(ExitStatus::no_plan_fits, "no plan fits: " + target.notes.front() + "; add host memory");
   }
   target.profile = planner::profile_of(cluster, target.precision);
@@ -80,7 +80,7 @@ PlanningTarget planning_target(const std::filesystem::path& cluster_file, const 
       throw bad_input("--netbench names two tables measured {}; give one",
                       crosses_nodes ? "between nodes" : "within a node");
     }
-    for (planner::NodeGroup& group : cluster) {
+    for (planner::NodeGroup& group : cluster.groups) {
       if (crosses_nodes) {
         group.network = rate;
         group.constants.network_efficiency = 1;
@@ -169,7 +169,26 @@ std::string heading_of(const config::Job& job, const ModelSpec& spec, const plan
           ? fmt::format(" x {} tokens{}", format_count(tokens_per_sample(job, spec)),
                         tokens_per_sample(job, spec) != job.model.sequence ? " on average" : "")
           : "",
-      fmt::join(devices, " and "), counted(std::ssize(profile.nodes), "node"));
+      fmt::join(devices, " and "),
+      counted(std::ssize(profile.nodes), "node") +
+          (profile.zone_count() > 1 ? " and " + counted(profile.zone_count(), "zone") : ""));
+}
+
+// A line on standard error after each second of searching.
+planner::SearchListener progress_notices() {
+  struct Progress {
+    Stopwatch since_start;
+    int64_t seconds_shown = 0;
+    int64_t plans = 0;
+  };
+  return [progress = std::make_shared<Progress>()] {
+    ++progress->plans;
+    if (const auto seconds = static_cast<int64_t>(progress->since_start.seconds());
+        std::exchange(progress->seconds_shown, seconds) < seconds) {
+      print_error(
+          fmt::format("Searching: {} simulated in {} s\n", counted(progress->plans, "plan"), seconds));
+    }
+  };
 }
 
 void require_goal_met(const planner::Goal& goal, const planner::Candidate& nearest) {
@@ -221,9 +240,10 @@ void advise(const config::JobFile& file, const AdviceOptions& options) {
   const auto spec = spec_for(job.model, target.precision, target.hardware, options.lengths.profile,
                              job.train.beta_if_dpo());
   const planner::Workload workload(*spec, job.train.batch, runtime::moment_count(job.optimizer));
-  const planner::Planner planner(
-      workload, target.profile, job.parallel,
-      options.cluster ? planner::Planner::Mode::advise : planner::Planner::Mode::run, goal);
+  planner::Planner planner(workload, target.profile, job.parallel,
+                           options.cluster ? planner::Planner::Mode::advise : planner::Planner::Mode::run,
+                           goal);
+  planner.set_listener(progress_notices());
 
   Advice advice{.heading = heading_of(job, *spec, target.profile),
                 .notes = target.notes,
@@ -235,6 +255,10 @@ void advise(const config::JobFile& file, const AdviceOptions& options) {
                 .devices = target.profile.rank_count()};
   const planner::Candidate best = advice.plans.front();
   require_goal_met(goal, best);
+  advice.compares_with_uniform = !best.plan.stage_tensor.empty() && !job.parallel.stage_tensor;
+  if (advice.compares_with_uniform) {
+    advice.best_uniform = planner::best_uniform_plan(planner, advice.plans, options.count);
+  }
   std::erase_if(advice.plans, [&](const planner::Candidate& other) {
     return goal.overrun(other.seconds(), other.price_per_hour) > 1;
   });

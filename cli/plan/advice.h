@@ -26,6 +26,8 @@ struct Advice {
   std::vector<planner::Candidate> plans;
   std::vector<int64_t> switch_bytes;  ///< For each plan, the peak of a switch to it from the best.
   std::vector<planner::Alternative> alternatives;
+  bool compares_with_uniform = false;  ///< The search has chosen stages of unequal tensor degrees.
+  std::optional<planner::Candidate> best_uniform;
   planner::Goal goal;
   bool has_steps = false;
   int64_t tokens = 0;  ///< In a step. Zero for a model that has none.

@@ -52,6 +52,23 @@ std::string where_time_goes(const planner::TimeUse& time) {
   return fmt::to_string(fmt::join(parts, ", "));
 }
 
+// By how much the best plan with one tensor degree takes longer, or costs more.
+double gain_over_uniform(const Advice& advice, const planner::Candidate& uniform) {
+  const planner::Goal objective{.least_cost = advice.goal.least_cost};
+  return objective.score(uniform) / objective.score(advice.plans.front()) - 1;
+}
+
+std::string comparison_with_uniform(const Advice& advice) {
+  if (!advice.best_uniform) {
+    return "No plan with one tensor degree for all stages was found to fit.\n";
+  }
+  const planner::Candidate& uniform = *advice.best_uniform;
+  return fmt::format("The best plan with one tensor degree for all stages {} {:.1f}% {}, at {} a step: {}.\n",
+                     advice.goal.least_cost ? "costs" : "takes", 100 * gain_over_uniform(advice, uniform),
+                     advice.goal.least_cost ? "more" : "longer", format_seconds(uniform.seconds()),
+                     to_string(uniform.plan));
+}
+
 // Numbers, strings and lists of numbers are written alike in JSON and in TOML.
 std::string parallel_table(const parallel::Plan& plan) {
   std::string text = "[parallel]\n";
@@ -78,6 +95,14 @@ std::string advice_text(const Advice& advice) {
   if (best.plan.ranks() < advice.devices) {
     text += fmt::format("It uses {} of the {}, in {}.\n", best.plan.ranks(),
                         counted(advice.devices, "device"), counted(best.nodes, "node"));
+  }
+  if (best.traffic.bytes > 0) {
+    text +=
+        fmt::format("Each step sends {} between zones{}.\n", format_bytes(std::llround(best.traffic.bytes)),
+                    best.traffic.cost > 0 ? fmt::format(", which costs {:.4g}", best.traffic.cost) : "");
+  }
+  if (advice.compares_with_uniform) {
+    text += comparison_with_uniform(advice);
   }
   if (!advice.alternatives.empty()) {
     text += "\nThe usual alternatives, each at its best with 1F1B and no further options:\n";
@@ -109,6 +134,10 @@ std::string advice_json(const Advice& advice) {
     if (candidate.price_per_hour > 0) {
       entry["job_cost"] = advice.goal.cost_of(candidate.seconds(), candidate.price_per_hour);
     }
+  }
+  if (const std::optional<planner::Candidate>& uniform = advice.best_uniform) {
+    json["best_uniform"] = planner::to_json(*uniform);
+    json["gain_over_uniform"] = gain_over_uniform(advice, *uniform);
   }
   for (const planner::Alternative& other : advice.alternatives) {
     planner::Json& entry = json["alternatives"].emplace_back(

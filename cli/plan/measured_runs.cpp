@@ -65,7 +65,7 @@ Precision precision_of(const Row& row) {
 int group_of(const Row& row, const std::string& name, const planner::Cluster& cluster) {
   const planner::DeviceDataSheet* known = planner::find_device(name);
   std::vector<std::string> names;
-  for (const planner::NodeGroup& group : cluster) {
+  for (const planner::NodeGroup& group : cluster.groups) {
     names.push_back(group.device.name);
   }
   auto found = std::ranges::find(names, plain_name(known != nullptr ? known->name : name), plain_name);
@@ -175,7 +175,7 @@ planner::MeasuredRun run_of(const Row& row, const planner::Cluster& cluster) {
     throw row.reject("gpu",
                      fmt::format("the run has {}; name one device, or one for each", counted(nodes, "node")));
   }
-  if (nodes > 1 && !cluster[run.nodes.front()].network) {
+  if (nodes > 1 && !cluster.groups[run.nodes.front()].network) {
     throw row.reject("num_gpus", "the cluster file gives no network between nodes; add it");
   }
   return run;

@@ -19,9 +19,8 @@ std::string plain(const auto& value) {
 }
 
 // With the keys of [parallel], less those that say nothing here.
-std::string describe_plan(std::string_view line) {
-  const planner::Json plan =
-      planner::Json::parse(line).value("plan", planner::Json());  // This type keeps the order of the keys.
+std::string describe_plan(const planner::Json& record) {
+  const planner::Json plan = record.is_object() ? record.value("plan", planner::Json()) : planner::Json();
   if (!plan.is_object()) {
     return "";
   }
@@ -35,6 +34,26 @@ std::string describe_plan(std::string_view line) {
     parts.push_back(value == true ? key : key + " " + plain(value));
   }
   return fmt::to_string(fmt::join(parts, ", "));
+}
+
+RunHistory::Choice logged_choice(const runtime::LoggedEvent& event, std::string_view line) {
+  const planner::Json record = planner::Json::parse(line);  // This type keeps the order of the keys.
+  RunHistory::Choice choice{.plan = describe_plan(record),
+                            .reason = event.text("reason"),
+                            .predicted_seconds = event.number("predicted_seconds"),
+                            .predicted_peak_bytes = event.number("predicted_peak_bytes"),
+                            .is_trial = event.kind == "plan_trial"};
+  for (const planner::Json& entry : record.value("candidates", planner::Json())) {
+    const auto number = [&](const char* key) {
+      return entry.contains(key) && entry[key].is_number() ? entry[key].get<double>() : NAN;
+    };
+    choice.candidates.push_back({.plan = describe_plan(entry),
+                                 .predicted_seconds = number("predicted_seconds"),
+                                 .uncertainty = number("uncertainty"),
+                                 .predicted_peak_bytes = number("predicted_peak_bytes"),
+                                 .measured_steps = number("measured_steps")});
+  }
+  return choice;
 }
 
 std::string describe_generation(const runtime::LoggedEvent& event) {
@@ -69,10 +88,9 @@ class HistoryReader {
           fmt::format("saved, pausing for {}", format_seconds(event.number("pause_seconds")));
     } else if (kind == "generation") {
       membership_ = event.number("number") > 1 ? describe_generation(event) : "";
-    } else if (kind == "plan") {
+    } else if (kind == "plan" || kind == "plan_trial") {
       go_on_after(step);
-      history_.plans[step] = {describe_plan(line), event.text("reason"), event.number("predicted_seconds"),
-                              event.number("predicted_peak_bytes")};
+      history_.plans[step] = logged_choice(event, line);
     } else if (kind.empty()) {
       ++history_.damaged_lines;
     }

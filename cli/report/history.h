@@ -34,11 +34,22 @@ struct RunHistory {
     double epoch = 0;
   };
 
+  /// One of the plans that a choice was among.
+  struct Candidate {
+    std::string plan;
+    double predicted_seconds = 0;
+    double uncertainty = 0;
+    double predicted_peak_bytes = 0;
+    double measured_steps = 0;
+  };
+
   struct Choice {
     std::string plan;
     std::string reason;
     double predicted_seconds = 0;
     double predicted_peak_bytes = 0;
+    bool is_trial = false;
+    std::vector<Candidate> candidates;
   };
 
   std::map<int64_t, Step> steps;

@@ -105,6 +105,9 @@ std::vector<Chart::Mark> marks_of(const RunHistory& history) {
   }
   const Choice* last = nullptr;
   for (const auto& [step, choice] : history.plans) {
+    if (choice.is_trial) {
+      continue;
+    }
     if (last != nullptr && last->plan != choice.plan) {
       add("switch", step, choice.plan);
     }
@@ -203,8 +206,27 @@ std::string evaluations(const RunHistory& history) {
                       : "<h2>Validation</h2>\n" + table({"After step", "Data", "Loss", "Perplexity"}, rows);
 }
 
+std::string in_mebibytes(double bytes) { return fmt::format("{:.0f}\u00a0MiB", bytes / mebibyte); }
+
+// Those of the last decision that had any.
+std::string candidates(const RunHistory& history) {
+  for (const auto& [after, choice] : history.plans | std::views::reverse) {
+    std::vector<TableRow> rows;
+    rows.reserve(choice.candidates.size());
+    for (const RunHistory::Candidate& each : choice.candidates) {
+      rows.push_back({each.plan, format_seconds(each.predicted_seconds),
+                      fmt::format("{:.1f}%", 100 * each.uncertainty), in_mebibytes(each.predicted_peak_bytes),
+                      fmt::format("{:.0f}", each.measured_steps)});
+    }
+    if (!rows.empty()) {
+      return fmt::format("<h2>Candidates after step {}</h2>\n", format_count(after)) +
+             table({"Plan", "Predicted step", "Uncertainty", "Predicted peak", "Measured steps"}, rows);
+    }
+  }
+  return "";
+}
+
 std::string plans(const RunHistory& history) {
-  const auto size = [](double bytes) { return fmt::format("{:.0f}\u00a0MiB", bytes / mebibyte); };
   std::vector<TableRow> rows;
   for (auto plan = history.plans.begin(); plan != history.plans.end(); ++plan) {
     const auto& [after, choice] = *plan;
@@ -217,13 +239,13 @@ std::string plans(const RunHistory& history) {
         seconds.push_back(step->second.seconds);
       }
     }
-    if (seconds.empty()) {
+    if (seconds.empty() || choice.is_trial) {
       continue;
     }
     const Step& last = std::prev(end)->second;
     rows.push_back({format_count(after + 1), fmt::format("{} ({})", choice.plan, choice.reason),
                     format_seconds(choice.predicted_seconds), format_seconds(median(seconds)),
-                    size(choice.predicted_peak_bytes), size(last.peak_bytes)});
+                    in_mebibytes(choice.predicted_peak_bytes), in_mebibytes(last.peak_bytes)});
   }
   return "<h2>Plans</h2>\n" +
          table({"From step", "Plan", "Predicted step", "Median step", "Predicted peak", "Peak so far"}, rows);
@@ -289,8 +311,8 @@ void write_report(const std::filesystem::path& output_dir) {
   withhold_from_new_files(
       withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));
   write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
-                       charts(history) + evaluations(history) + plans(history) + memberships(history) +
-                       timelines(traced));
+                       charts(history) + evaluations(history) + plans(history) + candidates(history) +
+                       memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "parallel/comm/agreement.h"
+#include "parallel/reshard.h"
 #include "runtime/trainer.h"
 
 namespace braid::cli {

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <numeric>
 
 #include "config/deepspeed/elastic.h"
 #include "config/deepspeed/sections.h"
@@ -25,11 +26,19 @@ std::optional<int64_t> pinned_degree(const ConfigTranslator& translator, const c
   return parts != nullptr && !parts->empty() ? std::ssize(*parts) : translator.job_count(key);
 }
 
+int64_t ranks_per_replica(ConfigTranslator& translator) {
+  const Setting* list = translator.in_job("parallel.stage_tensor");
+  if (const auto* degrees = list != nullptr ? std::get_if<std::vector<double>>(&list->value) : nullptr) {
+    const double sum = std::accumulate(degrees->begin(), degrees->end(), 0.0);
+    return Bounds{1, INT32_MAX}.contains(sum) ? static_cast<int64_t>(sum) : 1;
+  }
+  return translator.job_count("parallel.tensor").value_or(1) *
+         pinned_degree(translator, "parallel.pipeline", "parallel.stage_blocks").value_or(1);
+}
+
 int64_t replicas_on(int ranks, ConfigTranslator& translator) {
   const int64_t replicas =
-      ranks / translator.job_count("parallel.tensor").value_or(1) /
-      pinned_degree(translator, "parallel.pipeline", "parallel.stage_blocks").value_or(1) /
-      translator.integer("sequence_parallel_size", 1).value_or(1);
+      ranks / ranks_per_replica(translator) / translator.integer("sequence_parallel_size", 1).value_or(1);
   return pinned_degree(translator, "parallel.data", "parallel.replica_batches")
       .value_or(std::max<int64_t>(1, replicas));
 }

@@ -44,6 +44,7 @@ struct Job {
   std::optional<int64_t> trace_step;
   int64_t print_every = 0;  ///< In steps. Zero goes by the clock.
   bool prints_breakdown = false;
+  bool prints_candidates = false;
   /// A folder. The environment chooses it, not the file.
   std::optional<std::filesystem::path> profile_cache;
   std::map<std::string, std::string> settings;  ///< As given, but for paths: what all ranks must have alike.

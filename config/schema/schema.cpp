@@ -358,6 +358,10 @@ const JobKeys<Job>& output_keys() {
        .value = {&Job::prints_breakdown, FlagValue()},
        .help = "Print a time breakdown of those steps",
        .resume = ResumeRule::no_effect},
+      {.name = "candidates",
+       .value = {&Job::prints_candidates, FlagValue()},
+       .help = "Print the best plans at each planning decision, and every trial",
+       .resume = ResumeRule::no_effect},
   };
   return keys;
 }

@@ -1,7 +1,6 @@
 #include "parallel/comm/agreement.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <numeric>
@@ -11,8 +10,13 @@
 
 namespace braid::parallel {
 
+at::Tensor small_host_tensor(int64_t elements, at::ScalarType type) {
+  const auto bytes = std::make_shared<std::vector<std::byte>>(elements * c10::elementSize(type));
+  return at::from_blob(bytes->data(), {elements}, [bytes](void* /*data*/) {}, type);
+}
+
 std::vector<std::vector<double>> gather_numbers(Communicator& group, const std::vector<double>& numbers) {
-  const at::Tensor table = at::zeros({group.size(), std::ssize(numbers)}, at::kDouble);
+  const at::Tensor table = small_host_tensor(group.size() * std::ssize(numbers), at::kDouble);
   const auto row = [&](int rank) { return table.data_ptr<double>() + rank * numbers.size(); };
   std::ranges::copy(numbers, row(group.rank()));
   group.all_gather(table).wait();
@@ -51,7 +55,7 @@ std::vector<std::string> gather_text(Communicator& group, const std::string& tex
   if (longest == 0) {
     return all;
   }
-  const at::Tensor table = at::zeros({group.size(), longest}, at::kByte);
+  const at::Tensor table = small_host_tensor(group.size() * longest, at::kByte);
   const auto row = [&](int rank) { return static_cast<char*>(table.data_ptr()) + rank * longest; };
   std::ranges::copy(text, row(group.rank()));
   group.all_gather(table).wait();
@@ -68,7 +72,7 @@ std::string broadcast_text(Communicator& group, int root, const std::string& tex
   if (length == 0) {
     return "";
   }
-  const at::Tensor bytes = at::empty({length}, at::kByte);
+  const at::Tensor bytes = small_host_tensor(length, at::kByte);
   auto* first = static_cast<char*>(bytes.data_ptr());
   if (group.rank() == root) {
     std::ranges::copy(text, first);
@@ -106,6 +110,24 @@ void with_synced_errors(Communicator& group, const std::function<void()>& work) 
   }
   throw RankError(static_cast<ExitStatus>(static_cast<unsigned char>(failed->front())),
                   where + failed->substr(1), std::move(causes));
+}
+
+bool runs_out_of_memory(const std::function<void()>& work) {
+  try {
+    work();
+    return false;
+  } catch (const OutOfMemory&) {
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    return true;
+  }
+}
+
+void require_memory(Communicator& group, bool has_run_out) {
+  const auto outcomes = gather_numbers(group, {has_run_out ? 1.0 : 0.0});
+  if (const auto first = std::ranges::find(outcomes, std::vector{1.0}); first != outcomes.end()) {
+    throw RankOutOfMemory(static_cast<int>(first - outcomes.begin()));
+  }
 }
 
 std::unique_ptr<Communicator> first_ranks(Communicator& group, int count) {

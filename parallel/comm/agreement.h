@@ -11,6 +11,10 @@
 
 namespace braid::parallel {
 
+/// A flat tensor of zeros that does not come from the tensors' allocator, so that ranks can still agree on
+/// something when that is exhausted.
+at::Tensor small_host_tensor(int64_t elements, at::ScalarType type);
+
 /// Every rank's `text`, in rank order.
 std::vector<std::string> gather_text(Communicator& group, const std::string& text);
 
@@ -50,6 +54,28 @@ class RankError : public AgreedError {
 
 /// Runs `work`, which must not communicate. If it throws on any rank, all throw a `RankError`.
 void with_synced_errors(Communicator& group, const std::function<void()>& work);
+
+/// A rank has run out of memory, and all ranks throw this. It names the lowest.
+class RankOutOfMemory : public AgreedError {
+ public:
+  explicit RankOutOfMemory(int rank)
+      : AgreedError(ExitStatus::failed, fmt::format("rank {} ran out of memory", rank)), rank_(rank) {}
+  int rank() const { return rank_; }
+
+ private:
+  int rank_;
+};
+
+/// Runs `work`, and returns whether an allocator has ended it.
+bool runs_out_of_memory(const std::function<void()>& work);
+
+/// Throws `RankOutOfMemory` on all ranks if any `has_run_out`.
+void require_memory(Communicator& group, bool has_run_out);
+
+/// Both of these, for `work` that does not communicate.
+inline void with_synced_allocations(Communicator& group, const std::function<void()>& work) {
+  require_memory(group, runs_out_of_memory(work));
+}
 
 /// Runs `work` on the group of the first `count` ranks, while the others wait.
 void on_first_ranks(Communicator& group, int count, const std::function<void(Communicator&)>& work);

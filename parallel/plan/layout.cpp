@@ -32,6 +32,19 @@ void append_clipped(std::vector<Piece>& pieces, const Piece& whole, Range range,
 
 }  // namespace
 
+std::vector<PieceOverlap> overlaps(const std::vector<Piece>& sources, const std::vector<Piece>& targets) {
+  std::vector<PieceOverlap> shared;
+  for (const Piece& source : sources) {
+    for (const Piece& target : targets) {
+      const Rectangle area = intersect(source.area, target.area);
+      if (source.parameter == target.parameter && area.size() > 0) {
+        shared.push_back({source, target, area});
+      }
+    }
+  }
+  return shared;
+}
+
 Rectangle matrix_of(const ParameterSpec& parameter) {
   const auto axis = parameter.shape.begin() + (parameter.split ? parameter.split->axis : 0);
   const int64_t rows = element_count({parameter.shape.begin(), axis});
@@ -82,10 +95,11 @@ int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
 int64_t padded_size(int64_t elements, int replicas) { return round_up(elements, replicas * shard_alignment); }
 
 Layout::Layout(const ModelSpec& spec, Plan plan)
-    : spec_(&spec), plan_(std::move(plan)), stages_(spec.buckets.size()) {
-  for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    sizes_.push_back(padded_size(bucket_elements(spec, bucket, {0, plan_.tensor}), plan_.data));
-  }
+    : spec_(&spec),
+      plan_(std::move(plan)),
+      mesh_(plan_),
+      stages_(spec.buckets.size()),
+      sizes_(spec.buckets.size()) {
   const std::vector<Range> chunks = plan_.chunks();
   for (int stage = 0; stage < plan_.pipeline; ++stage) {
     for (size_t chunk = stage; chunk < chunks.size(); chunk += plan_.pipeline) {
@@ -93,6 +107,8 @@ Layout::Layout(const ModelSpec& spec, Plan plan)
         for (const int bucket : spec.blocks[block].buckets) {
           if (stages_[bucket].empty() || stages_[bucket].back() != stage) {
             stages_[bucket].push_back(stage);
+            sizes_[bucket].push_back(
+                padded_size(bucket_elements(spec, bucket, {0, plan_.tensor_of(stage)}), plan_.data));
           }
         }
       }
@@ -105,14 +121,18 @@ bool Layout::is_tied_on(int stage, int bucket) const {
          std::ranges::binary_search(stages_[bucket], stage);
 }
 
-BucketLayout Layout::bucket(int rank, int bucket) const {
-  const MeshCoordinate place = plan_.place_of(rank);
+int64_t Layout::size_of(int stage, int bucket) const {
+  const auto found = std::ranges::find(stages_[bucket], stage);
+  return found == stages_[bucket].end() ? 0 : sizes_[bucket][found - stages_[bucket].begin()];
+}
+
+BucketLayout Layout::bucket(MeshCoordinate place, int bucket) const {
   if (!std::ranges::binary_search(stages_[bucket], place.stage)) {
     return {};
   }
 
-  const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, {place.tensor, plan_.tensor});
-  BucketLayout layout{.size = sizes_[bucket]};
+  const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, mesh_.share(Axis::tensor, place));
+  BucketLayout layout{.size = size_of(place.stage, bucket)};
   // Replicas that hold the same shard each own a part of it.
   const int parts = shards_of(bucket);
   const int held = place.replica % parts;
@@ -136,8 +156,8 @@ BucketLayout Layout::bucket(int rank, int bucket) const {
 int64_t Layout::held_elements(int stage) const {
   int64_t elements = 0;
   for (int index = 0; index < spec_->bucket_count(); ++index) {
-    if (!spec_->buckets[index].is_frozen && std::ranges::binary_search(stages_[index], stage)) {
-      elements += held_size_of(index);
+    if (!spec_->buckets[index].is_frozen) {
+      elements += held_size_of(stage, index);
     }
   }
   return elements;
@@ -159,9 +179,9 @@ bool same_layout(const ModelSpec& spec, const Plan& a, const Plan& b) {
       std::ranges::any_of(spec.buckets, &BucketSpec::is_frozen)) {
     return false;
   }
-  return a.data == b.data && a.tensor == b.tensor && a.stage_blocks == b.stage_blocks &&
-         a.placement == b.placement && a.rank_order == b.rank_order && a.rounds() == b.rounds() &&
-         a.shards() == b.shards();
+  return a.data == b.data && a.tensor == b.tensor && a.stage_tensor == b.stage_tensor &&
+         a.stage_blocks == b.stage_blocks && a.placement == b.placement && a.rank_order == b.rank_order &&
+         a.rounds() == b.rounds() && a.shards() == b.shards();
 }
 
 }  // namespace braid::parallel

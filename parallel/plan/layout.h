@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "parallel/plan/plan.h"
+#include "parallel/plan/mesh.h"
 
 namespace braid::parallel {
 
@@ -28,6 +28,16 @@ struct Piece {
   Rectangle area;
   int64_t offset = 0;
 };
+
+/// An area that lies in two pieces of one parameter.
+struct PieceOverlap {
+  Piece source;
+  Piece target;
+  Rectangle area;
+};
+
+/// What to copy from one list of pieces to another, in an order that both sides can compute.
+std::vector<PieceOverlap> overlaps(const std::vector<Piece>& sources, const std::vector<Piece>& targets);
 
 /// The whole of a parameter, as a matrix.
 Rectangle matrix_of(const ParameterSpec& parameter);
@@ -65,6 +75,7 @@ class Layout {
 
   const ModelSpec& spec() const { return *spec_; }
   const Plan& plan() const { return plan_; }
+  const Mesh& mesh() const { return mesh_; }
 
   /// The stages with a block that uses the bucket. There are several if it holds a tied weight.
   const std::vector<int>& stages_of(int bucket) const { return stages_[bucket]; }
@@ -72,16 +83,18 @@ class Layout {
   /// Whether `stage` trains the bucket, and another stage does too.
   bool is_tied_on(int stage, int bucket) const;
 
-  /// The length of a bucket's flat buffers, and of the part that a rank holds, on any rank that has it.
-  int64_t size_of(int bucket) const { return sizes_[bucket]; }
-  int64_t held_size_of(int bucket) const { return sizes_[bucket] / shards_of(bucket); }
+  /// The length of a bucket's flat buffers on a stage, and of the part that each of its ranks holds. Both are
+  /// 0 if the stage does not use the bucket.
+  int64_t size_of(int stage, int bucket) const;
+  int64_t held_size_of(int stage, int bucket) const { return size_of(stage, bucket) / shards_of(bucket); }
   /// Into how many parts a bucket's state is divided. Only ZeRO-3 divides frozen weights.
   int shards_of(int bucket) const {
     return spec_->buckets[bucket].is_frozen && plan_.zero < 3 ? 1 : plan_.shards();
   }
 
   /// Idle ranks have nothing.
-  BucketLayout bucket(int rank, int bucket) const;
+  BucketLayout bucket(MeshCoordinate place, int bucket) const;
+  BucketLayout bucket(int rank, int bucket) const { return this->bucket(mesh_.place_of(rank), bucket); }
 
   /// The length of one slot of the state on each rank of a stage, over all buckets but the frozen ones.
   int64_t held_elements(int stage) const;
@@ -93,9 +106,10 @@ class Layout {
  private:
   const ModelSpec* spec_;
   Plan plan_;
-  std::vector<std::vector<int>> stages_;
-  std::vector<int64_t> sizes_;
-  std::vector<bool> is_left_out_;  // By parameter. Empty if none is.
+  Mesh mesh_;
+  std::vector<std::vector<int>> stages_;     // By bucket.
+  std::vector<std::vector<int64_t>> sizes_;  // By bucket, for each of those stages.
+  std::vector<bool> is_left_out_;            // By parameter. Empty if none is.
 };
 
 /// Whether two plans put every element of the state in the same place.

@@ -35,34 +35,20 @@ SplitUnits fewest_split_units(const ModelSpec& spec) {
 
 }  // namespace
 
-MeshCoordinate Plan::place_of(int rank) const {
-  int64_t position = rank_order.empty() ? rank : 0;
-  for (const Range run : rank_order) {
-    position += run.contains(rank) ? rank - run.begin : run.size();
-    if (run.contains(rank)) {
-      break;
-    }
-  }
-  if (position >= ranks()) {
-    return {.stage = pipeline};
-  }
-  const auto group = static_cast<int>(position / tensor);
-  const auto member = static_cast<int>(position % tensor);
-  return placement == RankPlacement::data_first ? MeshCoordinate{group / data, group % data, member}
-                                                : MeshCoordinate{group % pipeline, group / pipeline, member};
+void Plan::set_stage_tensor(std::vector<int> degrees) {
+  pipeline = static_cast<int>(degrees.size());
+  tensor = std::ranges::max(degrees);
+  stage_tensor = std::ranges::min(degrees) < tensor ? std::move(degrees) : std::vector<int>();
 }
 
-int Plan::rank_at(MeshCoordinate place) const {
-  const int group = placement == RankPlacement::data_first ? place.stage * data + place.replica
-                                                           : place.replica * pipeline + place.stage;
-  int64_t position = group * tensor + place.tensor;
-  for (const Range run : rank_order) {
-    if (position < run.size()) {
-      return static_cast<int>(run.begin + position);
-    }
-    position -= run.size();
-  }
-  return static_cast<int>(position);
+int Plan::ranks_per_replica() const {
+  return stage_tensor.empty() ? tensor * pipeline
+                              : std::accumulate(stage_tensor.begin(), stage_tensor.end(), 0);
+}
+
+bool Plan::uses(int rank) const {
+  return rank_order.empty() ? rank < ranks()
+                            : std::ranges::any_of(rank_order, [&](Range run) { return run.contains(rank); });
 }
 
 std::vector<int> Plan::working_ranks() const {
@@ -76,40 +62,6 @@ std::vector<int> Plan::working_ranks() const {
     std::ranges::sort(working);
   }
   return working;
-}
-
-std::vector<int> Plan::tensor_group(MeshCoordinate place) const {
-  std::vector<int> group;
-  for (place.tensor = 0; place.tensor < tensor; ++place.tensor) {
-    group.push_back(rank_at(place));
-  }
-  return group;
-}
-
-std::vector<int> Plan::stage_group(MeshCoordinate place, const std::vector<int>& stages) const {
-  std::vector<int> group;
-  for (const int stage : stages) {
-    place.stage = stage;
-    group.push_back(rank_at(place));
-  }
-  return group;
-}
-
-std::vector<int> Plan::shard_group(MeshCoordinate place) const {
-  const int first = place.replica - place.replica % shard_degree();
-  std::vector<int> group;
-  for (place.replica = first; place.replica < first + shard_degree(); ++place.replica) {
-    group.push_back(rank_at(place));
-  }
-  return group;
-}
-
-std::vector<int> Plan::replicate_group(MeshCoordinate place) const {
-  std::vector<int> group;
-  for (place.replica %= shard_degree(); place.replica < data; place.replica += shard_degree()) {
-    group.push_back(rank_at(place));
-  }
-  return group;
 }
 
 // A stage's larger chunks come first, and the last stage's last. So if the stages have equal layers, and the
@@ -165,11 +117,13 @@ Range Plan::samples_of(int replica, int64_t samples) const {
 
 void Plan::align_to_sample_groups() {
   const int64_t batch = std::accumulate(replica_batches.begin(), replica_batches.end(), int64_t{0});
-  std::vector<int64_t> shares(replica_batches.size());
-  for (int replica = 0; replica < std::ssize(shares); ++replica) {
-    shares[replica] = samples_of(replica, batch).size();
+  int64_t end = 0;
+  int64_t aligned_end = 0;
+  for (int64_t& share : replica_batches) {
+    end += share;
+    share = std::min(batch, round_up(end, sample_group)) - aligned_end;
+    aligned_end += share;
   }
-  replica_batches = shares;
 }
 
 int64_t Plan::largest_share(int64_t batch) const {

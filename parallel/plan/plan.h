@@ -13,13 +13,6 @@ namespace braid::parallel {
 inline constexpr int rank_limit = 1 << 20;
 inline constexpr int highest_zero_stage = 3;
 
-/// Where a rank sits along each of a plan's three axes.
-struct MeshCoordinate {
-  int stage = 0;
-  int replica = 0;
-  int tensor = 0;
-};
-
 /// Which ranks are adjacent, after those of a tensor group: a stage's replicas, or a replica's stages.
 enum class RankPlacement { data_first, pipeline_first };
 inline constexpr std::array placement_names = {"tensor-data-pipeline", "tensor-pipeline-data"};
@@ -32,7 +25,7 @@ inline constexpr std::array schedule_names = {"1f1b", "interleaved", "zero-bubbl
 /// an entry in plan_fields.cpp.
 struct Plan {
   int data = 1;
-  int tensor = 1;
+  int tensor = 1;  ///< With `stage_tensor`, the largest of those.
   int pipeline = 1;
   int zero = 0;
   int64_t micro_batch = 1;        ///< Its most samples. Packed ones count by `LengthProfile::capacity`.
@@ -53,24 +46,20 @@ struct Plan {
   bool sequence_parallel = false;
   bool selective_recompute = false;
 
+  std::vector<int> stage_tensor;  ///< Each stage's tensor degree, if they are not all equal.
+
   bool operator==(const Plan&) const = default;
 
-  /// How many ranks work. Any others of the job are idle, and their place is past the last stage.
-  int ranks() const { return data * tensor * pipeline; }
-  bool uses(int rank) const { return place_of(rank).stage < pipeline; }
-  MeshCoordinate place_of(int rank) const;
-  int rank_at(MeshCoordinate place) const;
+  int tensor_of(int stage) const { return stage_tensor.empty() ? tensor : stage_tensor[stage]; }
+  /// Sets `pipeline`, `tensor`, and `stage_tensor` if the degrees differ.
+  void set_stage_tensor(std::vector<int> degrees);
+
+  int ranks_per_replica() const;
+  /// How many ranks work. Any others of the job are idle. `Mesh` says where each one lies.
+  int ranks() const { return data * ranks_per_replica(); }
+  bool uses(int rank) const;
   /// Those that work, from the lowest to the highest.
   std::vector<int> working_ranks() const;
-
-  /// The ranks that differ from `place` only along one axis.
-  std::vector<int> tensor_group(MeshCoordinate place) const;
-  std::vector<int> stage_group(MeshCoordinate place, const std::vector<int>& stages) const;
-
-  /// The replicas with which a rank gathers weights and reduces gradients, and with a `zero_group`, the rank
-  /// of each such group that holds the same shards.
-  std::vector<int> shard_group(MeshCoordinate place) const;
-  std::vector<int> replicate_group(MeshCoordinate place) const;
 
   /// How often a micro-batch passes through the stages: once for each virtual stage.
   int rounds() const { return pipeline > 1 ? virtual_stages : 1; }
@@ -87,13 +76,17 @@ struct Plan {
   void recompute_by_stage(const std::vector<int>& counts);
   /// The ZeRO stage that has any effect: a single replica has nothing to shard.
   int effective_zero() const { return data > 1 ? zero : 0; }
-  /// The sizes of a `shard_group` and a `replicate_group`.
+  /// The degrees of `Axis::shard` and `Axis::replicate`.
   int shard_degree() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
   int replicate_degree() const { return data / shard_degree(); }
   /// Into how many parts the master weights and moments are divided.
   int shards() const { return zero > 0 ? shard_degree() : 1; }
+  /// The options that have an effect on some stage, and on the given one.
   ActivationMemoryOptions activation_memory() const {
     return {sequence_parallel && tensor > 1, selective_recompute};
+  }
+  ActivationMemoryOptions activation_memory(int stage) const {
+    return {sequence_parallel && tensor_of(stage) > 1, selective_recompute};
   }
 
   /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.

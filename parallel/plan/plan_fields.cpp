@@ -49,7 +49,11 @@ const std::vector<PlanField>& plan_fields() {
        .most = rank_limit,
        .on_switch = OnSwitch::is_degree,
        .is_always_written = true,
-       .summary = {30, [](const Plan& plan) { return fmt::format(" x tensor {}", plan.tensor); }},
+       .summary = {30,
+                   [](const Plan& plan) {
+                     return " x tensor " + (plan.stage_tensor.empty() ? std::to_string(plan.tensor)
+                                                                      : as_sum(plan.stage_tensor));
+                   }},
        .help = "The number of tensor-parallel ranks, which share each layer."},
       {.name = "pipeline",
        .members = members_of(&PlanConstraints::pipeline, &Plan::pipeline),
@@ -100,6 +104,11 @@ const std::vector<PlanField>& plan_fields() {
                      return format_if(plan.pipeline > 1, " (blocks {})", as_sum(plan.stage_blocks));
                    }},
        .help = "The number of blocks on each stage, such as [4, 3, 1]."},
+      {.name = "stage_tensor",
+       .members = members_of(&PlanConstraints::stage_tensor, &Plan::stage_tensor),
+       .least = 1,
+       .on_switch = OnSwitch::is_degree,
+       .help = "The number of tensor-parallel ranks on each stage, such as [2, 1]."},
       {.name = "stage_recompute",
        .members = members_of(&PlanConstraints::stage_recompute, &Plan::stage_recompute),
        .on_switch = OnSwitch::inherited_with_degrees,

@@ -38,6 +38,7 @@ struct PlanConstraints {
   std::optional<int> zero_group;
   std::optional<bool> sequence_parallel;
   std::optional<bool> selective_recompute;
+  std::optional<std::vector<int>> stage_tensor;  ///< Without it, `tensor` pins every stage's degree.
 
   /// For messages, each key as the user wrote it: "tensor" gives "job.toml:14: parallel.tensor".
   std::map<std::string, std::string> subjects;

@@ -386,23 +386,16 @@ Program compile(const Layout& layout, int micro_batches, Purpose purpose) {
   return program;
 }
 
-Collective bucket_collective(const Layout& layout, const Action& action) {
-  const int64_t size = layout.size_of(action.bucket);
+Collective bucket_collective(const Layout& layout, int stage, const Action& action) {
+  const int64_t size = layout.size_of(stage, action.bucket);
   const Precision precision = layout.spec().precision;
   if (action.op == Op::gather) {
     return {CollectiveKind::all_gather, size * element_bytes(precision)};
   }
   const bool scatters = action.op == Op::reduce && layout.plan().zero > 0;
-  return {scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
-          (scatters ? size : layout.held_size_of(action.bucket)) * element_bytes(master_of(precision))};
-}
-
-std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCoordinate place) {
-  const Plan& plan = layout.plan();
-  if (action.op == Op::reduce_tied_gradients) {
-    return plan.stage_group(place, layout.stages_of(action.bucket));
-  }
-  return action.op == Op::reduce_across_replicas ? plan.replicate_group(place) : plan.shard_group(place);
+  return {
+      scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
+      (scatters ? size : layout.held_size_of(stage, action.bucket)) * element_bytes(master_of(precision))};
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {

@@ -45,7 +45,7 @@ inline bool starts_transfer(Op op) {
 
 /// The values that are live at a pipeline cut, or their gradients, passing between two stages. All the ranks
 /// of a tensor group have the same, so each sends only its part, and the receivers gather them before their
-/// next block. Under sequence parallelism, `hidden_value` crosses in the parts that the ranks have.
+/// next block. stage_transfers.h has the parts.
 struct PipelineTransfer {
   bool outgoing = false;
   int peer_stage = 0;
@@ -53,12 +53,6 @@ struct PipelineTransfer {
   int micro_batch = 0;
   bool gradient = false;
 };
-
-/// That part of a value's `elements`. All but the last are equally long.
-inline Range p2p_part(int64_t elements, Share tensor) {
-  const int64_t length = ceil_div(elements, tensor.parts);
-  return intersect(Range{tensor.index * length, (tensor.index + 1) * length}, {0, elements});
-}
 
 struct Action {
   Op op = Op::await;
@@ -89,11 +83,11 @@ struct Program {
 /// Blocks before `ModelSpec::first_trained_block` only run forward, and are sent no gradients.
 Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 
-/// The collective that a gather or one of the three reductions runs.
-Collective bucket_collective(const Layout& layout, const Action& action);
+/// The collective that a gather or one of the three reductions runs on a stage.
+Collective bucket_collective(const Layout& layout, int stage, const Action& action);
 
-/// The ranks that take part in one.
-std::vector<int> bucket_group(const Layout& layout, const Action& action, MeshCoordinate place);
+/// The axis along which a gather or a reduction over replicas runs.
+inline Axis bucket_axis(Op op) { return op == Op::reduce_across_replicas ? Axis::replicate : Axis::shard; }
 
 /// "forward layer.3 micro-batch 2"
 std::string to_string(const Action& action, const ModelSpec& spec);

@@ -6,6 +6,7 @@
 #include <set>
 #include <tuple>
 
+#include "parallel/plan/stage_transfers.h"
 #include "support/error.h"
 
 namespace braid::parallel {
@@ -268,8 +269,9 @@ class Dataflow {
   const Action* current_ = nullptr;
 };
 
-// What the two ends of a message must agree on: cut, micro-batch, direction and size.
-using Content = std::tuple<int, int, bool, int64_t>;
+// What the two ends of a message must agree on: cut, micro-batch, direction, and the range of the value. For
+// a tied gradient, the first is its bucket, and the second is -1.
+using Content = std::tuple<int, int, bool, Range>;
 
 struct Message {
   bool outgoing;
@@ -293,12 +295,16 @@ struct Transfer {
 class Network {
  public:
   Network(const Layout& layout, const Program& program, int64_t samples)
-      : layout_(layout), plan_(layout.plan()), ranks_(plan_.working_ranks()), queues_(ranks_.back() + 1) {
+      : layout_(layout),
+        plan_(layout.plan()),
+        mesh_(layout.mesh()),
+        ranks_(plan_.working_ranks()),
+        queues_(ranks_.back() + 1) {
     for (const int rank : ranks_) {
-      const MeshCoordinate place = plan_.place_of(rank);
+      const MeshCoordinate place = mesh_.place_of(rank);
       const std::vector<Range> batches = plan_.micro_batches(place.replica, samples, program.micro_batches);
       for (const Action& action : program.stages.at(place.stage).actions) {
-        enqueue(rank, action, batches);
+        enqueue(place, action, batches);
       }
     }
   }
@@ -321,47 +327,103 @@ class Network {
   }
 
  private:
-  void enqueue(int rank, const Action& action, const std::vector<Range>& batches) {
-    const MeshCoordinate place = plan_.place_of(rank);
-    const ModelSpec& spec = layout_.spec();
-    const auto push = [&](const std::vector<int>& group, Collective collective) {
-      if (group.size() > 1) {
-        queues_[rank].push_back(
-            {.action = &action, .group = &*groups_.insert(group).first, .collective = collective});
-      }
-    };
+  void enqueue(MeshCoordinate place, const Action& action, const std::vector<Range>& batches) {
     if (runs_block(action.op)) {
-      const int64_t samples = batches.at(action.micro_batch).size();
-      if (samples == 0 || plan_.tensor == 1) {
-        return;
-      }
-      if (const auto arrived = incomplete_.extract({rank, action.micro_batch})) {
-        push(plan_.tensor_group(place), {CollectiveKind::all_gather, arrived.mapped()});
-      }
-      for (const Collective& collective :
-           collectives_of(action, {samples, {place.tensor, plan_.tensor}, plan_.activation_memory()})) {
-        push(plan_.tensor_group(place), collective);
-      }
+      enqueue_block(place, action, batches.at(action.micro_batch).size());
     } else if (action.op == Op::exchange) {
-      Transfer transfer{.action = &action, .group = nullptr};
-      for (const PipelineTransfer& p2p : action.p2p_transfers) {
-        const int64_t bytes = batches.at(p2p.micro_batch).size() * spec.live_bytes(p2p.cut);
-        const int peer = plan_.rank_at({p2p.peer_stage, place.replica, place.tensor});
-        if (bytes == 0) {
-          continue;
+      enqueue_exchange(place, action, batches);
+    } else if (action.op == Op::reduce_tied_gradients) {
+      enqueue_tied_reduction(place, action);
+    } else if (starts_transfer(action.op)) {
+      enqueue_collective(place, action, mesh_.group(bucket_axis(action.op), place),
+                         bucket_collective(layout_, place.stage, action));
+    }
+  }
+
+  void enqueue_collective(MeshCoordinate place, const Action& action, const std::vector<int>& group,
+                          Collective collective) {
+    if (group.size() > 1) {
+      queues_[mesh_.rank_at(place)].push_back(
+          {.action = &action, .group = &*groups_.insert(group).first, .collective = collective});
+    }
+  }
+
+  void enqueue_block(MeshCoordinate place, const Action& action, int64_t samples) {
+    const Share tensor = mesh_.share(Axis::tensor, place);
+    if (samples == 0 || tensor.parts == 1) {
+      return;
+    }
+    const std::vector<int> group = mesh_.group(Axis::tensor, place);
+    if (const auto arrived = incomplete_.extract({mesh_.rank_at(place), action.micro_batch})) {
+      enqueue_collective(place, action, group, {CollectiveKind::all_gather, arrived.mapped()});
+    }
+    for (const Collective& collective :
+         collectives_of(action, {samples, tensor, plan_.activation_memory(place.stage)})) {
+      enqueue_collective(place, action, group, collective);
+    }
+  }
+
+  void enqueue_exchange(MeshCoordinate place, const Action& action, const std::vector<Range>& batches) {
+    const int rank = mesh_.rank_at(place);
+    Transfer transfer{.action = &action, .group = nullptr};
+    for (const PipelineTransfer& p2p : action.p2p_transfers) {
+      const int64_t samples = batches.at(p2p.micro_batch).size();
+      if (samples == 0) {
+        continue;
+      }
+      incomplete_.erase({rank, p2p.micro_batch});
+      for (const ValueSpec& value : layout_.spec().live_values(p2p.cut)) {
+        const bool by_position = crosses_by_position(layout_.spec(), plan_, p2p.cut, value);
+        const int64_t length =
+            by_position ? value.sample_shape.front() : samples * element_count(value.sample_shape);
+        for (const auto& [peer, range] :
+             p2p_overlaps(length, mesh_.share(Axis::tensor, place), plan_.tensor_of(p2p.peer_stage))) {
+          transfer.messages.push_back({p2p.outgoing,
+                                       mesh_.rank_at({p2p.peer_stage, place.replica, peer}),
+                                       {p2p.cut, p2p.micro_batch, p2p.gradient, range}});
         }
-        transfer.messages.push_back({p2p.outgoing, peer, {p2p.cut, p2p.micro_batch, p2p.gradient, bytes}});
-        const bool is_all_parts = plan_.activation_memory().sequence_parallel &&
-                                  spec.divides_across(p2p.cut) && spec.live_values(p2p.cut).size() == 1;
-        incomplete_.erase({rank, p2p.micro_batch});
-        if (!p2p.outgoing && !is_all_parts) {
-          incomplete_[{rank, p2p.micro_batch}] = bytes;
+        if (!p2p.outgoing && !by_position) {
+          incomplete_[{rank, p2p.micro_batch}] += length * element_bytes(layout_.spec().precision);
         }
       }
-      queues_[rank].push_back(std::move(transfer));
-    } else if (starts_transfer(action.op)) {
-      push(bucket_group(layout_, action, place), bucket_collective(layout_, action));
     }
+    queues_[rank].push_back(std::move(transfer));
+  }
+
+  void enqueue_tied_reduction(MeshCoordinate place, const Action& action) {
+    const std::vector<MeshCoordinate> members = tied_group(layout_, action.bucket, place);
+    if (has_one_tensor_degree(layout_, action.bucket)) {
+      std::vector<int> group(members.size());
+      std::ranges::transform(members, group.begin(),
+                             [&](MeshCoordinate each) { return mesh_.rank_at(each); });
+      enqueue_collective(place, action, group, bucket_collective(layout_, place.stage, action));
+      return;
+    }
+    Transfer transfer{.action = &action, .group = nullptr};
+    std::map<int, int64_t> received;  // By stage.
+    for (const MeshCoordinate& peer : members) {
+      if (peer.stage == place.stage) {
+        continue;
+      }
+      received.try_emplace(peer.stage);
+      for (const bool outgoing : {true, false}) {
+        for (const PieceOverlap& overlap :
+             tied_overlaps(layout_, action.bucket, outgoing ? place : peer, outgoing ? peer : place)) {
+          transfer.messages.push_back(
+              {outgoing, mesh_.rank_at(peer), {action.bucket, -1, true, {0, overlap.area.size()}}});
+          received[peer.stage] += outgoing ? 0 : overlap.area.size();
+        }
+      }
+    }
+    int64_t held = 0;
+    for (const Piece& piece : layout_.bucket(place, action.bucket).held_pieces) {
+      held += piece.area.size();
+    }
+    if (std::ranges::any_of(received, [&](const auto& entry) { return entry.second != held; })) {
+      throw failure("invalid program: rank {} is not sent each element of a tied gradient once",
+                    mesh_.rank_at(place));
+    }
+    queues_[mesh_.rank_at(place)].push_back(std::move(transfer));
   }
 
   // A block's own, and the gather with which a pass leaves the blocks that divide positions.
@@ -435,6 +497,7 @@ class Network {
 
   const Layout& layout_;
   const Plan& plan_;
+  const Mesh& mesh_;
   std::vector<int> ranks_;
   std::map<std::pair<int, int>, int64_t> incomplete_;  // By rank and micro-batch: bytes yet to be gathered.
   std::set<std::vector<int>> groups_;                  // One address for each group.

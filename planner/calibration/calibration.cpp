@@ -94,15 +94,15 @@ void keep_physical(NodeGroup& group, bool has_fp32_runs) {
 }  // namespace
 
 double predicted_seconds(const Cluster& cluster, const MeasuredRun& run) {
-  Cluster used;
+  Cluster used{.links = cluster.links};
   for (size_t node = 0; node < run.nodes.size(); ++node) {
     if (node == 0 || run.nodes[node] != run.nodes[node - 1]) {
-      NodeGroup& group = used.emplace_back(cluster[run.nodes[node]]);
+      NodeGroup& group = used.groups.emplace_back(cluster.groups[run.nodes[node]]);
       group.count = 0;
       group.devices = run.devices;
       group.host_memory.reset();
     }
-    ++used.back().count;
+    ++used.groups.back().count;
   }
   const ModelSpec& spec = run.workload->spec();
   const Profile profile = profile_of(used, spec.precision);
@@ -122,8 +122,8 @@ Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs)
   // A device with no runs of its own still gets what the others' have shown of the software.
   const auto scaled = [&](const std::vector<double>& values) {
     Cluster trial = cluster;
-    for (int group = 0; group < std::ssize(trial); ++group) {
-      CostConstants& constants = trial[group].constants;
+    for (int group = 0; group < std::ssize(trial.groups); ++group) {
+      CostConstants& constants = trial.groups[group].constants;
       if (constants.score_passes == 0) {
         constants.score_passes = usual_score_passes;
       }
@@ -135,7 +135,7 @@ Cluster calibrated(const Cluster& cluster, const std::vector<MeasuredRun>& runs)
           constants.*constant *= std::exp(values[index]);
         }
       }
-      keep_physical(trial[group], has_fp32_runs);
+      keep_physical(trial.groups[group], has_fp32_runs);
     }
     return trial;
   };

@@ -19,6 +19,40 @@ constexpr int64_t nccl_memory_divisor = 20;
 constexpr int64_t most_nccl_bytes = 3 * gibibyte;
 
 constexpr double seconds_per_microsecond = 1e-6;
+constexpr double bytes_per_gb = 1e9;
+
+int index_of(const std::vector<std::string>& zones, const std::string& zone) {
+  return static_cast<int>(std::ranges::find(zones, zone) - zones.begin());
+}
+
+// In the order of their first nodes.
+std::vector<std::string> zones_of(const Cluster& cluster) {
+  std::vector<std::string> zones;
+  for (const NodeGroup& group : cluster.groups) {
+    if (std::ranges::count(zones, group.zone) == 0) {
+      zones.push_back(group.zone);
+    }
+  }
+  return zones;
+}
+
+std::vector<std::vector<ZoneLink>> zone_links_of(const Cluster& cluster,
+                                                 const std::vector<std::string>& zones) {
+  if (zones.size() < 2) {
+    return {};
+  }
+  std::vector links(zones.size(), std::vector<ZoneLink>(zones.size()));
+  for (const ClusterLink& link : cluster.links) {
+    const int first = index_of(zones, link.zones[0]);
+    const int second = index_of(zones, link.zones[1]);
+    if (std::max(first, second) < std::ssize(zones)) {
+      links[first][second] = links[second][first] = {
+          .speed = {link.latency_seconds.value_or(0), link.bandwidth * CostConstants().network_efficiency},
+          .price_per_byte = link.price_per_gb / bytes_per_gb};
+    }
+  }
+  return links;
+}
 
 }  // namespace
 
@@ -52,11 +86,12 @@ Rates rates_of(const DeviceDataSheet& device, const CostConstants& constants, Pr
 
 Profile profile_of(const Cluster& cluster, Precision precision) {
   int ranks = 0;
-  for (const NodeGroup& group : cluster) {
+  for (const NodeGroup& group : cluster.groups) {
     ranks += group.count * group.usable_devices();
   }
-  Profile profile;
-  for (const NodeGroup& group : cluster) {
+  const std::vector<std::string> zones = zones_of(cluster);
+  Profile profile{.zone_links = zone_links_of(cluster, zones)};
+  for (const NodeGroup& group : cluster.groups) {
     const CostConstants& constants = group.constants;
     const LinkSpeed inside{constants.link_microseconds * seconds_per_microsecond,
                            group.device.link_bandwidth * constants.link_efficiency};
@@ -66,8 +101,10 @@ Profile profile_of(const Cluster& cluster, Precision precision) {
       profile.ranks.insert(
           profile.ranks.end(), group.usable_devices(),
           {static_cast<int>(profile.devices.size()), static_cast<int>(profile.nodes.size())});
-      profile.nodes.push_back(
-          {.inside = inside, .network = network, .price_per_hour = group.price_per_hour.value_or(0)});
+      profile.nodes.push_back({.inside = inside,
+                               .network = network,
+                               .price_per_hour = group.price_per_hour.value_or(0),
+                               .zone = index_of(zones, group.zone)});
     }
     const int64_t usable = group.device.memory_bytes - group.device.memory_bytes / driver_memory_divisor;
     profile.devices.push_back({.name = group.device.name,

@@ -55,13 +55,24 @@ struct NodeGroup {
   std::optional<int64_t> host_memory;
   std::optional<double> price_per_hour;
   CostConstants constants;
+  std::string zone;  ///< Empty if the cluster has none.
 
   /// As many of a node's devices as its host has the memory to run a rank for.
   int usable_devices() const;
 };
 
-/// Its ranks are numbered in this order, node by node.
-using Cluster = std::vector<NodeGroup>;
+/// What joins two zones, alike in both directions.
+struct ClusterLink {
+  std::array<std::string, 2> zones;
+  double bandwidth = 0;  ///< Bytes a second, one way, for all their nodes together.
+  std::optional<double> latency_seconds;
+  double price_per_gb = 0;
+};
+
+struct Cluster {
+  std::vector<NodeGroup> groups;   ///< Ranks are numbered in this order, node by node.
+  std::vector<ClusterLink> links;  ///< One for each pair of zones.
+};
 
 /// What a rank on a GPU takes of its host's memory, for CUDA's libraries and its own code.
 inline constexpr int64_t host_bytes_per_rank = int64_t{3} << 30;

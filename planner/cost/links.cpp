@@ -30,6 +30,10 @@ void add_cores(Load& load, const Profile& profile, int rank, double cores) {
   add_demand(load, static_cast<int>(profile.nodes.size()) + machine, cores / profile.cores[machine]);
 }
 
+int zone_link_resource(const Profile& profile, int from, int to) {
+  return static_cast<int>(profile.nodes.size() + profile.cores.size()) + from * profile.zone_count() + to;
+}
+
 // The first `hops` links of each group's ring.
 GroupLinks links_along(const Profile& profile, std::span<const int> ranks, int size, int hops) {
   GroupLinks links{.size = size};
@@ -45,11 +49,18 @@ GroupLinks links_along(const Profile& profile, std::span<const int> ranks, int s
       const int to = profile.ranks[ranks[first + (hop + 1 == size ? 0 : hop + 1)]].node;
       const LinkSpeed& out = from == to ? profile.nodes[from].inside : profile.nodes[from].network;
       const LinkSpeed& in = from == to ? out : profile.nodes[to].network;
-      latency += std::max(out.latency, in.latency);
+      double hop_latency = std::max(out.latency, in.latency);
       rate = std::min({rate, out.bytes_per_second, in.bytes_per_second});
       if (from != to) {
         add_demand(exits, from, 1 / out.bytes_per_second);
       }
+      if (const int near = profile.nodes[from].zone, far = profile.nodes[to].zone; near != far) {
+        const ZoneLink& link = profile.zone_links[near][far];
+        hop_latency = std::max(hop_latency, link.speed.latency);
+        add_demand(exits, zone_link_resource(profile, near, far), 1 / link.speed.bytes_per_second);
+        links.crossings += {.bytes = 1, .cost = link.price_per_byte};
+      }
+      latency += hop_latency;
     }
     links.latency = std::max(links.latency, latency);
   }
@@ -76,6 +87,13 @@ GroupLinks links_along(const Profile& profile, std::span<const int> ranks, int s
 
 }  // namespace
 
+double ring_trips(CollectiveKind kind, int size) {
+  if (kind == CollectiveKind::exchange) {
+    return 1;
+  }
+  return (kind == CollectiveKind::all_reduce ? 2.0 : 1.0) * (size - 1) / size;
+}
+
 double GroupLinks::seconds(const Profile& profile, Collective collective) const {
   if (size == 1) {
     return 0;
@@ -83,11 +101,9 @@ double GroupLinks::seconds(const Profile& profile, Collective collective) const 
   const auto measured = profile.collectives.find(route(collective.kind));
   const Profile::Correction correction =
       measured != profile.collectives.end() ? measured->second : Profile::Correction();
-  const double trips = collective.kind == CollectiveKind::exchange     ? 1
-                       : collective.kind == CollectiveKind::all_reduce ? 2.0 * (size - 1) / size
-                                                                       : 1.0 * (size - 1) / size;
-  return trips * (correction.latency * latency +
-                  correction.transfer * static_cast<double>(collective.bytes) * seconds_per_byte);
+  return ring_trips(collective.kind, size) *
+         (correction.latency * latency +
+          correction.transfer * static_cast<double>(collective.bytes) * seconds_per_byte);
 }
 
 GroupLinks ring_links(const Profile& profile, std::span<const int> ranks, int size) {

@@ -8,17 +8,30 @@
 
 namespace braid::planner {
 
+/// Bytes that go from one zone to another, and what they cost.
+struct ZoneTraffic {
+  double bytes = 0;
+  double cost = 0;
+
+  ZoneTraffic operator*(double times) const { return {bytes * times, cost * times}; }
+  void operator+=(ZoneTraffic other) { *this = {bytes + other.bytes, cost + other.cost}; }
+};
+
+/// How often a collective's whole buffer passes over each link of a ring of `size` ranks.
+double ring_trips(CollectiveKind kind, int size);
+
 /// The links under some groups of ranks, all of one size, that each run a collective at the same moment. The
-/// slowest link sets the speed, and groups that leave a node divide its network among them.
+/// slowest link sets the speed, and groups that leave a node or a zone divide its link among them.
 struct GroupLinks {
   int size = 1;
   bool leaves_node = false;
   double latency = 0;  ///< Of one trip around the ring, or of one point-to-point send.
   double seconds_per_byte = 0;
   bool uses_cores = false;  ///< Between the CPUs of one node, the ranks' own cores do the copying.
-  Load load;                ///< Resources are numbered by node, and after those by machine.
+  Load load;                ///< Resources are numbered by node, then by machine, and then by pair of zones.
+  ZoneTraffic crossings;    ///< Of all the groups, when one byte passes over each of their links.
 
-  Route route(CollectiveKind kind) const { return {kind, size, leaves_node}; }
+  Route route(CollectiveKind kind) const { return {kind, size, leaves_node, crossings.bytes > 0}; }
   double seconds(const Profile& profile, Collective collective) const;
 };
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "parallel/plan/balance.h"
+#include "parallel/plan/stage_transfers.h"
 #include "support/units.h"
 
 namespace braid::planner {
@@ -19,9 +20,8 @@ constexpr int64_t slack_divisor = 50;
 int64_t held_frozen_elements(const parallel::Layout& layout, int stage) {
   int64_t elements = 0;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
-    if (layout.spec().buckets[bucket].is_frozen &&
-        std::ranges::binary_search(layout.stages_of(bucket), stage)) {
-      elements += layout.held_size_of(bucket);
+    if (layout.spec().buckets[bucket].is_frozen) {
+      elements += layout.held_size_of(stage, bucket);
     }
   }
   return elements;
@@ -40,9 +40,11 @@ class MemorySimulation {
   MemorySimulation(const Workload& workload, const parallel::Layout& layout, int stage, int64_t share)
       : workload_(workload),
         layout_(layout),
+        stage_(stage),
         zero_(layout.plan().effective_zero()),
         samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
-        blocks_(workload.describe(samples_, layout.plan().tensor, layout.plan().activation_memory())),
+        blocks_(workload.describe(samples_, layout.plan().tensor_of(stage),
+                                  layout.plan().activation_memory(stage))),
         now_(persistent_memory(workload, layout.plan(), weights_on(layout, stage), share)) {}
 
   MemoryUse peak_of(const parallel::StageProgram& program) && {
@@ -92,7 +94,7 @@ class MemorySimulation {
   }
 
   void manage(const parallel::Action& action) {
-    const int64_t size = action.bucket >= 0 ? layout_.size_of(action.bucket) : 0;
+    const int64_t size = action.bucket >= 0 ? layout_.size_of(stage_, action.bucket) : 0;
     if (zero_ == 3 && action.op == parallel::Op::gather) {
       now_.weights += size * workload_.working_bytes();
     }
@@ -110,10 +112,18 @@ class MemorySimulation {
       for (const parallel::PipelineTransfer& p2p : action.p2p_transfers) {
         const int64_t joined = workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory());
         bytes += workload_.at_capacity(
-            joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor, samples_);
+            joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor_of(stage_), samples_);
+      }
+      if (action.op == parallel::Op::reduce_tied_gradients &&
+          !parallel::has_one_tensor_degree(layout_, action.bucket)) {
+        const int64_t other_stages = std::ssize(layout_.stages_of(action.bucket)) - 1;
+        bytes = other_stages * layout_.held_size_of(stage_, action.bucket) * workload_.master_bytes();
       }
       in_flight_.emplace_back(action.transfer, bytes);
       now_.buffers += bytes;
+      if (action.op == parallel::Op::reduce_tied_gradients) {
+        note_peak(0);
+      }
     }
     // Transfers end in order, so awaiting one also frees the buffers of all before it.
     while (action.op == parallel::Op::await &&
@@ -127,6 +137,7 @@ class MemorySimulation {
 
   const Workload& workload_;
   const parallel::Layout& layout_;
+  int stage_;
   int zero_;
   int64_t samples_;
   const std::vector<BlockDescription>& blocks_;
@@ -194,8 +205,7 @@ std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& prof
   return slots;
 }
 
-int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int rank) {
-  const int stage = layout.plan().place_of(rank).stage;
+int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int stage) {
   return layout.held_elements(stage) * resident_slots(workload, layout.plan()) * workload.master_bytes() +
          held_frozen_elements(layout, stage) * workload.working_bytes();
 }
@@ -209,17 +219,16 @@ MemoryUse switch_memory(const Workload& workload, const Profile& profile, const 
   const parallel::Layout source(workload.spec(), from);
   const parallel::Layout target(workload.spec(), to);
   const auto held = [](const parallel::Layout& layout, int stage, int bucket) {
-    const int64_t bytes = layout.held_size_of(bucket) * element_bytes(layout.spec().state_precision(bucket));
-    return std::ranges::binary_search(layout.stages_of(bucket), stage) ? bytes : 0;
+    return layout.held_size_of(stage, bucket) * element_bytes(layout.spec().state_precision(bucket));
   };
   std::set<std::array<int, 3>> seen;
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
-    const int old_stage = from.place_of(rank).stage;
-    const int new_stage = to.place_of(rank).stage;
+    const int old_stage = source.mesh().place_of(rank).stage;
+    const int new_stage = target.mesh().place_of(rank).stage;
     if (!seen.insert({old_stage, new_stage, profile.ranks[rank].device}).second) {
       continue;
     }
-    int64_t bytes = state_bytes(workload, source, rank);
+    int64_t bytes = state_bytes(workload, source, old_stage);
     int64_t peak = 0;
     for (int bucket = 0; bucket < workload.spec().bucket_count(); ++bucket) {
       const int64_t before = held(source, old_stage, bucket);

@@ -47,8 +47,8 @@ MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,
                                    const PlanTopology& topology, const parallel::Layout& layout);
 
-/// The master weights, moments and frozen weights on a rank's device.
-int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int rank);
+/// The master weights, moments and frozen weights on the device of each rank of a stage.
+int64_t state_bytes(const Workload& workload, const parallel::Layout& layout, int stage);
 
 /// The peak of the fullest rank while the state moves from one plan to another.
 MemoryUse switch_memory(const Workload& workload, const Profile& profile, const parallel::Plan& from,

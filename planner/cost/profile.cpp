@@ -95,6 +95,26 @@ Profile Profile::with_slowdowns(const std::vector<double>& slowdowns) const {
   return slowed;
 }
 
+Profile Profile::scaled(double compute_factor, double link_factor) const {
+  Profile other = *this;
+  const auto scale = [&](LinkSpeed& link) {
+    link = {link.latency * link_factor, link.bytes_per_second / link_factor};
+  };
+  for (DeviceProfile& device : other.devices) {
+    device.slowdown *= compute_factor;
+  }
+  for (NodeProfile& node : other.nodes) {
+    scale(node.inside);
+    scale(node.network);
+  }
+  for (std::vector<ZoneLink>& links : other.zone_links) {
+    for (ZoneLink& link : links) {
+      scale(link.speed);
+    }
+  }
+  return other;
+}
+
 double Profile::oversubscription(int rank) const {
   if (cores.empty()) {
     return 1;

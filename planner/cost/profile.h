@@ -2,6 +2,7 @@
 // it.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <map>
 #include <optional>
@@ -68,6 +69,14 @@ struct NodeProfile {
   LinkSpeed network;  ///< For all of them together.
   int machine = 0;    ///< Nodes that are containers on one machine share its cores.
   double price_per_hour = 0;
+  int zone = 0;
+  std::string name;  ///< Of a running job's node.
+};
+
+/// What joins two zones. All the traffic between their nodes shares it.
+struct ZoneLink {
+  LinkSpeed speed;
+  double price_per_byte = 0;
 };
 
 /// A kind of collective over groups of one size.
@@ -75,6 +84,7 @@ struct Route {
   CollectiveKind kind = CollectiveKind::all_reduce;
   int size = 1;
   bool leaves_node = false;
+  bool leaves_zone = false;
 
   auto operator<=>(const Route&) const = default;
 };
@@ -96,9 +106,12 @@ struct Profile {
   std::vector<Rank> ranks;
   std::vector<double> cores;  ///< By machine. Empty if the ranks are GPUs.
   std::map<Route, Correction> collectives;
+  /// By zone, its link to each zone. Empty if the network is flat.
+  std::vector<std::vector<ZoneLink>> zone_links;
 
   bool is_of_gpus() const { return cores.empty(); }
   int rank_count() const { return static_cast<int>(ranks.size()); }
+  int zone_count() const { return std::max(1, static_cast<int>(zone_links.size())); }
   const DeviceProfile& device_of(int rank) const { return devices[ranks[rank].device]; }
   const NodeProfile& node_of(int rank) const { return nodes[ranks[rank].node]; }
 
@@ -107,6 +120,8 @@ struct Profile {
 
   /// The same, with each rank slower by its factor in `slowdowns`. Stragglers get devices of their own.
   Profile with_slowdowns(const std::vector<double>& slowdowns) const;
+  /// The same, with the times of all devices and of all links multiplied by these.
+  Profile scaled(double compute_factor, double link_factor) const;
 };
 
 }  // namespace braid::planner

@@ -161,8 +161,8 @@ class Simulation {
       const double seconds = seconds_of(worker, action);
       if (seconds > 0) {
         // A block's own collectives join the back of the queue, so it stops at the first until that is empty.
-        const bool is_held_up =
-            parallel::runs_block(action.op) && layout_.plan().tensor > 1 && worker.transfer() != nullptr;
+        const bool is_held_up = parallel::runs_block(action.op) &&
+                                layout_.plan().tensor_of(worker.stage) > 1 && worker.transfer() != nullptr;
         if (is_held_up && worker.done > 0) {
           return;
         }
@@ -193,7 +193,7 @@ class Simulation {
     if (action.op == parallel::Op::weight_gradient) {
       return block_of(worker, action).compute.weights;
     }
-    const int64_t elements = streamed_elements(action);
+    const int64_t elements = streamed_elements(worker.stage, action);
     const int64_t bytes =
         elements == 0 ? 0 : elements * element_bytes(layout_.spec().state_precision(action.bucket));
     const double seconds = bytes == 0 ? 0 : streaming_seconds(worker, bytes, &Rates::memory_bytes);
@@ -203,31 +203,26 @@ class Simulation {
     }
     const DeviceProfile& device =
         profile_.devices[topology_.tensor_group(worker.replica_class, worker.stage).smallest_device];
-    return seconds +
-           device.rates.interference *
-               links_for(worker, action).seconds(profile_, parallel::bucket_collective(layout_, action));
+    return seconds + device.rates.interference * transfer_seconds(worker, action);
   }
 
   // A gradient buffer is zeroed, a rank's range of it is added to the step's sum, and under ZeRO-3 its
-  // weights are
-  // copied in.
-  int64_t streamed_elements(const parallel::Action& action) const {
+  // weights are copied in.
+  int64_t streamed_elements(int stage, const parallel::Action& action) const {
     if (action.op == parallel::Op::allocate_gradient) {
-      return layout_.size_of(action.bucket);
+      return layout_.size_of(stage, action.bucket);
     }
     if (action.op == parallel::Op::accumulate_gradient) {
-      return accumulate_passes * layout_.held_size_of(action.bucket);
+      return accumulate_passes * layout_.held_size_of(stage, action.bucket);
     }
     return action.op == parallel::Op::gather && layout_.plan().zero == 3
-               ? copy_passes * layout_.held_size_of(action.bucket)
+               ? copy_passes * layout_.held_size_of(stage, action.bucket)
                : 0;
   }
 
-  const GroupLinks& links_for(const Worker& worker, const parallel::Action& action) const {
-    return action.op == parallel::Op::reduce_tied_gradients
-               ? topology_.tied_weights
-               : (action.op == parallel::Op::reduce_across_replicas ? topology_.replicate_groups
-                                                                    : topology_.shard_groups)[worker.stage];
+  double transfer_seconds(const Worker& worker, const parallel::Action& action) const {
+    return topology_.links_for(action.op, worker.stage)
+        .seconds(profile_, largest_bucket_collective(layout_, worker.stage, action));
   }
 
   const BlockSeconds& block_of(const Worker& worker, const parallel::Action& action) const {
@@ -245,7 +240,7 @@ class Simulation {
 
   double update_seconds(const Worker& worker) const {
     const int rank =
-        layout_.plan().rank_at({worker.stage, topology_.replica_classes[worker.replica_class].front(), 0});
+        layout_.mesh().rank_at({worker.stage, topology_.replica_classes[worker.replica_class].front(), 0});
     const int64_t elements = layout_.held_elements(worker.stage);
     const int64_t offloaded = layout_.plan().offload ? elements * workload_.offload_bytes() : 0;
     return profile_.oversubscription(rank) *
@@ -335,9 +330,8 @@ class Simulation {
     if (!all_are_there) {
       return;
     }
-    const GroupLinks& links = links_for(worker, action);
-    start({Task::collective, index, 0}, links.seconds(profile_, parallel::bucket_collective(layout_, action)),
-          links.load);
+    start({Task::collective, index, 0}, transfer_seconds(worker, action),
+          topology_.links_for(action.op, worker.stage).load);
   }
 
   void open_p2p(int index, const parallel::PipelineTransfer& p2p) {
@@ -433,7 +427,8 @@ std::vector<Timeline> step_timelines(const Workload& workload, const Profile& pr
     for (int stage = 0; stage < plan.pipeline; ++stage) {
       Timeline& timeline = timelines.emplace_back(Timeline{{}, simulation.spans_of(replica_class, stage)});
       for (const int replica : topology.replica_classes[replica_class]) {
-        std::ranges::copy(plan.tensor_group({stage, replica}), std::back_inserter(timeline.ranks));
+        std::ranges::copy(layout.mesh().group(parallel::Axis::tensor, {stage, replica}),
+                          std::back_inserter(timeline.ranks));
       }
     }
   }

@@ -27,48 +27,35 @@ constexpr int most_replicas_simulated_apart = 16;
 // Lists a plan's ranks in the order of each kind of group.
 class RankGrid {
  public:
-  RankGrid(const Profile& profile, const parallel::Plan& plan) : profile_(profile), plan_(plan) {
-    for (const Range run : std::exchange(plan_.rank_order, {})) {
-      for (auto rank = static_cast<int>(run.begin); rank < run.end; ++rank) {
-        order_.push_back(rank);
-      }
-    }
-  }
+  RankGrid(const Profile& profile, const parallel::Plan& plan)
+      : profile_(profile), plan_(plan), mesh_(plan) {}
 
-  int at(parallel::MeshCoordinate place) const {
-    return order_.empty() ? plan_.rank_at(place) : order_[plan_.rank_at(place)];
-  }
+  const parallel::Mesh& mesh() const { return mesh_; }
 
-  // For each replica and tensor rank, its rank in each of the `stages`.
-  std::vector<int> of(const std::vector<int>& replicas, std::initializer_list<int> stages) const {
+  // The tensor groups of some replicas.
+  std::vector<int> on_stage(const std::vector<int>& replicas, int stage) const {
+    const int degree = plan_.tensor_of(stage);
     std::vector<int> ranks;
-    ranks.reserve(replicas.size() * plan_.tensor * stages.size());
+    ranks.reserve(replicas.size() * degree);
     for (const int replica : replicas) {
-      for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-        for (const int stage : stages) {
-          ranks.push_back(at({stage, replica, tensor}));
-        }
+      for (int tensor = 0; tensor < degree; ++tensor) {
+        ranks.push_back(mesh_.rank_at({stage, replica, tensor}));
       }
     }
     return ranks;
   }
 
-  std::vector<int> data_groups(int stage) const {
+  // Pairs of their ranks on two stages, over which a transfer is spread: one for each rank of the smaller
+  // group.
+  std::vector<int> lanes(const std::vector<int>& replicas, int from, int to) const {
+    const int count = std::min(plan_.tensor_of(from), plan_.tensor_of(to));
     std::vector<int> ranks;
-    for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-      for (int replica = 0; replica < plan_.data; ++replica) {
-        ranks.push_back(at({stage, replica, tensor}));
-      }
-    }
-    return ranks;
-  }
-
-  std::vector<int> copy_groups(int stage) const {
-    std::vector<int> ranks;
-    for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-      for (int shard = 0; shard < plan_.shard_degree(); ++shard) {
-        for (int replica = shard; replica < plan_.data; replica += plan_.shard_degree()) {
-          ranks.push_back(at({stage, replica, tensor}));
+    ranks.reserve(2 * replicas.size() * count);
+    for (const int replica : replicas) {
+      for (int lane = 0; lane < count; ++lane) {
+        for (const int stage : {from, to}) {
+          const int degree = plan_.tensor_of(stage);
+          ranks.push_back(mesh_.rank_at({stage, replica, degree == count ? lane : lane * degree / count}));
         }
       }
     }
@@ -91,33 +78,39 @@ class RankGrid {
   }
 
  private:
-  // Equal for replicas that have the same devices and networks, and leave a node between the same stages.
+  // Equal for replicas that have the same devices, networks and zones, and leave a node between the same
+  // stages.
   uint64_t signature(int replica) const {
     RandomKey key;
     int node_before = -1;
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
-      const Profile::Rank& first = profile_.ranks[at({stage, replica, 0})];
-      const Profile::Rank& last = profile_.ranks[at({stage, replica, plan_.tensor - 1})];
+      const int degree = plan_.tensor_of(stage);
+      const int first = profile_.ranks[mesh_.rank_at({stage, replica, 0})].node;
+      const int last = profile_.ranks[mesh_.rank_at({stage, replica, degree - 1})].node;
       int64_t devices = 0;
-      for (int tensor = 0; tensor < plan_.tensor; ++tensor) {
-        devices |= int64_t{1} << (profile_.ranks[at({stage, replica, tensor})].device % device_bits);
+      for (int tensor = 0; tensor < degree; ++tensor) {
+        devices |=
+            int64_t{1} << (profile_.ranks[mesh_.rank_at({stage, replica, tensor})].device % device_bits);
       }
-      key = key.with(4 * devices + (first.node == last.node ? 2 : 0) + (last.node == node_before ? 1 : 0))
-                .with(std::llround(profile_.nodes[first.node].network.bytes_per_second));
-      node_before = first.node;
+      key = key.with(4 * devices + (first == last ? 2 : 0) + (last == node_before ? 1 : 0))
+                .with(static_cast<int64_t>(profile_.nodes[first].network.bytes_per_second));
+      if (profile_.zone_count() > 1) {
+        key = key.with(profile_.nodes[first].zone * profile_.zone_count() + profile_.nodes[last].zone);
+      }
+      node_before = first;
     }
     return key.bits();
   }
 
   const Profile& profile_;
-  parallel::Plan plan_;
-  std::vector<int> order_;
+  const parallel::Plan& plan_;
+  parallel::Mesh mesh_;
 };
 
-TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks,
-                            const parallel::Plan& plan) {
-  TensorGroup tensor_group{.links = ring_links(profile, ranks, plan.tensor),
-                           .activation_memory = plan.activation_memory()};
+TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks, const parallel::Plan& plan,
+                            int stage) {
+  TensorGroup tensor_group{.links = ring_links(profile, ranks, plan.tensor_of(stage)),
+                           .activation_memory = plan.activation_memory(stage)};
   for (const int rank : ranks) {
     const int device = profile.ranks[rank].device;
     if (std::ranges::count(tensor_group.devices, device) == 0) {
@@ -131,7 +124,7 @@ TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& rank
 }
 
 bool are_alike(const TensorGroup& a, const TensorGroup& b) {
-  return a.devices == b.devices && a.links.latency == b.links.latency &&
+  return a.devices == b.devices && a.links.size == b.links.size && a.links.latency == b.links.latency &&
          a.links.seconds_per_byte == b.links.seconds_per_byte && a.links.leaves_node == b.links.leaves_node;
 }
 
@@ -233,17 +226,19 @@ PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
   replica_classes = grid.replica_classes();
   for (const std::vector<int>& replicas : replica_classes) {
     for (int stage = 0; stage <= last; ++stage) {
-      const std::vector<int> ranks = grid.of(replicas, {stage});
-      TensorGroup tensor_group = tensor_group_of(profile, ranks, plan);
+      const std::vector<int> ranks = grid.on_stage(replicas, stage);
+      TensorGroup tensor_group = tensor_group_of(profile, ranks, plan, stage);
       const auto known = std::ranges::find_if(
           tensor_groups, [&](const TensorGroup& s) { return are_alike(s, tensor_group); });
-      StageSlot& slot = slots.emplace_back(
-          StageSlot{static_cast<int>(known - tensor_groups.begin()), compute_load(profile, ranks)});
+      StageSlot& slot =
+          slots.emplace_back(StageSlot{.tensor_group = static_cast<int>(known - tensor_groups.begin()),
+                                       .cores = compute_load(profile, ranks),
+                                       .tensor_crossings = tensor_group.links.crossings});
       if (known == tensor_groups.end()) {
         tensor_groups.push_back(std::move(tensor_group));
       }
       const auto links_to = [&](int other) {
-        return p2p_links(profile, grid.of(replicas, {stage, other % plan.pipeline}));
+        return p2p_links(profile, grid.lanes(replicas, stage, other % plan.pipeline));
       };
       if (stage < last || plan.rounds() > 1) {
         slot.forward = links_to(stage + 1);
@@ -254,15 +249,18 @@ PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
     }
   }
   for (int stage = 0; stage <= last; ++stage) {
-    shard_groups.push_back(ring_links(profile, grid.data_groups(stage), plan.shard_degree()));
+    const auto links_along = [&](parallel::Axis axis) {
+      return ring_links(profile, grid.mesh().all_groups(axis, stage), grid.mesh().degree(axis, stage));
+    };
+    shard_groups.push_back(links_along(parallel::Axis::shard));
     if (plan.replicate_degree() > 1) {
-      replicate_groups.push_back(ring_links(profile, grid.copy_groups(stage), plan.replicate_degree()));
+      replicate_groups.push_back(links_along(parallel::Axis::replicate));
     }
   }
   std::vector<int> replicas(plan.data);
   std::iota(replicas.begin(), replicas.end(), 0);
   if (last > 0) {
-    tied_weights = ring_links(profile, grid.of(replicas, {0, last}), 2);
+    tied_weights = ring_links(profile, grid.lanes(replicas, 0, last), 2);
   }
   tied_weights.load.clear();
 
@@ -288,6 +286,7 @@ PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
     is_counted[profile.ranks[rank].node] = true;
     price_per_hour += profile.node_of(rank).price_per_hour;
     ++nodes;
+    spans_zones |= profile.node_of(rank).zone != profile.node_of(working.front()).zone;
   }
 }
 
@@ -300,11 +299,28 @@ double PlanTopology::p2p_seconds(const Profile& profile, int replica_class, int 
   }
   const auto stages = static_cast<int>(shard_groups.size());
   const TensorGroup& receivers = tensor_group(replica_class, (stage + (backward ? stages - 1 : 1)) % stages);
-  const double sending = links.seconds(profile, {CollectiveKind::exchange, bytes / receivers.links.size});
+  const int lanes = std::min(tensor_group(replica_class, stage).links.size, receivers.links.size);
+  const double sending = links.seconds(profile, {CollectiveKind::exchange, bytes / lanes});
   if (joined_bytes == 0) {
     return sending;
   }
   return sending + receivers.links.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
+}
+
+const GroupLinks& PlanTopology::links_for(parallel::Op op, int stage) const {
+  if (op == parallel::Op::reduce_tied_gradients) {
+    return tied_weights;
+  }
+  return (parallel::bucket_axis(op) == parallel::Axis::replicate ? replicate_groups : shard_groups)[stage];
+}
+
+Collective largest_bucket_collective(const parallel::Layout& layout, int stage,
+                                     const parallel::Action& action) {
+  if (action.op == parallel::Op::reduce_tied_gradients) {
+    stage = std::ranges::max(layout.stages_of(action.bucket), {},
+                             [&](int each) { return layout.size_of(each, action.bucket); });
+  }
+  return parallel::bucket_collective(layout, stage, action);
 }
 
 int64_t PlanTopology::share_of(int replica_class, const parallel::Plan& plan, int64_t batch) const {

@@ -1,7 +1,7 @@
 // Maps a plan's ranks and groups onto devices and links.
 #pragma once
 
-#include "parallel/plan/plan.h"
+#include "parallel/plan/program.h"
 #include "planner/cost/links.h"
 #include "planner/cost/workload.h"
 
@@ -48,6 +48,7 @@ struct PlanTopology {
     GroupLinks
         forward;  ///< To the next stage, which after the last is the first if the plan has several rounds.
     GroupLinks backward;  ///< To the one before.
+    ZoneTraffic tensor_crossings;
   };
 
   PlanTopology(const Profile& profile, const parallel::Plan& plan);
@@ -63,6 +64,8 @@ struct PlanTopology {
   /// all-gather `joined_bytes`.
   double p2p_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
                      int64_t joined_bytes) const;
+  /// Those of a stage's gather or reduction.
+  const GroupLinks& links_for(parallel::Op op, int stage) const;
   /// The samples of the class's busiest replica.
   int64_t share_of(int replica_class, const parallel::Plan& plan, int64_t batch) const;
 
@@ -75,7 +78,12 @@ struct PlanTopology {
   double sync_seconds = 0;  ///< For all ranks to share a few numbers.
   int resources = 0;        ///< Those that can run short, counting once any that are loaded alike.
   int nodes = 0;
+  bool spans_zones = false;
   double price_per_hour = 0;  ///< Of every node that has a working rank.
 };
+
+/// As `parallel::bucket_collective`. A tied weight's is that of the stage whose ranks hold the most of it.
+Collective largest_bucket_collective(const parallel::Layout& layout, int stage,
+                                     const parallel::Action& action);
 
 }  // namespace braid::planner

@@ -35,19 +35,19 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
       micro_batches_(plan_.micro_batch_count(workload.batch())) {
   for (int index = 0; index < topology.replica_class_count(); ++index) {
     const int64_t share = topology.share_of(index, plan_, workload.batch());
-    ReplicaClass& replica_class = replica_classes_.emplace_back(
-        ReplicaClass{share,
-                     &workload.describe(plan_.largest_micro_batch(workload.batch(), share), plan_.tensor,
-                                        plan_.activation_memory()),
-                     {}});
+    const int64_t largest = split(share, {0, micro_batches_}, plan_.sample_group).size();
+    ReplicaClass& replica_class = replica_classes_.emplace_back(ReplicaClass{.share = share});
+    replica_class.blocks.resize(topology.tensor_groups.size());
     replica_class.seconds.resize(topology.tensor_groups.size());
     for (int stage = 0; stage < plan_.pipeline; ++stage) {
-      std::vector<BlockSeconds>& seconds = replica_class.seconds[topology.slot(index, stage).tensor_group];
-      if (!seconds.empty()) {
+      const int group = topology.slot(index, stage).tensor_group;
+      if (replica_class.blocks[group] != nullptr) {
         continue;
       }
-      seconds = block_seconds(workload, profile, topology.tensor_group(index, stage),
-                              static_cast<double>(share) / micro_batches_);
+      replica_class.blocks[group] =
+          &workload.describe(largest, plan_.tensor_of(stage), plan_.activation_memory(stage));
+      replica_class.seconds[group] = block_seconds(workload, profile, topology.tensor_groups[group],
+                                                   static_cast<double>(share) / micro_batches_);
     }
   }
 }
@@ -64,9 +64,10 @@ std::pair<int64_t, int64_t> AnalyticCostModel::recompute_bounds(int stage, Range
 }
 
 // The peak comes in a backward pass, with all the stage's other micro-batches still in flight.
-int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, Range blocks,
-                                 int64_t recomputed) const {
-  const std::vector<BlockDescription>& kinds = *replica_class.blocks;
+int64_t AnalyticCostModel::bytes(int replica_class, int stage, Range blocks, int64_t recomputed) const {
+  const std::vector<BlockDescription>& kinds =
+      *replica_classes_[replica_class].blocks[topology_.slot(replica_class, stage).tensor_group];
+  const int tensor = plan_.tensor_of(stage);
   const int64_t first_layer = std::max<int64_t>(1, blocks.begin);
   const auto kept_before = [&](int64_t end) {
     return workload_.sum({blocks.begin, end}, [&](int kind) { return kinds[kind].saved_bytes; }) -
@@ -78,8 +79,7 @@ int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, R
   int64_t running = 0;
   for (const int64_t block : {blocks.begin, std::max(blocks.begin, blocks.end - 2), blocks.end - 1}) {
     const BlockDescription& own = kinds[workload_.kind_of(block)];
-    const auto [trained, frozen] =
-        zero >= 2 ? workload_.elements({block, block + 1}, plan_.tensor) : WeightCount();
+    const auto [trained, frozen] = zero >= 2 ? workload_.elements({block, block + 1}, tensor) : WeightCount();
     const int64_t transient = trained * workload_.master_bytes() + (trained + frozen) * gathered_bytes;
     running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + transient);
   }
@@ -89,10 +89,10 @@ int64_t AnalyticCostModel::bytes(const ReplicaClass& replica_class, int stage, R
     const int64_t layers_end = std::min<int64_t>(blocks.end, workload_.spec().block_count() - 1);
     waiting = std::max(0, chunks - rounds - 1) * kept_before(layers_end) / rounds;
   }
-  const int64_t tensors =
-      persistent_memory(workload_, plan_, workload_.elements(blocks, plan_.tensor), replica_class.share)
-          .total() +
-      waiting + running;
+  const int64_t tensors = persistent_memory(workload_, plan_, workload_.elements(blocks, tensor),
+                                            replica_classes_[replica_class].share)
+                              .total() +
+                          waiting + running;
   return tensors + allocator_slack(tensors) + reserve_;
 }
 
@@ -102,7 +102,7 @@ double AnalyticCostModel::fullness(int stage, Range blocks, int64_t recomputed) 
   for (int replica_class = 0; replica_class < topology_.replica_class_count(); ++replica_class) {
     if (replica_class == 0 ||
         replica_classes_[replica_class].share != replica_classes_[replica_class - 1].share) {
-      tensors = bytes(replica_classes_[replica_class], stage, blocks, recomputed);
+      tensors = bytes(replica_class, stage, blocks, recomputed);
     }
     const DeviceProfile& device =
         profile_.devices[topology_.tensor_group(replica_class, stage).smallest_device];
@@ -144,7 +144,7 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
                                   workload_.sum({first_layer, first_layer + recomputed}, recompute_of));
 
   const int zero = plan_.effective_zero();
-  const WeightCount weights = workload_.elements(blocks, plan_.tensor);
+  const WeightCount weights = workload_.elements(blocks, plan_.tensor_of(stage));
   const double elements = part * static_cast<double>(weights.trained);
   const double gathered = elements + (zero == 3 ? part * static_cast<double>(weights.frozen) : 0);
   const double buckets = std::max(1.0, part * static_cast<double>(blocks.size()));
@@ -231,8 +231,10 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
     return std::nullopt;
   }
   // Whatever the cuts, the stages hold all the weights between them, and each layer's activations at least
-  // once.
-  const std::vector<BlockDescription>& kinds = *replica_classes_.front().blocks;
+  // once. They are smallest at the highest tensor degree.
+  const std::vector<BlockDescription>& kinds = workload_.describe(
+      split(replica_classes_.front().share, {0, micro_batches_}, plan_.sample_group).size(), plan_.tensor,
+      plan_.activation_memory());
   const Range layers = parallel::layers_among(all, workload_.spec().block_count());
   auto room = static_cast<double>(
       -persistent_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());

@@ -41,8 +41,9 @@ class AnalyticCostModel {
  private:
   struct ReplicaClass {
     int64_t share;
-    const std::vector<BlockDescription>* blocks;     // Of its largest micro-batch, by kind.
-    std::vector<std::vector<BlockSeconds>> seconds;  // Of its mean one, by tensor group and kind.
+    // These are by tensor group and kind: for its largest micro-batch, and for its mean one.
+    std::vector<const std::vector<BlockDescription>*> blocks;
+    std::vector<std::vector<BlockSeconds>> seconds;
   };
 
   // One stage slot's times. Transfers count as far as they cannot hide behind its passes.
@@ -53,7 +54,7 @@ class AnalyticCostModel {
     double update = 0;
   };
 
-  int64_t bytes(const ReplicaClass& replica_class, int stage, Range blocks, int64_t recomputed) const;
+  int64_t bytes(int replica_class, int stage, Range blocks, int64_t recomputed) const;
   double fullness(int stage, Range blocks, int64_t recomputed) const;
   std::optional<int64_t> least_recompute(int stage, Range blocks) const;
   StageSeconds stage_seconds(int replica_class, int stage, Range blocks, int64_t recomputed,
@@ -66,7 +67,7 @@ class AnalyticCostModel {
   const parallel::PlanConstraints& constraints_;
   parallel::Plan plan_;
   int64_t reserve_;
-  int micro_batches_;  // Of micro-batches.
+  int micro_batches_;
   std::vector<ReplicaClass> replica_classes_;
 };
 

@@ -2,16 +2,22 @@
 
 #include <algorithm>
 
+#include "planner/cost/zone_traffic.h"
+
 namespace braid::planner {
 
 Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
                 const parallel::Layout& layout, const std::vector<MemoryUse>& slots) {
+  const TimeUse time = step_time(workload, profile, topology, layout);
+  const ZoneTraffic traffic = zone_traffic(workload, topology, layout);
   return {.plan = layout.plan(),
-          .time = step_time(workload, profile, topology, layout),
+          .time = time,
           .memory = std::ranges::max(slots, {}, &MemoryUse::total),
           .fullest = std::ranges::max(slots, {}, &MemoryUse::fullness),
           .nodes = topology.nodes,
-          .price_per_hour = topology.price_per_hour};
+          .price_per_hour = topology.price_per_hour +
+                            (traffic.cost > 0 ? traffic.cost * seconds_per_hour / time.total() : 0),
+          .traffic = traffic};
 }
 
 Candidate price(const Workload& workload, const Profile& profile, const parallel::Plan& plan) {

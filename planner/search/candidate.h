@@ -2,10 +2,13 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 
 #include "planner/cost/simulator.h"
 
 namespace braid::planner {
+
+inline constexpr double seconds_per_hour = 3600;
 
 /// A plan, with what the planner expects of it.
 struct Candidate {
@@ -14,11 +17,17 @@ struct Candidate {
   MemoryUse memory;   ///< Of the rank that takes most.
   MemoryUse fullest;  ///< Of the rank that is nearest its limit, which on mixed devices may be another.
   int nodes = 1;
-  double price_per_hour = 0;
+  double price_per_hour = 0;  ///< Of its nodes, and of its traffic between zones.
+  ZoneTraffic traffic;        ///< In one step.
 
   double seconds() const { return time.total(); }
   bool fits() const { return fullest.fits(); }
 };
+
+/// A search keeps the best plan of each: its degrees and its ZeRO stage.
+inline auto family_of(const parallel::Plan& plan) {
+  return std::tuple(plan.stage_tensor, plan.pipeline, plan.tensor, plan.data, plan.zero);
+}
 
 /// `slots` is the plan's memory, from `step_memory`.
 Candidate price(const Workload& workload, const Profile& profile, const PlanTopology& topology,
@@ -34,7 +43,6 @@ struct Goal {
 
   double seconds_of(double step_seconds) const { return step_seconds * static_cast<double>(steps); }
   double cost_of(double step_seconds, double price_per_hour) const {
-    constexpr double seconds_per_hour = 3600;
     return seconds_of(step_seconds) / seconds_per_hour * price_per_hour;
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "support/error.h"
 #include "support/text.h"
@@ -35,6 +36,59 @@ void check_against_model(const ModelSpec& spec, const parallel::PlanConstraints&
     throw bad_input("{} is {}, but the pipeline has {}; give one number for each",
                     constraints.subject("stage_blocks"), counts, counted(*constraints.pipeline, "stage"));
   }
+}
+
+void check_stage_tensor(const ModelSpec& spec, const parallel::PlanConstraints& constraints) {
+  if (!constraints.stage_tensor) {
+    return;
+  }
+  const std::vector<int>& degrees = *constraints.stage_tensor;
+  const std::string found = fmt::format("{} is {}", constraints.subject("stage_tensor"), degrees);
+  if (degrees.empty() || std::ssize(degrees) > spec.block_count()) {
+    throw bad_input("{}, but it needs one number for each stage, and the model has {} blocks", found,
+                    spec.block_count());
+  }
+  if (const auto obstacle = parallel::tensor_obstacle(spec, std::ranges::max(degrees))) {
+    throw bad_input("{}, but {}", found, *obstacle);
+  }
+  if (constraints.tensor && *constraints.tensor != std::ranges::max(degrees)) {
+    throw bad_input("{}, but {} is {}, which is not the largest of them; remove one of the two", found,
+                    constraints.subject("tensor"), *constraints.tensor);
+  }
+  const int64_t stages = constraints.stage_blocks ? std::ssize(*constraints.stage_blocks)
+                                                  : constraints.pipeline.value_or(std::ssize(degrees));
+  if (stages != std::ssize(degrees)) {
+    throw bad_input("{}, but {} gives the pipeline {}; give one number for each", found,
+                    constraints.subject(constraints.stage_blocks ? "stage_blocks" : "pipeline"),
+                    counted(stages, "stage"));
+  }
+}
+
+// Appends each list that continues `degrees` with numbers up to `most` which add up to `ranks`.
+void add_compositions(std::vector<std::vector<int>>& all, std::vector<int>& degrees, int ranks, int most) {
+  if (ranks == 0) {
+    all.push_back(degrees);
+  }
+  for (int degree = std::min(ranks, most); degree > 0; --degree) {
+    degrees.push_back(degree);
+    add_compositions(all, degrees, ranks - degree, most);
+    degrees.pop_back();
+  }
+}
+
+// The stages' tensor degrees to try for a replica of so many ranks, out of the job's `all_ranks`.
+std::vector<std::vector<int>> stage_degrees(const ModelSpec& spec,
+                                            const parallel::PlanConstraints& constraints, int ranks,
+                                            int all_ranks) {
+  if (constraints.stage_tensor) {
+    return {*constraints.stage_tensor};
+  }
+  std::vector<std::vector<int>> all;
+  if (all_ranks <= most_ranks_for_any_stage_degrees) {
+    std::vector<int> degrees;
+    add_compositions(all, degrees, ranks, parallel::largest_tensor_degree(spec, ranks));
+  }
+  return all;
 }
 
 void check_recompute(const ModelSpec& spec, const parallel::PlanConstraints& constraints) {
@@ -114,6 +168,7 @@ void check_groups(int64_t group, int64_t batch, const parallel::PlanConstraints&
 
 void check_constraints(const ModelSpec& spec, int64_t batch, const parallel::PlanConstraints& constraints) {
   check_against_model(spec, constraints);
+  check_stage_tensor(spec, constraints);
   check_recompute(spec, constraints);
   check_shares(batch, constraints);
   check_zero_group(constraints);
@@ -141,26 +196,40 @@ Error no_degrees_error(const ModelSpec& spec, const parallel::PlanConstraints& c
   if (constraints.replica_batches && !constraints.data) {
     note("replica_batches", *constraints.replica_batches, std::ssize(*constraints.replica_batches));
   }
-  if (constraints.tensor) {
-    note("tensor", *constraints.tensor, *constraints.tensor);
+  if (const auto& degrees = constraints.stage_tensor) {
+    note("stage_tensor", *degrees, std::accumulate(degrees->begin(), degrees->end(), int64_t{0}));
+  } else {
+    if (constraints.tensor) {
+      note("tensor", *constraints.tensor, *constraints.tensor);
+    }
+    if (constraints.pipeline) {
+      note("pipeline", *constraints.pipeline, *constraints.pipeline);
+    }
+    if (constraints.stage_blocks && !constraints.pipeline) {
+      note("stage_blocks", *constraints.stage_blocks, std::ssize(*constraints.stage_blocks));
+    }
   }
-  if (constraints.pipeline) {
-    note("pipeline", *constraints.pipeline, *constraints.pipeline);
+  std::string rule =
+      fmt::format("the model's heads and {} blocks cannot be split over the rest", spec.block_count());
+  if (constraints.stage_tensor) {
+    rule = "data x the sum of stage_tensor must equal that";
+  } else if (pinned.size() == 3 || ranks % product != 0) {
+    rule = "data x tensor x pipeline must equal that";
   }
-  if (constraints.stage_blocks && !constraints.pipeline) {
-    note("stage_blocks", *constraints.stage_blocks, std::ssize(*constraints.stage_blocks));
-  }
-  const bool all_pinned = pinned.size() == 3;
-  const std::string rule =
-      all_pinned || ranks % product != 0
-          ? "data x tensor x pipeline must equal that"
-          : fmt::format("the model's heads and {} blocks cannot be split over the rest", spec.block_count());
   return bad_input("{}, but {} has {}, and {}; start {}, or leave the degrees to the planner",
                    fmt::join(pinned, " and "), holder, counted(ranks, "rank"), rule,
                    counted(product, "rank"));
 }
 
 bool allows_degrees(const parallel::PlanConstraints& constraints, const parallel::Plan& degrees) {
+  if (const auto& pinned = constraints.stage_tensor) {
+    if (!std::ranges::equal(*pinned, std::views::iota(0, degrees.pipeline), {}, {},
+                            [&](int stage) { return degrees.tensor_of(stage); })) {
+      return false;
+    }
+  } else if (constraints.tensor && !degrees.stage_tensor.empty()) {
+    return false;
+  }
   return zero_group_suits(constraints, degrees.data) &&
          constraints.data.value_or(degrees.data) == degrees.data &&
          constraints.tensor.value_or(degrees.tensor) == degrees.tensor &&
@@ -180,6 +249,19 @@ std::vector<parallel::Plan> possible_degrees(const ModelSpec& spec,
                                 .sample_group = spec.sample_group};
       if (plan.ranks() == ranks && allows_degrees(constraints, plan)) {
         plans.push_back(plan);
+      }
+    }
+  }
+  for (int data = 1; data <= ranks; ++data) {
+    if (ranks % data != 0) {
+      continue;
+    }
+    for (std::vector<int>& degrees : stage_degrees(spec, constraints, ranks / data, ranks)) {
+      parallel::Plan plan{.data = data, .sample_group = spec.sample_group};
+      plan.set_stage_tensor(std::move(degrees));
+      if (!plan.stage_tensor.empty() && plan.ranks() == ranks && plan.pipeline <= spec.block_count() &&
+          allows_degrees(constraints, plan)) {
+        plans.push_back(std::move(plan));
       }
     }
   }

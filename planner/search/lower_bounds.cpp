@@ -69,7 +69,7 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 
 // False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
 bool might_fit(const Workload& workload, const parallel::PlanConstraints& constraints,
-               const SearchSpace::Degrees& degrees, int64_t room) {
+               const parallel::Plan& degrees, int64_t room) {
   const parallel::Plan plan{.data = degrees.data,
                             .zero = constraints.zero.value_or(parallel::highest_zero_stage),
                             .offload = constraints.offload.value_or(false)};
@@ -93,7 +93,7 @@ bool might_fit(const Workload& workload, const parallel::PlanConstraints& constr
 
 }  // namespace
 
-std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const SearchSpace& choices) {
+std::vector<LowerBound> sorted_lower_bounds(const Problem& problem) {
   const Profile& profile = problem.profile;
   std::vector<int> node_sizes(profile.nodes.size());
   for (const Profile::Rank& rank : profile.ranks) {
@@ -103,7 +103,7 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Search
   std::vector<double> prices;
   int64_t room = 0;
   for (const auto& [device, node] : profile.ranks) {
-    speeds.push_back(choices.speeds()[device]);
+    speeds.push_back(problem.space.speeds()[device]);
     prices.push_back(profile.nodes[node].price_per_hour / node_sizes[node]);
     room = std::max(room, profile.devices[device].memory_bytes - profile.devices[device].process_bytes);
   }
@@ -112,23 +112,32 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem, const Search
 
   SampleSeconds sample_seconds(problem.workload, profile);
   std::vector<LowerBound> bounds;
-  for (const SearchSpace::Degrees& degrees : choices.degrees()) {
-    if (!might_fit(problem.workload, problem.constraints, degrees, room)) {
+  for (const SearchSpace::Degrees& choice : problem.space.degrees()) {
+    const parallel::Plan& degrees = choice.plan;
+    const bool is_uniform = degrees.stage_tensor.empty();
+    if (is_uniform != (problem.stages == Problem::Stages::of_one_degree) ||
+        !might_fit(problem.workload, problem.constraints, degrees, room)) {
       continue;
     }
     const int64_t batch = problem.workload.batch();
     const int64_t share = ceil_div(batch, degrees.data);
+    const int64_t largest =
+        problem.constraints.micro_batch.value_or(profile.devices.size() > 1 ? batch : share);
+    // What a sample takes of all the ranks together, at the most efficient of the degrees.
+    double rank_seconds = degrees.tensor * sample_seconds(degrees.tensor, largest);
+    for (const int degree : degrees.stage_tensor) {
+      rank_seconds = std::min(rank_seconds, degree * sample_seconds(degree, largest));
+    }
     const double samples =
         std::max(static_cast<double>(share),
-                 static_cast<double>(batch) * degrees.tensor * degrees.pipeline / speeds[degrees.ranks()]);
-    const int64_t largest = profile.devices.size() > 1 ? batch : share;
-    const bool is_1f1b =
-        !problem.vary && problem.constraints.schedule.value_or(parallel::Schedule::one_f_one_b) ==
-                             parallel::Schedule::one_f_one_b;
-    const double seconds = (samples + (is_1f1b ? degrees.pipeline - 1 : 0)) / degrees.pipeline *
-                           sample_seconds(degrees.tensor, problem.constraints.micro_batch.value_or(largest));
+                 static_cast<double>(batch) * degrees.ranks_per_replica() / speeds[degrees.ranks()]);
+    const bool has_full_bubble = is_uniform && !problem.vary &&
+                                 problem.constraints.schedule.value_or(parallel::Schedule::one_f_one_b) ==
+                                     parallel::Schedule::one_f_one_b;
+    const double seconds =
+        (samples + (has_full_bubble ? degrees.pipeline - 1 : 0)) / degrees.ranks_per_replica() * rank_seconds;
     const double price = prices[degrees.ranks()];
-    bounds.push_back({.degrees = degrees,
+    bounds.push_back({.degrees = &choice,
                       .seconds = seconds,
                       .price_per_hour = price,
                       .score = problem.goal.score(seconds, price)});

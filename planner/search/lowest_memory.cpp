@@ -1,5 +1,6 @@
 // The search for the plan that uses the least memory, for when no fast plan fits.
 #include <algorithm>
+#include <map>
 
 #include "planner/search/analytic_cost_model.h"
 #include "planner/search/search.h"
@@ -35,17 +36,18 @@ void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& probl
 }
 
 // Roughly what a rank needs at the least: its share of the state, and one block with its gradient.
-int64_t likely_bytes(const Problem& problem, const SearchSpace::Degrees& degrees) {
+int64_t likely_bytes(const Problem& problem, const parallel::Plan& degrees) {
   const Workload& workload = problem.workload;
-  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
+  const int tensor = degrees.ranks_per_replica() / degrees.pipeline;  // The mean.
+  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, tensor);
   const parallel::Plan plan{.data = degrees.data,
                             .zero = problem.constraints.zero.value_or(parallel::highest_zero_stage),
                             .offload = problem.constraints.offload.value_or(false)};
   int64_t running = 0;
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
-    const BlockDescription& block = workload.describe(1, degrees.tensor)[kind];
+    const BlockDescription& block = workload.describe(1, tensor)[kind];
     const int64_t own =
-        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, degrees.tensor).trained;
+        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, tensor).trained;
     running = std::max(running, block.saved_bytes + block.scratch_bytes + own * workload.master_bytes());
   }
   return running + persistent_memory(workload, plan, elements / degrees.pipeline, 0).total();
@@ -54,7 +56,7 @@ int64_t likely_bytes(const Problem& problem, const SearchSpace::Degrees& degrees
 }  // namespace
 
 std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
-  const SearchSpace choices(problem.workload, problem.profile, problem.constraints, problem.ranks);
+  const SearchSpace& choices = problem.space;
   // More replicas never need more memory each, unless they bring in smaller devices.
   const bool is_mixed = problem.profile.devices.size() > 1;
   std::vector<int64_t> rooms;
@@ -63,21 +65,24 @@ std::optional<Candidate> lowest_memory_plan(const Problem& problem) {
     rooms.push_back(problem.profile.device_of(rank).memory_bytes);
   }
   std::ranges::sort(rooms, std::greater<>());
-  std::vector<std::pair<double, SearchSpace::Degrees>> degrees;
+  std::vector<std::pair<double, const SearchSpace::Degrees*>> degrees;
   for (const SearchSpace::Degrees& choice : choices.degrees()) {
     if (!choice.is_widest && !is_mixed) {
       continue;
     }
-    degrees.emplace_back(
-        static_cast<double>(likely_bytes(problem, choice)) / static_cast<double>(rooms[choice.ranks() - 1]),
-        choice);
+    degrees.emplace_back(static_cast<double>(likely_bytes(problem, choice.plan)) /
+                             static_cast<double>(rooms[choice.plan.ranks() - 1]),
+                         &choice);
   }
   std::ranges::stable_sort(degrees, {}, [](const auto& entry) { return entry.first; });
-  degrees.resize(std::min(degrees.size(), degrees_tried));
+  std::map<bool, size_t> counts;  // Unequal degrees must not crowd out the others.
+  std::erase_if(degrees, [&](const auto& entry) {
+    return ++counts[entry.second->plan.stage_tensor.empty()] > degrees_tried;
+  });
 
   std::vector<Guess> guesses;
   for (const auto& [fullness, choice] : degrees) {
-    for (parallel::Plan& plan : choices.placements(choice)) {
+    for (parallel::Plan& plan : choices.placements(*choice)) {
       if (!problem.vary || problem.vary(plan)) {
         add_lowest_memory_guesses(guesses, problem, choices, plan);
       }

@@ -24,10 +24,6 @@ constexpr double least_gain = 0.01;
 // Of the first search's, for each option.
 constexpr double option_effort = 0.2;
 
-bool is_one_plan(const Problem& problem) {
-  return SearchSpace(problem.workload, problem.profile, problem.constraints, problem.ranks).is_one_plan();
-}
-
 bool has_layers(const ModelSpec& spec) {
   return std::ranges::any_of(spec.blocks, &BlockSpec::divides_positions);
 }
@@ -35,11 +31,11 @@ bool has_layers(const ModelSpec& spec) {
 bool use_sequence_parallel(parallel::Plan& plan) { return plan.sequence_parallel = plan.tensor > 1; }
 bool use_selective_recompute(parallel::Plan& plan) { return plan.selective_recompute = true; }
 
-// The group is those of a stage's replicas that are on the first one's node.
-bool shard_within_nodes(parallel::Plan& plan, const Profile& profile) {
-  const auto node_of = [&](int replica) { return profile.ranks[plan.rank_at({0, replica, 0})].node; };
+// The group is those of a stage's replicas that are in the first one's place, which is a node or a zone.
+bool shard_within(parallel::Plan& plan, const std::function<int(int rank)>& place_of) {
+  const parallel::Mesh mesh(plan);
   int group = 1;
-  while (group < plan.data && node_of(group) == node_of(0)) {
+  while (group < plan.data && place_of(mesh.rank_at({0, group, 0})) == place_of(mesh.rank_at({}))) {
     ++group;
   }
   if (group == 1 || group == plan.data || plan.data % group != 0) {
@@ -70,9 +66,17 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
   if (!constraints.selective_recompute && is_short_of_memory) {
     options.emplace_back(use_selective_recompute);
   }
-  if (!constraints.zero_group && constraints.zero != 0 && problem.profile.nodes.size() > 1) {
-    options.emplace_back(
-        [&profile = problem.profile](parallel::Plan& plan) { return shard_within_nodes(plan, profile); });
+  const Profile& profile = problem.profile;
+  const bool may_group = !constraints.zero_group && constraints.zero != 0;
+  if (may_group && profile.nodes.size() > 1) {
+    options.emplace_back([&](parallel::Plan& plan) {
+      return shard_within(plan, [&](int rank) { return profile.ranks[rank].node; });
+    });
+  }
+  if (may_group && profile.zone_count() > 1) {
+    options.emplace_back([&](parallel::Plan& plan) {
+      return shard_within(plan, [&](int rank) { return profile.node_of(rank).zone; });
+    });
   }
   const int layers = spec.block_count() - 2;
   if (!constraints.schedule) {
@@ -91,10 +95,7 @@ std::vector<Option> open_options(const Problem& problem, bool is_short_of_memory
 
 // Keeps the best of each set of degrees and ZeRO stage. Returns whether the best of all is a new one.
 bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {
-  const auto family = [](const Candidate& candidate) {
-    const parallel::Plan& plan = candidate.plan;
-    return std::array{plan.data, plan.tensor, plan.pipeline, plan.zero};
-  };
+  const auto family = [](const Candidate& candidate) { return family_of(candidate.plan); };
   const auto score = [&](const Candidate& candidate) { return goal.score(candidate); };
   const parallel::Plan best = found.empty() ? parallel::Plan() : found.front().plan;
   const double best_score = found.empty() ? 0 : score(found.front());
@@ -117,7 +118,7 @@ bool merge(std::vector<Candidate>& found, std::vector<Candidate> more, const Goa
 }  // namespace
 
 std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidate> found, size_t count) {
-  if (is_one_plan(problem)) {
+  if (problem.space.is_one_plan()) {
     return found;
   }
   const bool is_short_of_memory =
@@ -150,7 +151,7 @@ std::vector<Candidate> with_options(const Problem& problem, std::vector<Candidat
 
 std::optional<Candidate> lowest_memory_with_options(const Problem& problem) {
   std::optional<Candidate> plain = lowest_memory_plan(problem);
-  if (!plain || plain->fits() || is_one_plan(problem)) {
+  if (!plain || plain->fits() || problem.space.is_one_plan()) {
     return plain;
   }
   Problem varied = problem;

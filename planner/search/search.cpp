@@ -1,9 +1,12 @@
 #include "planner/search/search.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <tuple>
 
 #include "parallel/plan/balance.h"
@@ -17,7 +20,7 @@ namespace {
 // Effort is counted in what are roughly microseconds. Each phase has this budget, but simulation has twice as
 // much.
 constexpr double base_budget = 25e3;
-constexpr double budget_per_rank = 200;
+static const double budget_per_root_rank = atof(getenv("BR") ? getenv("BR") : "1500");
 
 // The effort of one operation: a fixed part, and a part for each stage slot or action that it visits.
 struct Effort {
@@ -43,11 +46,16 @@ constexpr int simulated_micro_batches_per_stage = 3;
 // Moving a sample between each pair of replicas is tried only for this many replicas or fewer.
 constexpr int most_replicas_to_rebalance = 4;
 
+constexpr double never = std::numeric_limits<double>::infinity();
+
 // Scores that are relatively this close differ only by rounding.
 constexpr double score_tolerance = 1e-9;
 
 // An analytic estimate seldom exceeds the simulated time, and then by less than this factor.
 constexpr double estimate_margin = 1.06;
+
+// Degrees under which nothing fits delay their region by this factor.
+constexpr double infeasible_region_delay = 1.2;
 
 // With no more ways than this to cut a model, all are tried.
 constexpr int exhaustive_cuts_limit = 130;
@@ -58,18 +66,22 @@ class Search {
       : problem_(problem),
         workload_(problem.workload),
         count_(count),
-        choices_(problem.workload, problem.profile, problem.constraints, problem.ranks),
-        budget_(problem.effort * (base_budget + budget_per_rank * problem.profile.rank_count())),
+        choices_(problem.space),
+        budget_(problem.effort *
+                (base_budget + budget_per_root_rank * std::sqrt(problem.profile.rank_count()))),
         threshold_(problem.score_to_beat) {}
 
   std::vector<Candidate> run() && {
-    const std::vector<LowerBound> bounds = sorted_lower_bounds(problem_, choices_);
-    for (auto next = bounds.begin(); next != bounds.end() || !queue_.empty();) {
-      if (next != bounds.end() && (queue_.empty() || next->score < queue_.front().priority)) {
-        if (may_spend(Phase::expand) && might_beat(next->seconds, next->price_per_hour, threshold_)) {
-          expand(next->degrees);
-        }
-        ++next;
+    for (const LowerBound& bound : sorted_lower_bounds(problem_) | std::views::reverse) {
+      regions_[region_of(bound.degrees->plan)].bounds.push_back(bound);
+    }
+    while (true) {
+      Region* region = may_spend(Phase::expand) ? most_promising_region() : nullptr;
+      if (region == nullptr && queue_.empty()) {
+        break;
+      }
+      if (region != nullptr && (queue_.empty() || priority_of(*region) < queue_.front().priority)) {
+        expand_next(*region);
       } else {
         std::ranges::pop_heap(queue_, std::greater<>(), &SearchNode::priority);
         SearchNode node = std::move(queue_.back());
@@ -90,7 +102,20 @@ class Search {
 
  private:
   enum class Phase { expand, cut, simulate };
-  using Family = std::tuple<int, int, int, int>;
+  using Family = decltype(family_of({}));
+  using PlanClass = std::array<int, 5>;
+
+  // Degrees whose lower bounds leave out about the same. On a large cluster thousands of bounds are nearly
+  // equal, so the first degrees of each region are expanded to find which regions deserve the effort.
+  struct Region {
+    std::vector<LowerBound> bounds;  // The best is last.
+    std::optional<double> underestimate;
+  };
+
+  struct Underestimate {
+    double time = 1;
+    double price = 1;
+  };
 
   // A plan that has yet to be simulated. Its `stage_blocks` are empty until its cuts have been chosen.
   struct SearchNode {
@@ -103,13 +128,45 @@ class Search {
     double slot_count() const { return static_cast<double>(topology->slots.size()); }
   };
 
-  static Family family_of(const parallel::Plan& plan) {
-    return {plan.pipeline, plan.tensor, plan.data, plan.zero};
+  static PlanClass region_of(const parallel::Plan& plan) {
+    return {plan.tensor, plan.tensor_of(0), plan.tensor_of(plan.pipeline - 1),
+            static_cast<int>(std::bit_width(static_cast<unsigned>(plan.pipeline - 1)))};
   }
 
-  // Plans that the analytic model misjudges in the same way.
-  static Family error_class_of(const parallel::Plan& plan) {
-    return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero())};
+  // Plans that the analytic model misjudges in the same way. It leaves out the price of traffic between
+  // zones.
+  static PlanClass error_class_of(const SearchNode& node) {
+    const parallel::Plan& plan = node.plan;
+    return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero()),
+            node.topology->spans_zones ? 1 : 0};
+  }
+
+  double priority_of(const Region& region) const {
+    const LowerBound& next = region.bounds.back();
+    return problem_.goal.score(next.seconds * region.underestimate.value_or(1), next.price_per_hour);
+  }
+
+  Region* most_promising_region() {
+    Region* best = nullptr;
+    for (Region& region : regions_ | std::views::values) {
+      std::vector<LowerBound>& bounds = region.bounds;
+      while (!bounds.empty() &&
+             !might_beat(bounds.back().seconds, bounds.back().price_per_hour, threshold_)) {
+        bounds.pop_back();
+      }
+      if (!bounds.empty() && (best == nullptr || priority_of(region) < priority_of(*best))) {
+        best = &region;
+      }
+    }
+    return best;
+  }
+
+  void expand_next(Region& region) {
+    const LowerBound bound = region.bounds.back();
+    region.bounds.pop_back();
+    const double seconds = expand(*bound.degrees);
+    region.underestimate = std::isinf(seconds) ? region.underestimate.value_or(1) * infeasible_region_delay
+                                               : std::max(1.0, seconds / bound.seconds);
   }
 
   // Until a plan has been found, each phase may spend double.
@@ -133,9 +190,9 @@ class Search {
 
   // Nodes of a class that has been underestimated are delayed, so that they cannot use up all the effort.
   double priority_of(const SearchNode& node) const {
-    const auto known = underestimates_.find(error_class_of(node.plan));
-    return problem_.goal.score(node.seconds * (known != underestimates_.end() ? known->second : 1),
-                               node.topology->price_per_hour);
+    const auto known = underestimates_.find(error_class_of(node));
+    const Underestimate factors = known != underestimates_.end() ? known->second : Underestimate();
+    return problem_.goal.score(node.seconds * factors.time, node.topology->price_per_hour * factors.price);
   }
 
   void add(SearchNode node) {
@@ -165,7 +222,9 @@ class Search {
     return {workload_, problem_.profile, *node.topology, problem_.constraints, node.plan, node.reserve};
   }
 
-  void expand(const SearchSpace::Degrees& degrees) {
+  // This and the next return the least estimate of any plan that might fit.
+  double expand(const SearchSpace::Degrees& degrees) {
+    double least = never;
     for (parallel::Plan& plan : choices_.placements(degrees)) {
       if (problem_.vary && !problem_.vary(plan)) {
         continue;
@@ -175,12 +234,14 @@ class Search {
       spend(Phase::expand, topology_effort.of(plan.ranks()) + static_cast<double>(topology->slots.size()));
       for (const std::vector<int64_t>& shares : choices_.shares(plan, *topology)) {
         plan.replica_batches = shares;
-        expand_micro_batches({plan, topology});
+        least = std::min(least, expand_micro_batches({plan, topology}));
       }
     }
+    return least;
   }
 
-  void expand_micro_batches(SearchNode node) {
+  double expand_micro_batches(SearchNode node) {
+    double least = never;
     for (const int64_t size : choices_.micro_batches(node.plan)) {
       node.plan.micro_batch = size;
       bool any_fits = false;
@@ -190,13 +251,15 @@ class Search {
         spend(Phase::expand, ideal_time_effort.of(node.slot_count()));
         any_fits |= seconds.has_value();
         if (seconds) {
+          least = std::min(least, *seconds);
           add({node.plan, node.topology, *seconds});
         }
       }
       if (!any_fits) {
-        return;
+        break;
       }
     }
+    return least;
   }
 
   void choose_cuts(const SearchNode& node) {
@@ -252,9 +315,14 @@ class Search {
     spend(Phase::simulate, action_effort.of(node.topology->replica_class_count()) * actions *
                                std::min(plan.micro_batch_count(workload_.batch()),
                                         simulated_micro_batches_per_stage * (plan.pipeline + 1)));
-    const double underestimate = std::max(1.0, candidate.seconds() / node.seconds);
-    double& least = underestimates_.try_emplace(error_class_of(plan), underestimate).first->second;
-    least = std::min(least, underestimate);
+    const double node_price = node.topology->price_per_hour;
+    const Underestimate found{.time = std::max(1.0, candidate.seconds() / node.seconds),
+                              .price = node_price > 0 ? candidate.price_per_hour / node_price : 1};
+    Underestimate& least = underestimates_.try_emplace(error_class_of(node), found).first->second;
+    least = {.time = std::min(least.time, found.time), .price = std::min(least.price, found.price)};
+    if (problem_.on_simulated) {
+      problem_.on_simulated();
+    }
     if (keep(std::move(candidate))) {
       add_neighbours(node);
     }
@@ -348,13 +416,14 @@ class Search {
   const Problem& problem_;
   const Workload& workload_;
   size_t count_;
-  SearchSpace choices_;
+  const SearchSpace& choices_;
   double budget_;
   double threshold_;  // The score that a plan must beat to be listed.
   std::array<double, 3> spent_{};
   std::vector<SearchNode> queue_;  // A heap.
   std::map<Family, std::vector<parallel::Plan>> simulated_;
-  std::map<Family, double> underestimates_;
+  std::map<PlanClass, Region> regions_;
+  std::map<PlanClass, Underestimate> underestimates_;
   std::map<Family, Candidate> found_;
 };
 

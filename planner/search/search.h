@@ -14,16 +14,25 @@
 
 namespace braid::planner {
 
+/// Is told of each plan whose step has been simulated, so that a long search can show its progress.
+using SearchListener = std::function<void()>;
+
 struct Problem {
+  /// Which of the space's degrees are searched. Uneven ones have a search of their own, so that they cannot
+  /// take the effort of the usual ones.
+  enum class Stages { of_one_degree, of_unequal_degrees };
+
   const Workload& workload;
   const Profile& profile;
   const parallel::PlanConstraints& constraints;
+  const SearchSpace& space;
   Goal goal;
-  std::optional<int> ranks;  ///< How many to use. Any number, if empty.
-  double effort = 1;         ///< Against the usual, which grows with the cluster.
+  Stages stages = Stages::of_one_degree;
+  double effort = 1;  ///< Against the usual, which grows with the cluster.
   /// If set, it turns on options in each placement that is tried, or says that they make no difference there.
   std::function<bool(parallel::Plan&)> vary;
   double score_to_beat = std::numeric_limits<double>::infinity();
+  SearchListener on_simulated;
 };
 
 /// Up to `count` plans that fit in memory, best first. Each is the best of its degrees and ZeRO stage.

@@ -5,13 +5,14 @@
 #include <set>
 #include <utility>
 
+#include "planner/search/stage_degrees.h"
+
 namespace braid::planner {
 namespace {
 
 // Up to these, every number is tried.
 constexpr int few_replicas = 32;
 constexpr int64_t few_samples = 64;
-constexpr size_t few_devices = 3;
 
 // Beyond those, each number of replicas that is tried is at most this part of the last, and each micro-batch
 // size at least this multiple of the last. Small sizes and divisors of the batch are always tried.
@@ -21,6 +22,18 @@ constexpr int64_t largest_small_micro_batch = 8;
 
 // Large enough to hide a GPU's overheads.
 constexpr int64_t typical_micro_batch = 4;
+
+std::vector<double> device_speeds(const Workload& workload, const Profile& profile) {
+  std::vector<double> speeds(profile.devices.size());
+  for (int device = 0; device < std::ssize(speeds); ++device) {
+    speeds[device] = 1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch);
+  }
+  const double fastest = std::ranges::max(speeds);
+  for (double& speed : speeds) {
+    speed /= fastest;
+  }
+  return speeds;
+}
 
 }  // namespace
 
@@ -42,70 +55,78 @@ std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& s
 
 SearchSpace::SearchSpace(const Workload& workload, const Profile& profile,
                          const parallel::PlanConstraints& constraints, std::optional<int> ranks)
-    : workload_(workload), profile_(profile), constraints_(constraints) {
-  for (int device = 0; device < std::ssize(profile.devices); ++device) {
-    speeds_.push_back(1 / model_seconds(workload, profile, {.devices = {device}}, typical_micro_batch));
+    : workload_(workload),
+      profile_(profile),
+      constraints_(constraints),
+      speeds_(device_speeds(workload, profile)),
+      orders_(profile, speeds_),
+      device_counts_(profile.devices.size()) {
+  for (const Profile::Rank& rank : profile.ranks) {
+    ++device_counts_[rank.device];
   }
-  const double fastest = std::ranges::max(speeds_);
-  for (double& speed : speeds_) {
-    speed /= fastest;
-  }
-
-  list_orders();
   if (ranks) {
-    for (const parallel::Plan& plan : possible_degrees(workload.spec(), constraints, *ranks)) {
-      degrees_.push_back({plan.data, plan.tensor, plan.pipeline});
+    for (parallel::Plan& plan : possible_degrees(workload.spec(), constraints, *ranks)) {
+      degrees_.push_back({.plan = std::move(plan)});
     }
   } else {
-    list_all_degrees();
+    list_uniform_degrees();
   }
-  is_one_plan_ = degrees_.size() == 1 && constraints.zero && constraints.micro_batch && constraints.recompute;
+  // Pinned keys that leave one choice of equal degrees name that plan.
+  const auto is_staged = [](const Degrees& each) { return !each.plan.stage_tensor.empty(); };
+  const bool pins_the_rest = constraints.zero && constraints.micro_batch && constraints.recompute;
+  if (pins_the_rest && std::ssize(degrees_) - std::ranges::count_if(degrees_, is_staged) == 1) {
+    degrees_.resize(1);
+  } else {
+    list_stage_degrees(ranks);
+  }
+  is_one_plan_ = degrees_.size() == 1 && pins_the_rest;
 }
 
-// Each order keeps like devices together, and within those, a node's.
-void SearchSpace::list_orders() {
-  std::vector<int> by_node(profile_.ranks.size());
-  std::iota(by_node.begin(), by_node.end(), 0);
-  std::ranges::stable_sort(by_node, {}, [&](int rank) { return profile_.ranks[rank].node; });
-  orders_ = {by_node};
-  std::vector<int> devices(profile_.devices.size());
-  std::iota(devices.begin(), devices.end(), 0);
-  const auto add_order = [&] {
-    std::vector<int> order;
-    for (const int device : devices) {
-      std::ranges::copy_if(by_node, std::back_inserter(order),
-                           [&](int rank) { return profile_.ranks[rank].device == device; });
-    }
-    if (std::ranges::count(orders_, order) == 0) {
-      orders_.push_back(std::move(order));
-    }
-  };
-  if (devices.size() <= few_devices) {
-    do {
-      add_order();
-    } while (std::ranges::next_permutation(devices).found);
-    return;
-  }
-  std::ranges::stable_sort(devices, std::greater<>(), [&](int device) { return speeds_[device]; });
-  add_order();
-  std::ranges::stable_sort(devices, std::greater<>(),
-                           [&](int device) { return profile_.devices[device].memory_bytes; });
-  add_order();
-  std::ranges::reverse(devices);
-  add_order();
-}
-
-void SearchSpace::list_all_degrees() {
+void SearchSpace::list_uniform_degrees() {
   const int ranks = profile_.rank_count();
   for (int tensor = 1, most = parallel::largest_tensor_degree(workload_.spec(), ranks); tensor <= most;
        ++tensor) {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
+      if (constraints_.tensor.value_or(tensor) != tensor ||
+          constraints_.pipeline.value_or(pipeline) != pipeline) {
+        continue;
+      }
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
-        if (!allows_degrees(constraints_, {.data = data, .tensor = tensor, .pipeline = pipeline})) {
-          continue;
+        const parallel::Plan plan{.data = data, .tensor = tensor, .pipeline = pipeline};
+        if (allows_degrees(constraints_, plan)) {
+          degrees_.push_back({.plan = plan, .is_widest = std::exchange(is_widest, false)});
         }
-        degrees_.push_back({data, tensor, pipeline, std::exchange(is_widest, false)});
+      }
+    }
+  }
+}
+
+// Given `ranks`, `possible_degrees` has already listed the pinned ones, and all those of a small cluster.
+void SearchSpace::list_stage_degrees(std::optional<int> ranks) {
+  const int all = profile_.rank_count();
+  const auto add = [&](parallel::Plan plan, bool has_order) {
+    if (!plan.stage_tensor.empty() && allows_degrees(constraints_, plan)) {
+      degrees_.push_back({.plan = std::move(plan), .has_order = has_order});
+    }
+  };
+  if (constraints_.stage_tensor) {
+    parallel::Plan plan;
+    plan.set_stage_tensor(*constraints_.stage_tensor);
+    for (const int data : ranks ? std::vector<int>() : replica_counts(plan.ranks_per_replica())) {
+      plan.data = data;
+      add(plan, /*has_order=*/false);
+    }
+  } else if (all <= most_ranks_for_any_stage_degrees) {
+    for (int count = ranks ? 0 : all; count > 0; --count) {
+      for (parallel::Plan& plan : possible_degrees(workload_.spec(), constraints_, count)) {
+        add(std::move(plan), /*has_order=*/false);
+      }
+    }
+  } else if (!constraints_.tensor && !constraints_.rank_order) {
+    for (parallel::Plan& plan : degrees_by_kind_of_node(workload_.spec(), profile_, orders_)) {
+      if (ranks.value_or(plan.ranks()) == plan.ranks()) {
+        add(std::move(plan), /*has_order=*/true);
       }
     }
   }
@@ -120,7 +141,7 @@ std::vector<int> SearchSpace::replica_counts(int group) const {
   if (pinned > 0) {
     return pinned <= most ? std::vector{pinned} : std::vector<int>();
   }
-  std::vector<int> counts{most};
+  std::vector<int> counts(most > 0 ? 1 : 0, most);
   for (int data = most; data > 0; --data) {
     if (data > few_replicas) {
       data = std::max(few_replicas,
@@ -134,10 +155,8 @@ std::vector<int> SearchSpace::replica_counts(int group) const {
       counts.push_back(data);
     }
   }
-  for (size_t device = 0; device < profile_.devices.size() && most > few_replicas && orders_.size() > 1;
-       ++device) {
-    const auto data = static_cast<int>(
-        std::ranges::count(profile_.ranks, static_cast<int>(device), &Profile::Rank::device) / group);
+  for (size_t device = 0; device < device_counts_.size() && most > few_replicas; ++device) {
+    const int data = device_counts_[device] / group;
     if (data > 0 && std::ranges::count(counts, data) == 0) {
       counts.push_back(data);
     }
@@ -146,37 +165,24 @@ std::vector<int> SearchSpace::replica_counts(int group) const {
 }
 
 std::vector<parallel::Plan> SearchSpace::placements(const Degrees& degrees) const {
-  std::vector<std::vector<Range>> orders;
-  if (constraints_.rank_order || is_one_plan_) {
-    orders = {constraints_.rank_order.value_or(std::vector<Range>())};
-  } else {
-    for (const std::vector<int>& order : orders_) {
-      std::vector<Range> runs = parallel::runs_of({order.begin(), order.begin() + degrees.ranks()});
-      if (std::ranges::count(orders, runs) == 0) {
-        orders.push_back(std::move(runs));
-      }
-      // Among replicas alone, order makes no difference.
-      if (degrees.data == profile_.rank_count()) {
-        break;
-      }
-    }
+  parallel::Plan plan = degrees.plan;
+  plan.sample_group = workload_.spec().sample_group;
+  constraints_.set_options(plan);
+  std::vector ways{constraints_.placement.value_or(parallel::RankPlacement::data_first)};
+  if (!constraints_.placement && plan.data > 1 && plan.pipeline > 1 && !is_one_plan_ && !degrees.has_order &&
+      (profile_.nodes.size() > 1 || profile_.devices.size() > 1)) {
+    ways.push_back(parallel::RankPlacement::pipeline_first);
   }
-  const bool placement_matters = degrees.data > 1 && degrees.pipeline > 1 && !is_one_plan_ &&
-                                 (profile_.nodes.size() > 1 || profile_.devices.size() > 1);
+  const bool is_order_fixed = constraints_.rank_order || is_one_plan_ || degrees.has_order;
   std::vector<parallel::Plan> plans;
-  for (const std::vector<Range>& order : orders) {
-    plans.push_back({.data = degrees.data,
-                     .tensor = degrees.tensor,
-                     .pipeline = degrees.pipeline,
-                     .placement = constraints_.placement.value_or(parallel::RankPlacement::data_first),
-                     .rank_order = order,
-                     .sample_group = workload_.spec().sample_group});
-    constraints_.set_options(plans.back());
-    if (constraints_.placement || !placement_matters) {
-      continue;
+  for (const parallel::RankPlacement way : ways) {
+    plan.placement = way;
+    for (std::vector<Range>& order :
+         is_order_fixed ? std::vector(1, constraints_.rank_order.value_or(degrees.plan.rank_order))
+                        : orders_.for_plan(plan)) {
+      plans.push_back(plan);
+      plans.back().rank_order = std::move(order);
     }
-    plans.push_back(plans.back());
-    plans.back().placement = parallel::RankPlacement::pipeline_first;
   }
   return plans;
 }

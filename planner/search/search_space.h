@@ -3,6 +3,7 @@
 
 #include "planner/cost/topology.h"
 #include "planner/search/constraints.h"
+#include "planner/search/rank_orders.h"
 
 namespace braid::planner {
 
@@ -14,14 +15,12 @@ class SearchSpace {
               std::optional<int> ranks);
 
   struct Degrees {
-    int data = 1;
-    int tensor = 1;
-    int pipeline = 1;
+    parallel::Plan plan;  ///< Only its degrees are set, and its `rank_order` if they were made for one.
+    bool has_order = false;
     bool is_widest = true;  ///< No choice has more replicas with the same other degrees.
-
-    int ranks() const { return data * tensor * pipeline; }
   };
 
+  /// Those with one tensor degree come first.
   const std::vector<Degrees>& degrees() const { return degrees_; }
 
   /// With the degrees, ZeRO stage, micro-batch and recompute all pinned there is one plan: what else is not
@@ -42,16 +41,16 @@ class SearchSpace {
   const std::vector<double>& speeds() const { return speeds_; }
 
  private:
-  void list_orders();
-  void list_all_degrees();
+  void list_uniform_degrees();
+  void list_stage_degrees(std::optional<int> ranks);
   std::vector<int> replica_counts(int group) const;
 
   const Workload& workload_;
   const Profile& profile_;
   const parallel::PlanConstraints& constraints_;
   std::vector<double> speeds_;
-  // Of all the ranks. A plan takes as many as it needs from the front.
-  std::vector<std::vector<int>> orders_;
+  RankOrders orders_;
+  std::vector<int> device_counts_;
   std::vector<Degrees> degrees_;
   bool is_one_plan_ = false;
 };

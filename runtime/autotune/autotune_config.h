@@ -14,9 +14,10 @@ struct AutotuneConfig {
   std::vector<config::Switch> switches;  ///< In order of their steps.
   int64_t batch = 1;
   int optimizer_moments = 0;
-  std::string profile_subject;                         ///< For `StoredProfile::subject`.
-  std::optional<std::filesystem::path> profile_cache;  ///< A folder.
-  bool wants_snapshot = false;                         ///< Checkpoints are saved in the background.
+  std::string profile_subject;                           ///< For `StoredProfile::subject`.
+  std::optional<std::filesystem::path> profile_cache;    ///< A folder.
+  std::optional<std::filesystem::path> earlier_profile;  ///< Where a run that resumes has left its own.
+  bool wants_snapshot = false;                           ///< Checkpoints are saved in the background.
   bool is_recovery = false;  ///< The job is restarting after a failure or a change of nodes.
 };
 

@@ -157,8 +157,13 @@ class BlockProfiler {
   }
 
   planner::PassSeconds run(const Probe& probe) const {
-    return turns_[world_.rank()] == 0 ? time_block(model_, probe.block, probe.shape, constants_)
-                                      : planner::PassSeconds();
+    planner::PassSeconds seconds;
+    with_synced_allocations(world_, [&] {
+      if (turns_[world_.rank()] == 0) {
+        seconds = time_block(model_, probe.block, probe.shape, constants_);
+      }
+    });
+    return seconds;
   }
 
   planner::PassSeconds time(Probe& probe) const {
@@ -187,11 +192,7 @@ std::vector<double> relative_times(const planner::Profile& profile, const Model&
                                    parallel::Communicator& world) {
   const int turn_count = std::ranges::max(turns) + 1;
   double relative_time = std::numeric_limits<double>::infinity();
-  for (int turn = 0; turn < turn_count; ++turn) {
-    barrier(world);
-    if (turns[world.rank()] != turn) {
-      continue;
-    }
+  const auto take_turn = [&] {
     Values constants;
     time_block(model, block, shape, constants);
     const Stopwatch running;
@@ -204,6 +205,10 @@ std::vector<double> relative_times(const planner::Profile& profile, const Model&
     const planner::PassSeconds usual =
         device.block_seconds(model.spec(), block, shape, model.spec().describe(block, shape));
     relative_time = running.seconds() / runs / (usual.forward + usual.backward);
+  };
+  barrier(world);
+  for (int turn = 0; turn < turn_count; ++turn) {
+    require_memory(world, turns[world.rank()] == turn && parallel::runs_out_of_memory(take_turn));
   }
   std::vector<double> all;
   for (const std::vector<double>& theirs : gather_numbers(world, {relative_time})) {

@@ -1,5 +1,5 @@
 // Measures what the running plan cannot reveal: blocks at other plans' shapes, and each rank's own speed. All
-// calls are collective, and all ranks end with the same profile.
+// calls are collective, and all ranks end with the same profile, or throw `RankOutOfMemory`.
 //
 // Ranks work at the same moment, so that they compete for caches and memory as they do in a step. But where
 // they outnumber the cores they take turns, as the simulator shares out cores by itself.

@@ -6,6 +6,7 @@
 
 #include "kernels/device.h"
 #include "parallel/comm/agreement.h"
+#include "planner/network_survey.h"
 #include "planner/profiling.h"
 #include "support/statistics.h"
 #include "support/stopwatch.h"
@@ -67,12 +68,18 @@ class TransferTimer {
  private:
   // The median of some transfers, back to back, after one that lines the ranks up.
   double seconds_for(CollectiveKind kind, int64_t bytes, int repeats) const {
+    at::Tensor data;
+    at::Tensor inbox;
+    with_synced_allocations(world_, [&] {
+      if (group_) {
+        data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
+                         at::device(device_.id()).dtype(at::kFloat));
+        inbox = kind == CollectiveKind::exchange ? data.clone() : data;
+      }
+    });
     if (!group_) {
       return 0;
     }
-    const at::Tensor data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
-                                      at::device(device_.id()).dtype(at::kFloat));
-    const at::Tensor inbox = kind == CollectiveKind::exchange ? data.clone() : data;
     std::vector<double> times;
     for (int repeat = 0; repeat <= repeats; ++repeat) {
       const auto timer = device_.start_timer();
@@ -106,41 +113,28 @@ class TransferTimer {
   std::unique_ptr<parallel::Communicator> group_;
 };
 
-// Each node is timed with its two neighbours, and the first with the last. A slow node slows its partners
-// too, so a node's link is the best that it has shown.
+// Two nodes transfer between as many pairs of their ranks as they have.
 void measure_networks(planner::Profile& profile, const planner::RankGroups& nodes,
                       const kernels::Device& device, int64_t spare_bytes, parallel::Communicator& world) {
-  const auto count = static_cast<int>(nodes.size());
-  std::vector<std::vector<std::pair<int, int>>> rounds(count > 2 ? 3 : 1);
-  for (int node = 0; node + 1 < count; ++node) {
-    rounds[node % 2].emplace_back(node, node + 1);
-  }
-  if (count > 2) {
-    rounds[2].emplace_back(0, count - 1);
-  }
-  for (planner::NodeProfile& node : profile.nodes) {
-    node.network.bytes_per_second = 0;
-  }
-  for (const auto& meetings : rounds) {
+  planner::NetworkSurvey survey(static_cast<int>(nodes.size()));
+  for (auto round = survey.next_round(); !round.empty(); round = survey.next_round()) {
     planner::RankGroups pairs;
-    for (const auto& [a, b] : meetings) {
+    for (const auto& [a, b] : round) {
       for (size_t i = 0; i < std::min(nodes[a].size(), nodes[b].size()); ++i) {
         pairs.push_back({nodes[a][i], nodes[b][i]});
       }
     }
-    const std::vector<planner::LinkSpeed> links =
+    const std::vector<planner::LinkSpeed> by_rank =
         TransferTimer(pairs, device, spare_bytes, world).measure(CollectiveKind::exchange);
-    for (const auto& [a, b] : meetings) {
+    std::vector<planner::LinkSpeed> links;
+    for (const auto& [a, b] : round) {
       const int64_t width = std::min(std::ssize(nodes[a]), std::ssize(nodes[b]));
-      planner::LinkSpeed link = planner::median_link(links, {nodes[a].begin(), nodes[a].begin() + width});
-      link.bytes_per_second *= static_cast<double>(width);
-      for (const int node : {a, b}) {
-        if (link.bytes_per_second > profile.nodes[node].network.bytes_per_second) {
-          profile.nodes[node].network = link;
-        }
-      }
+      links.push_back(planner::median_link(by_rank, {nodes[a].begin(), nodes[a].begin() + width}));
+      links.back().bytes_per_second *= static_cast<double>(width);
     }
+    survey.record_round(round, links);
   }
+  survey.apply_to(profile);
   planner::equalize_similar_links(profile, &planner::NodeProfile::network);
 }
 
@@ -175,13 +169,14 @@ void measure_collectives(planner::Profile& profile, const std::vector<parallel::
                          const kernels::Device& device, const ProfilingBudget& budget,
                          parallel::Communicator& world) {
   const Stopwatch whole;
-  const auto measure = [&](const planner::RankGroups& groups, std::vector<CollectiveKind> kinds) {
+  const auto measure = [&](const parallel::Mesh& mesh, parallel::Axis axis, int degree,
+                           std::vector<CollectiveKind> kinds) {
+    const planner::RankGroups groups = planner::groups_along(mesh, axis, degree);
     std::vector<int> ranks;
     for (const std::vector<int>& group : groups) {
       ranks.insert(ranks.end(), group.begin(), group.end());
     }
-    const planner::GroupLinks links =
-        planner::ring_links(profile, ranks, static_cast<int>(groups.front().size()));
+    const planner::GroupLinks links = planner::ring_links(profile, ranks, degree);
     std::erase_if(kinds,
                   [&](CollectiveKind kind) { return profile.collectives.contains(links.route(kind)); });
     if (links.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > budget.seconds) {
@@ -194,15 +189,17 @@ void measure_collectives(planner::Profile& profile, const std::vector<parallel::
     }
   };
   for (const parallel::Plan& plan : plans) {
-    const auto [tensor_groups, shard_groups, copy_groups] = planner::process_groups_of(plan);
+    const parallel::Mesh mesh(plan);
     const std::vector summed{CollectiveKind::all_reduce};
     const std::vector halves{CollectiveKind::reduce_scatter, CollectiveKind::all_gather};
-    measure(tensor_groups, summed);
-    if (plan.sequence_parallel) {
-      measure(tensor_groups, halves);
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      measure(mesh, parallel::Axis::tensor, plan.tensor_of(stage), summed);
+      if (plan.sequence_parallel) {
+        measure(mesh, parallel::Axis::tensor, plan.tensor_of(stage), halves);
+      }
     }
-    measure(shard_groups, plan.zero == 0 ? summed : halves);
-    measure(copy_groups, summed);
+    measure(mesh, parallel::Axis::shard, plan.shard_degree(), plan.zero == 0 ? summed : halves);
+    measure(mesh, parallel::Axis::replicate, plan.replicate_degree(), summed);
   }
 }
 

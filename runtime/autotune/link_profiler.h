@@ -1,5 +1,5 @@
 // Measures links and collectives. All the groups of a kind transfer at the same moment, as they do in a step.
-// All calls are collective, and all ranks end with the same profile.
+// All calls are collective, and all ranks end with the same profile, or throw `RankOutOfMemory`.
 #pragma once
 
 #include "runtime/autotune/block_profiler.h"

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <deque>
 
+#include "parallel/comm/agreement.h"
 #include "parallel/plan/balance.h"
 #include "planner/cost/memory.h"
 #include "runtime/engine/executor.h"
-#include "support/error.h"
 #include "support/units.h"
 
 namespace braid::runtime {
@@ -60,7 +60,7 @@ class NullCommunicator final : public parallel::Communicator {
 
 // A step's first few micro-batches, each as large as any may be.
 data::Batch largest_batch(const ModelSpec& spec, const parallel::Plan& plan, int rank, int64_t batch) {
-  const int replica = plan.place_of(rank).replica;
+  const int replica = parallel::Mesh(plan).place_of(rank).replica;
   const int64_t largest = plan.largest_micro_batch(batch, plan.samples_of(replica, batch).size());
   const bool is_packed = spec.lengths && largest > 0;
   const std::vector<Range> planned = plan.micro_batches(replica, batch, plan.micro_batch_count(batch));
@@ -99,22 +99,17 @@ bool memory_dry_run(const Model& model, const AutotuneConfig& config, const para
   if (!layout.plan().uses(rank)) {
     return true;
   }
-  bool fitted = true;
-  try {
+  const bool has_run_out = parallel::runs_out_of_memory([&] {
     parallel::TrainState blank =
         state != nullptr ? parallel::TrainState()
                          : parallel::blank_state(layout, rank, config.optimizer_moments, model.device().id());
     run_to_peak(model, layout.plan(), rank, config.batch, (state != nullptr ? *state : blank).weights());
-  } catch (const OutOfMemory&) {
-    fitted = false;
-  } catch (const c10::OutOfMemoryError&) {
-    fitted = false;
-  }
+  });
   if (state != nullptr) {
     detach_from_working_weights(state->weights());
   }
   model.device().trim_memory();
-  return fitted;
+  return !has_run_out;
 }
 
 }  // namespace braid::runtime

@@ -3,30 +3,53 @@
 #include <algorithm>
 
 #include "parallel/comm/agreement.h"
+#include "parallel/reshard.h"
 #include "planner/cost/cluster.h"
 #include "runtime/autotune/memory_dry_run.h"
 
 namespace braid::runtime {
 
-AppliedDecision PlanSwitcher::apply(planner::Decision decision, parallel::TrainState* state,
-                                    parallel::Plan current) const {
-  const ModelSpec& spec = model_.spec();
+AppliedDecision PlanSwitcher::prepare(planner::Decision decision) const {
   while (true) {
-    const parallel::Plan& plan = decision.choice.plan;
-    if (state != nullptr) {
-      parallel::reshard(state->slots, parallel::Layout(spec, std::exchange(current, plan)),
-                        parallel::Layout(spec, plan), *placement_.world, placement_.device->id());
+    try {
+      return connect_and_dry_run(decision, nullptr);
+    } catch (const parallel::RankOutOfMemory& error) {
+      decision = controller_.fall_back(decision, error.rank(), std::nullopt);
     }
-    // A fallback compares plans as the planner prices them, so it is given the decision as it was made.
-    planner::Decision connected = decision;
-    PlanGroups groups = connect(connected);
-    const std::optional<int> rank =
-        controller_.needs_dry_run(connected) ? first_out_of_memory(connected, state) : std::nullopt;
-    if (!rank) {
-      return {std::move(connected), std::move(groups)};
-    }
-    decision = controller_.fall_back(decision, *rank, state != nullptr);
   }
+}
+
+void PlanSwitcher::apply(planner::Decision decision, parallel::TrainState& state, parallel::Plan current,
+                         const std::function<void(AppliedDecision&)>& start) const {
+  while (true) {
+    try {
+      parallel::reshard(state.slots, parallel::Layout(model_.spec(), current),
+                        parallel::Layout(model_.spec(), decision.choice.plan), *placement_.world,
+                        placement_.device->id());
+      current = decision.choice.plan;
+      AppliedDecision applied = connect_and_dry_run(decision, &state);
+      start(applied);
+      return;
+    } catch (const parallel::RankOutOfMemory& error) {
+      placement_.device->trim_memory();
+      decision = controller_.fall_back(decision, error.rank(), current);
+    }
+  }
+}
+
+// It changes a copy of the decision, as a fallback compares plans as the planner prices them.
+AppliedDecision PlanSwitcher::connect_and_dry_run(planner::Decision decision,
+                                                  parallel::TrainState* state) const {
+  PlanGroups groups = connect(decision);
+  if (controller_.needs_dry_run(decision)) {
+    const parallel::Layout layout(model_.spec(), decision.choice.plan);
+    cap_memory(decision, /*strict=*/placement_.sharers == 1);
+    const bool fitted =
+        memory_dry_run(model_, controller_.profiler().config(), layout, placement_.world->rank(), state);
+    cap_memory(decision, /*strict=*/false);
+    require_memory(*placement_.world, !fitted);
+  }
+  return {std::move(decision), std::move(groups)};
 }
 
 // If the groups take more of a GPU than the planner has allowed them, the decision leaves less for tensors.
@@ -40,7 +63,7 @@ PlanGroups PlanSwitcher::connect(planner::Decision& decision) const {
 
   const int64_t before = device.overhead_bytes();
   PlanGroups groups(layout, world);
-  groups.warm_up(layout, device);
+  groups.warm_up(layout, device, world);
   const int64_t taken = placement_.sharers == 1 ? device.overhead_bytes() - before : 0;
   const int64_t allowed = planner::nccl_allowance(device.memory_bytes(), world.size());
   const auto excess =
@@ -49,18 +72,6 @@ PlanGroups PlanSwitcher::connect(planner::Decision& decision) const {
   decision.choice.memory.process += excess;
   decision.choice.fullest.process += excess;
   return groups;
-}
-
-std::optional<int> PlanSwitcher::first_out_of_memory(const planner::Decision& decision,
-                                                     parallel::TrainState* state) const {
-  const parallel::Layout layout(model_.spec(), decision.choice.plan);
-  cap_memory(decision, /*strict=*/placement_.sharers == 1);
-  const bool fitted =
-      memory_dry_run(model_, controller_.profiler().config(), layout, placement_.world->rank(), state);
-  cap_memory(decision, /*strict=*/false);
-  const auto ran_out = gather_numbers(*placement_.world, {fitted ? 0.0 : 1.0});
-  const auto first = std::ranges::find(ran_out, std::vector{1.0});
-  return first == ran_out.end() ? std::nullopt : std::optional<int>(first - ran_out.begin());
 }
 
 void PlanSwitcher::cap_memory(const planner::Decision& decision, bool strict) const {

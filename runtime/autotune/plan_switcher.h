@@ -19,19 +19,21 @@ class PlanSwitcher {
   PlanSwitcher(const Model& model, const DeviceAssignment& placement, PlanController& controller)
       : model_(model), placement_(placement), controller_(controller) {}
 
-  /// Reshards the state, if there is one yet, from its `current` plan to the decision's, connects that plan's
-  /// groups, and makes a dry run if it may not fit. For as long as any rank runs out of memory, all fall back
-  /// to a plan that uses less. Collective.
-  AppliedDecision apply(planner::Decision decision, parallel::TrainState* state,
-                        parallel::Plan current) const;
+  /// Connects a first plan's groups, and makes a dry run if it may not fit. Here and below, for as long as
+  /// any rank runs out of memory, all fall back to another plan. Collective.
+  AppliedDecision prepare(planner::Decision decision) const;
+
+  /// Reshards the state from its `current` plan to the decision's, does the same, and calls `start`, which
+  /// may also throw `RankOutOfMemory`.
+  void apply(planner::Decision decision, parallel::TrainState& state, parallel::Plan current,
+             const std::function<void(AppliedDecision&)>& start) const;
 
   /// Limits this rank's allocator to what the decision leaves for tensors.
   void cap_memory(const planner::Decision& decision, bool strict) const;
 
  private:
   PlanGroups connect(planner::Decision& decision) const;
-  std::optional<int> first_out_of_memory(const planner::Decision& decision,
-                                         parallel::TrainState* state) const;
+  AppliedDecision connect_and_dry_run(planner::Decision decision, parallel::TrainState* state) const;
 
   const Model& model_;
   const DeviceAssignment& placement_;

@@ -2,10 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include <utility>
-
 #include "config/schema/model_table.h"
 #include "models/families.h"
+#include "parallel/comm/agreement.h"
 #include "parallel/plan/length_profile.h"
 #include "planner/cost/device_catalog.h"
 #include "support/files.h"
@@ -76,6 +75,68 @@ int adopt_device_times(planner::Profile& profile, const planner::Profile& measur
   return adopted;
 }
 
+bool are_laid_out_alike(const planner::Profile& a, const planner::Profile& b) {
+  bool are_alike = a.rank_count() == b.rank_count();
+  for (int rank = 0; are_alike && rank < a.rank_count(); ++rank) {
+    are_alike = a.ranks[rank].node == b.ranks[rank].node && a.device_of(rank).name == b.device_of(rank).name;
+  }
+  return are_alike;
+}
+
+bool adopt_measurements(planner::Profile& profile, const planner::Profile& earlier) {
+  const auto is_covered = [&](const planner::DeviceProfile& device) {
+    return std::ranges::any_of(earlier.devices, [&](const planner::DeviceProfile& other) {
+      return other.name == device.name && other.threads == device.threads && !other.blocks.empty();
+    });
+  };
+  if (!std::ranges::all_of(profile.devices, is_covered)) {
+    return false;
+  }
+  adopt_device_times(profile, earlier);
+  profile.collectives = earlier.collectives;
+  profile.zone_links = earlier.zone_links;
+  for (planner::NodeProfile& node : profile.nodes) {
+    auto known = std::ranges::find(earlier.nodes, node.name, &planner::NodeProfile::name);
+    if (known == earlier.nodes.end()) {
+      known = earlier.nodes.begin();
+      profile.zone_links.clear();
+    }
+    node.inside = known->inside;
+    node.network = known->network;
+    node.zone = known->zone;
+  }
+  for (planner::NodeProfile& node : profile.nodes) {
+    node.zone = profile.zone_links.empty() ? 0 : node.zone;
+  }
+  return true;
+}
+
+std::optional<planner::StoredProfile> latest_profile_on_nodes(const fs::path& file,
+                                                              const std::string& subject,
+                                                              const planner::Profile& hardware,
+                                                              parallel::Communicator& world) {
+  const int node = hardware.ranks[world.rank()].node;
+  std::string text;
+  double step = -1;
+  if (std::ranges::find(hardware.ranks, node, &planner::Profile::Rank::node) ==
+      hardware.ranks.begin() + world.rank()) {
+    try {
+      text = read_bytes(file);
+      const planner::StoredProfile stored = planner::parse_profile(text, file.string());
+      step = stored.subject == subject ? static_cast<double>(stored.step) : -1;
+    } catch (const Error&) {
+      step = -1;  // The job then measures again.
+    }
+  }
+  const std::vector<std::vector<double>> steps = gather_numbers(world, {step});
+  const auto latest = std::ranges::max_element(steps);
+  if (latest->front() < 0) {
+    return std::nullopt;
+  }
+  return planner::parse_profile(broadcast_text(world, static_cast<int>(latest - steps.begin()), text),
+                                file.string());
+}
+
 CachedProfile::CachedProfile(const std::optional<fs::path>& folder, const std::string& subject,
                              const planner::Profile& hardware) {
   if (!folder) {
@@ -114,11 +175,6 @@ std::string CachedProfile::write(const std::string& text) const {
     return fmt::format("the profile is not cached ({}); set BRAID_PROFILE_CACHE to another folder, or to off",
                        error.what());
   }
-}
-
-void CachedProfile::forget() {
-  std::error_code ignored;
-  fs::remove(std::exchange(path_, {}), ignored);
 }
 
 }  // namespace braid::runtime

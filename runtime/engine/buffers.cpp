@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "kernels/kernels.h"
+#include "parallel/comm/agreement.h"
 
 namespace braid::runtime {
 namespace {
@@ -23,7 +24,7 @@ void resize_storage(const Tensor& tensor, size_t bytes) {
 Buffers::Buffers(const parallel::Layout& layout, int rank, parallel::Shards& master)
     : zero_(layout.plan().effective_zero()),
       master_(master),
-      parameters_(layout.spec(), {layout.plan().place_of(rank).tensor, layout.plan().tensor}),
+      parameters_(layout.spec(), layout.mesh().share(parallel::Axis::tensor, layout.mesh().place_of(rank))),
       gradients_(master.size()) {
   const at::ScalarType working = kernels::scalar_type(layout.spec().precision);
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
@@ -111,7 +112,7 @@ Tensor Buffers::working_copy(int bucket) const {
 void detach_from_working_weights(parallel::Shards& master) {
   for (Tensor& shard : master) {
     if (shard.defined() && shard.nbytes() < shard.storage().nbytes()) {
-      shard = shard.clone();
+      parallel::runs_out_of_memory([&] { shard = shard.clone(); });
     }
   }
 }

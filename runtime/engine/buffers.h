@@ -45,7 +45,7 @@ class Buffers {
 };
 
 /// Call this once the buffers are gone: a master that lies inside the working weights keeps all of them
-/// alive.
+/// alive. One that there is no memory to copy stays where it is.
 void detach_from_working_weights(parallel::Shards& master);
 
 }  // namespace braid::runtime

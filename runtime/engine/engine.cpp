@@ -68,7 +68,7 @@ NamedMetrics means_of(const std::vector<std::string>& names, std::span<const dou
 }  // namespace
 
 Engine::Engine(const Model& model, const EngineConfig& config, parallel::Layout layout,
-               parallel::TrainState& state, PlanGroups groups, parallel::Communicator& world)
+               parallel::TrainState& state, PlanGroups&& groups, parallel::Communicator& world)
     : config_(config),
       world_(world),
       device_(model.device()),
@@ -110,23 +110,25 @@ PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters 
   const std::vector<std::string> metrics = layout_.spec().metric_names();
   const at::Tensor totals = zeros_on_device(2 + std::ssize(metrics));
   training_ = &program_for(parallel::Purpose::train, batch.micro_batch_count());
-  executor_.run(*training_, batch, totals[0],
-                {.key = RandomKey(progress.seed).with("dropout").with(result.step),
-                 .loss_scale = scale,
-                 .timer = timer,
-                 .on_results = NamedSums(metrics, totals.slice(0, 2))});
+  run(*training_, batch, totals[0],
+      {.key = RandomKey(progress.seed).with("dropout").with(result.step),
+       .loss_scale = scale,
+       .timer = timer,
+       .on_results = NamedSums(metrics, totals.slice(0, 2))});
   if (timer != nullptr) {
     timer->start_next();
   }
   mark_action("gradient norm");
-  add_owned_squares(totals[1]);
+  allocating([&] { add_owned_squares(totals[1]); });
   const std::vector<double> sums = sum_over_ranks(totals);
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
   result.metrics = means_of(metrics, std::span(sums).subspan(2), batch.targets);
+  Update update = update_for(result, hyperparameters);
+  is_guarded_ = false;
 
   return {.result = result,
-          .update = update_for(result, hyperparameters),
+          .update = std::move(update),
           .cursors = std::move(cursors),
           .began = began,
           .earlier_allocator_retries = retries_before};
@@ -201,22 +203,44 @@ void Engine::add_references(const data::Batch& batch, const std::vector<data::Dr
   reference_seconds_ += computing.seconds();
 }
 
+void Engine::run(const parallel::Program& program, const data::Batch& batch, const at::Tensor& loss,
+                 Executor::Options options) {
+  if (!is_guarded_) {
+    return executor_.run(program, batch, loss, options);
+  }
+  StepGuard guard(layout_.mesh());
+  options.guard = &guard;
+  executor_.run(program, batch, loss, options);
+  require_memory(world_, guard.has_run_out());
+}
+
+// For `work` that does not communicate.
+void Engine::allocating(const std::function<void()>& work) const {
+  if (is_guarded_) {
+    with_synced_allocations(world_, work);
+  } else {
+    work();
+  }
+}
+
 void Engine::run_forward(const data::Batch& batch, const at::Tensor& loss, const Executor::Options& options) {
-  executor_.run(program_for(parallel::Purpose::evaluate, batch.micro_batch_count()), batch, loss, options);
+  run(program_for(parallel::Purpose::evaluate, batch.micro_batch_count()), batch, loss, options);
 }
 
 // All ranks learn of bad data together, and before the step, so that the state can still be saved.
 data::Batch Engine::load_batch(const std::vector<data::Draw>& draws) {
   data::Batch batch;
   std::exception_ptr refusal;
-  try {
-    batch = loader_.take(draws);
-  } catch (const Error& error) {
-    if (error.status() != ExitStatus::bad_input) {
-      throw;
+  allocating([&] {
+    try {
+      batch = loader_.take(draws);
+    } catch (const Error& error) {
+      if (error.status() != ExitStatus::bad_input) {
+        throw;
+      }
+      refusal = std::current_exception();
     }
-    refusal = std::current_exception();
-  }
+  });
   if (!on_any_rank(world_, refusal != nullptr)) {
     return batch;
   }
@@ -229,7 +253,7 @@ data::Batch Engine::load_batch(const std::vector<data::Draw>& draws) {
 }
 
 std::optional<double> Engine::update_seconds_per_element() const {
-  const int64_t elements = layout_.held_elements(layout_.plan().place_of(world_.rank()).stage);
+  const int64_t elements = layout_.held_elements(layout_.mesh().place_of(world_.rank()).stage);
   const std::optional<double> seconds = updater_.seconds();
   if (!seconds || elements == 0) {
     return std::nullopt;
@@ -242,7 +266,9 @@ Update Engine::update_for(const StepResult& result, StepHyperparameters hyperpar
                 clip_factor(result.grad_norm, config_.train.clip) / result.loss_scale.value_or(1),
                 state_.progress.updates + 1};
   if (config_.optimizer.type == config::OptimizerType::lamb && std::isfinite(result.grad_norm)) {
-    update.trust = trust_ratios(config_.optimizer, sum_over_ranks(updater_.owned_trust_squares(update)));
+    at::Tensor squares;
+    allocating([&] { squares = updater_.owned_trust_squares(update); });
+    update.trust = trust_ratios(config_.optimizer, sum_over_ranks(squares));
   }
   return update;
 }
@@ -297,7 +323,9 @@ Score Engine::evaluate(const std::vector<std::unique_ptr<Dataset>>& data, Range 
 }
 
 at::Tensor Engine::zeros_on_device(int64_t count) const {
-  return at::zeros({count}, at::device(device_.id()).dtype(at::kDouble));
+  at::Tensor zeros;
+  allocating([&] { zeros = at::zeros({count}, at::device(device_.id()).dtype(at::kDouble)); });
+  return zeros;
 }
 
 std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {

@@ -70,13 +70,18 @@ struct PendingStep {
 class Engine {
  public:
   /// `state` and `groups` must be those of `layout`. The model, the state and the world must outlive the
-  /// engine. It rearranges the state's memory, and after that changes the state only in `update`.
+  /// engine. It rearranges the state's memory, and after that changes the state only in `update`. If it
+  /// runs out of memory, the state keeps its values, and the caller keeps the groups.
   Engine(const Model& model, const EngineConfig& config, parallel::Layout layout, parallel::TrainState& state,
-         PlanGroups groups, parallel::Communicator& world);
+         PlanGroups&& groups, parallel::Communicator& world);
 
   /// Runs forward and backward on the next batch, with gradient accumulation over its micro-batches, and
   /// waits for the device once. Bad data throws a `RankError`. The data must outlive the engine.
   PendingStep forward_backward(const data::Mix& data, StepHyperparameters hyperparameters, StepTimer* timer);
+  /// Makes the next `forward_backward` confirm each transfer before it starts, which is slower. If a rank
+  /// then runs out of memory, all throw `RankOutOfMemory`, and the engine must be retired. The state is
+  /// unchanged.
+  void guard_next_step() { is_guarded_ = true; }
   /// The optimizer step, on the constructor's state. If it throws `NumericalFailure`, the state is unchanged.
   StepResult update(parallel::TrainState& state, const PendingStep& step, StepTimer* timer);
 
@@ -104,7 +109,10 @@ class Engine {
   data::Batch load_batch(const std::vector<data::Draw>& draws);
   data::Batch take_batch(const std::vector<data::Draw>& draws);
   void add_references(const data::Batch& batch, const std::vector<data::Draw>& draws);
+  void run(const parallel::Program& program, const data::Batch& batch, const at::Tensor& loss,
+           Executor::Options options);
   void run_forward(const data::Batch& batch, const at::Tensor& loss, const Executor::Options& options);
+  void allocating(const std::function<void()>& work) const;
   at::Tensor zeros_on_device(int64_t count) const;
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
   void add_owned_squares(const at::Tensor& sum) const;
@@ -124,6 +132,7 @@ class Engine {
   data::DataLoader loader_;
   Updater updater_;
   double reference_seconds_ = 0;  // Since the step began.
+  bool is_guarded_ = false;
 };
 
 }  // namespace braid::runtime

@@ -5,17 +5,22 @@
 
 #include <algorithm>
 
+#include "parallel/comm/strided_exchange.h"
 #include "parallel/nn/sequence_parallel.h"
+#include "parallel/plan/stage_transfers.h"
+#include "runtime/engine/tied_gradients.h"
 #include "support/heartbeat.h"
 
 namespace braid::runtime {
 
-Executor::Executor(const Model& model, const parallel::Layout& layout, Buffers& buffers, PlanGroups groups)
+Executor::Executor(const Model& model, const parallel::Layout& layout, Buffers& buffers, PlanGroups&& groups)
     : model_(model),
+      layout_(layout),
       plan_(layout.plan()),
       buffers_(buffers),
       groups_(std::move(groups)),
       place_(groups_.place),
+      tensor_(layout.mesh().share(parallel::Axis::tensor, place_)),
       chunks_(plan_.chunks()),
       first_trained_block_(layout.spec().first_trained_block()) {}
 
@@ -41,8 +46,21 @@ void Executor::run(const parallel::Program& program, const data::Batch& batch, c
     if (options.timer != nullptr) {
       options.timer->start_next();
     }
-    perform(action);
+    if (parallel::starts_transfer(action.op)) {
+      transfers_[action.transfer].start = &action;
+    }
+    mark_action(parallel::to_string(
+        action.op == parallel::Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
+    if (options.guard != nullptr) {
+      options.guard->attempt(action, group_for(action), [&] { perform(action); });
+    } else {
+      perform(action);
+    }
     mark_progress();
+  }
+  if (options.guard != nullptr && options.guard->has_withdrawn()) {
+    micro_batches_.clear();
+    return;
   }
   if (training_) {
     buffers_.end_step();
@@ -56,12 +74,26 @@ void Executor::run(const parallel::Program& program, const data::Batch& batch, c
   }
 }
 
+// Null if the action involves no other rank.
+parallel::Communicator* Executor::group_for(const parallel::Action& action) const {
+  if (parallel::runs_block(action.op)) {
+    const bool has_samples = !micro_batches_[action.micro_batch].data->places.empty();
+    return has_samples ? &groups_.along(parallel::Axis::tensor) : nullptr;
+  }
+  if (action.op == parallel::Op::exchange) {
+    return groups_.pipeline.get();
+  }
+  if (action.op == parallel::Op::reduce_tied_gradients) {
+    return groups_.tied.at(action.bucket).get();
+  }
+  return parallel::starts_transfer(action.op) ? &groups_.along(parallel::bucket_axis(action.op)) : nullptr;
+}
+
+parallel::Communicator& Executor::guarded(parallel::Communicator& group) const {
+  return options_.guard != nullptr ? options_.guard->guarded(group) : group;
+}
+
 void Executor::perform(const parallel::Action& action) {
-  mark_action(parallel::to_string(
-      action.op == parallel::Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
-  const auto start = [&](parallel::Work transfer) {
-    transfers_[action.transfer] = {&action, std::move(transfer)};
-  };
   switch (action.op) {
     case parallel::Op::forward:
     case parallel::Op::forward_no_save:
@@ -77,18 +109,31 @@ void Executor::perform(const parallel::Action& action) {
     case parallel::Op::release:
       return buffers_.release_weights(action.bucket);
     case parallel::Op::gather:
-      return start(groups_.shard->all_gather(buffers_.weights_to_gather(action.bucket)));
     case parallel::Op::reduce:
-      return start(plan_.zero == 0 ? groups_.shard->all_reduce(buffers_.whole_gradient(action.bucket))
-                                   : groups_.shard->reduce_scatter(buffers_.whole_gradient(action.bucket)));
     case parallel::Op::reduce_across_replicas:
-      return start(groups_.copy->all_reduce(buffers_.held_gradient(action.bucket)));
     case parallel::Op::reduce_tied_gradients:
-      return start(groups_.tied.at(action.bucket)->all_reduce(buffers_.held_gradient(action.bucket)));
     case parallel::Op::exchange:
-      return start(exchange(action.p2p_transfers));
+      transfers_[action.transfer].pending = start_transfer(action, guarded(*group_for(action)));
+      return;
     case parallel::Op::await:
       return transfers_[action.transfer].pending.wait();
+  }
+}
+
+parallel::Work Executor::start_transfer(const parallel::Action& action, parallel::Communicator& group) {
+  const int bucket = action.bucket;
+  switch (action.op) {
+    case parallel::Op::gather:
+      return group.all_gather(buffers_.weights_to_gather(bucket));
+    case parallel::Op::reduce:
+      return plan_.zero == 0 ? group.all_reduce(buffers_.whole_gradient(bucket))
+                             : group.reduce_scatter(buffers_.whole_gradient(bucket));
+    case parallel::Op::reduce_across_replicas:
+      return group.all_reduce(buffers_.held_gradient(bucket));
+    case parallel::Op::reduce_tied_gradients:
+      return reduce_tied_gradient(layout_, bucket, place_, buffers_.held_gradient(bucket), group);
+    default:
+      return exchange(action, group);
   }
 }
 
@@ -97,7 +142,7 @@ void Executor::run_block(const parallel::Action& action, InFlight& micro) {
     return;
   }
   for (const at::Tensor& value : std::exchange(micro.incomplete, {})) {
-    groups_.tensor->all_gather(value).wait();
+    guarded(groups_.along(parallel::Axis::tensor)).all_gather(value).wait();
   }
   const Context context = context_for(action.block, micro);
 
@@ -181,51 +226,58 @@ void Executor::take_loss(InFlight& micro) {
   }
 }
 
-parallel::Work Executor::exchange(const std::vector<parallel::PipelineTransfer>& p2p_transfers) {
+parallel::Work Executor::exchange(const parallel::Action& action, parallel::Communicator& group) {
   std::vector<parallel::Message> sends;
   std::vector<parallel::Message> receives;
-  for (const parallel::PipelineTransfer& hop : p2p_transfers) {
-    InFlight& micro = micro_batches_[hop.micro_batch];
+  for (const parallel::PipelineTransfer& p2p : action.p2p_transfers) {
+    InFlight& micro = micro_batches_[p2p.micro_batch];
     if (micro.data->places.empty()) {
       continue;
     }
-    Values& values = hop.gradient ? micro.gradients : micro.values;
-    const int peer = hop.peer_stage;
-    std::vector<parallel::Message>& messages = hop.outgoing ? sends : receives;
-    const auto type = loss_.options().dtype(kernels::scalar_type(model_.spec().precision));
-    for (const ValueSpec& value : model_.spec().live_values(hop.cut)) {
-      const std::string& name = value.name;
+    for (const ValueSpec& value : model_.spec().live_values(p2p.cut)) {
       const Shape shape = micro.data->shape_of(value);
-      if (name == hidden_value && plan_.activation_memory().sequence_parallel &&
-          model_.spec().divides_across(hop.cut)) {
-        if (!hop.outgoing) {
-          values[name] = at::empty(part_of(shape, {place_.tensor, plan_.tensor}), type);
-        }
-        messages.push_back({peer, values.at(name).contiguous().view(-1)});
-        continue;
+      const int axis = parallel::crosses_by_position(model_.spec(), plan_, p2p.cut, value) ? 1 : 0;
+      const int64_t length = axis == 1 ? shape[1] : element_count(shape);
+      const int64_t first = parallel::p2p_part(length, tensor_).begin;
+      const at::Tensor part = part_that_crosses(p2p, value, micro);
+      for (const auto& [peer, range] :
+           parallel::p2p_overlaps(length, tensor_, plan_.tensor_of(p2p.peer_stage))) {
+        (p2p.outgoing ? sends : receives)
+            .push_back({layout_.mesh().pipeline_index(p2p.peer_stage, peer),
+                        part.narrow(axis, range.begin - first, range.size())});
       }
-      const int64_t size = element_count(shape);
-      if (!hop.outgoing) {
-        const at::Tensor padded = at::empty({round_up(size, plan_.tensor)}, type);
-        values[name] = padded.narrow(0, 0, size).view(shape);
-        if (plan_.tensor > 1) {
-          micro.incomplete.push_back(padded);
-        }
-      }
-      const Range mine = parallel::p2p_part(size, {place_.tensor, plan_.tensor});
-      if (mine.empty()) {
-        continue;
-      }
-      const at::Tensor whole = values.at(name).contiguous().view(-1);
-      messages.push_back({peer, whole.slice(0, mine.begin, mine.end)});
     }
-    if (!hop.outgoing) {
-      continue;
+    if (p2p.outgoing) {
+      (p2p.gradient ? micro.gradients : micro.values).clear();
+      micro.incomplete.clear();
     }
-    values.clear();
-    micro.incomplete.clear();
   }
-  return groups_.pipeline->exchange(sends, receives);
+  return parallel::StridedExchange(sends, receives).start(group);
+}
+
+// This rank's positions of a value, or its run of the elements. A value that is arriving is allocated first.
+at::Tensor Executor::part_that_crosses(const parallel::PipelineTransfer& p2p, const ValueSpec& value,
+                                       InFlight& micro) {
+  Values& values = p2p.gradient ? micro.gradients : micro.values;
+  const Shape shape = micro.data->shape_of(value);
+  const auto type = loss_.options().dtype(kernels::scalar_type(model_.spec().precision));
+  if (parallel::crosses_by_position(model_.spec(), plan_, p2p.cut, value)) {
+    if (!p2p.outgoing) {
+      values[value.name] = at::empty(part_of(shape, tensor_), type);
+      values[value.name].slice(1, parallel::p2p_part(shape[1], tensor_).size()).zero_();
+    }
+    return values.at(value.name);
+  }
+  const int64_t size = element_count(shape);
+  if (!p2p.outgoing) {
+    const at::Tensor padded = at::empty({round_up(size, tensor_.parts)}, type);
+    values[value.name] = padded.narrow(0, 0, size).view(shape);
+    if (tensor_.parts > 1) {
+      micro.incomplete.push_back(padded);
+    }
+  }
+  const Range mine = parallel::p2p_part(size, tensor_);
+  return values.at(value.name).contiguous().view(-1).slice(0, mine.begin, mine.end);
 }
 
 Context Executor::context_for(int block, InFlight& micro) {
@@ -234,7 +286,7 @@ Context Executor::context_for(int block, InFlight& micro) {
   }
   const MicroBatch& data = *micro.on_device;
   const BlockSpec& spec = model_.spec().blocks[block];
-  const bool divides = plan_.activation_memory().sequence_parallel && spec.divides_positions;
+  const bool divides = plan_.activation_memory(place_.stage).sequence_parallel && spec.divides_positions;
   const bool is_plain = dynamic_cast<const PlainBlock*>(&model_.block(block)) != nullptr;
   // A plain block may give a linear layer a weight as its input, and ZeRO-3 frees that after backward.
   const bool may_postpone = !is_plain || plan_.effective_zero() < 3;
@@ -243,8 +295,8 @@ Context Executor::context_for(int block, InFlight& micro) {
           .fields = &data.fields,
           .packing = data.packed(),
           .stream = spec.stream,
-          .tensor = {place_.tensor, plan_.tensor},
-          .tensor_group = plan_.tensor > 1 ? groups_.tensor.get() : nullptr,
+          .tensor = tensor_,
+          .tensor_group = tensor_.parts > 1 ? &guarded(groups_.along(parallel::Axis::tensor)) : nullptr,
           .training = training_,
           .step_key = options_.key,
           .first_sample = data.places.front(),

@@ -7,6 +7,7 @@
 #include "parallel/plan/program.h"
 #include "runtime/engine/buffers.h"
 #include "runtime/engine/plan_groups.h"
+#include "runtime/engine/step_guard.h"
 #include "runtime/engine/step_timer.h"
 
 namespace braid::runtime {
@@ -15,7 +16,7 @@ namespace braid::runtime {
 class Executor {
  public:
   /// The model, the layout and the buffers must outlive it.
-  Executor(const Model& model, const parallel::Layout& layout, Buffers& buffers, PlanGroups groups);
+  Executor(const Model& model, const parallel::Layout& layout, Buffers& buffers, PlanGroups&& groups);
 
   struct Options {
     RandomKey key;  ///< For dropout.
@@ -24,6 +25,8 @@ class Executor {
     bool uses_adapters = true;
     /// If set, one rank calls it for each micro-batch, with what the last block has left beside the loss.
     std::function<void(const MicroBatch&, const Values&)> on_results;
+    /// If set on all ranks, running out of memory abandons the run, and the guard then says so.
+    StepGuard* guard = nullptr;
   };
 
   /// Collective. Adds this rank's part of the batch's summed loss to `loss`, an fp64 scalar on the device. A
@@ -53,19 +56,26 @@ class Executor {
     parallel::Work pending;
   };
 
+  parallel::Communicator* group_for(const parallel::Action& action) const;
+  parallel::Communicator& guarded(parallel::Communicator& group) const;
   void perform(const parallel::Action& action);
+  parallel::Work start_transfer(const parallel::Action& action, parallel::Communicator& group);
   void run_block(const parallel::Action& action, InFlight& micro);
   void run_pass(const parallel::Action& action, InFlight& micro, const Context& context);
   static void run_deferred(int block, InFlight& micro);
   void take_loss(InFlight& micro);
-  parallel::Work exchange(const std::vector<parallel::PipelineTransfer>& p2p_transfers);
+  parallel::Work exchange(const parallel::Action& action, parallel::Communicator& group);
+  at::Tensor part_that_crosses(const parallel::PipelineTransfer& p2p, const ValueSpec& value,
+                               InFlight& micro);
   Context context_for(int block, InFlight& micro);
 
   const Model& model_;
+  const parallel::Layout& layout_;
   const parallel::Plan& plan_;
   Buffers& buffers_;
   PlanGroups groups_;
   parallel::MeshCoordinate place_;
+  Share tensor_;
   std::vector<Range> chunks_;
   int first_trained_block_;
   Values constants_;

@@ -3,8 +3,9 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <numeric>
 
+#include "parallel/comm/agreement.h"
+#include "parallel/plan/stage_transfers.h"
 #include "support/units.h"
 
 namespace braid::runtime {
@@ -17,7 +18,9 @@ int64_t largest_transfer(const parallel::Layout& layout) {
   const ModelSpec& spec = layout.spec();
   int64_t bytes = 0;
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
-    bytes = std::max(bytes, layout.size_of(bucket) * element_bytes(spec.state_precision(bucket)));
+    for (const int stage : layout.stages_of(bucket)) {
+      bytes = std::max(bytes, layout.size_of(stage, bucket) * element_bytes(spec.state_precision(bucket)));
+    }
   }
   for (int cut = 1; cut < spec.block_count(); ++cut) {
     bytes = std::max(bytes, spec.live_bytes(cut) * layout.plan().micro_batch);
@@ -26,85 +29,127 @@ int64_t largest_transfer(const parallel::Layout& layout) {
 }
 
 // The halves of an all-reduce are a reduce-scatter and an all-gather.
-void try_collectives(parallel::Communicator* group, bool sums_whole, bool has_halves,
+void try_collectives(parallel::Communicator& group, bool sums_whole, bool has_halves,
                      const at::Tensor& zeros) {
-  if (group == nullptr || group->size() == 1) {
+  if (group.size() == 1) {
     return;
   }
-  const at::Tensor data = zeros.narrow(0, 0, zeros.numel() / group->size() * group->size());
+  const at::Tensor data = zeros.narrow(0, 0, zeros.numel() / group.size() * group.size());
   if (sums_whole) {
-    group->all_reduce(data).wait();
+    group.all_reduce(data).wait();
   }
   if (!has_halves) {
     return;
   }
-  group->reduce_scatter(data).wait();
-  group->all_gather(data).wait();
+  group.reduce_scatter(data).wait();
+  group.all_gather(data).wait();
 }
 
-// A round for each direction. Only an interleaved pipeline goes from its last stage to its first.
-void try_neighbours(parallel::Communicator& stages, bool wraps, const at::Tensor& zeros) {
-  const std::vector<at::Tensor> halves = zeros.chunk(2);
-  for (const int direction : {1, -1}) {
-    const auto with = [&](int peer, const at::Tensor& data) -> std::vector<parallel::Message> {
-      if (!wraps && (peer < 0 || peer >= stages.size())) {
-        return {};
-      }
-      return {{(peer + stages.size()) % stages.size(), data}};
-    };
-    stages.exchange(with(stages.rank() + direction, halves[0]), with(stages.rank() - direction, halves[1]))
-        .wait();
+// Every message has a part of `zeros` to itself, whose length does not depend on the rank.
+void try_exchange(parallel::Communicator& group, const std::vector<int>& receivers,
+                  const std::vector<int>& senders, const at::Tensor& zeros) {
+  const int64_t length = zeros.numel() / (int64_t{2} * group.size());
+  const auto with = [&](const std::vector<int>& peers, int first_part) {
+    std::vector<parallel::Message> messages;
+    messages.reserve(peers.size());
+    for (const int peer : peers) {
+      messages.push_back({peer, zeros.narrow(0, (first_part + peer) * length, length)});
+    }
+    return messages;
+  };
+  group.exchange(with(receivers, 0), with(senders, group.size())).wait();
+}
+
+// The ranks of the stage in one `direction` that a rank may exchange activations with. Only an interleaved
+// pipeline goes from its last stage to its first.
+std::vector<int> neighbours(const parallel::Layout& layout, parallel::MeshCoordinate place, int direction) {
+  const parallel::Plan& plan = layout.plan();
+  const int stage = (place.stage + direction + plan.pipeline) % plan.pipeline;
+  std::vector<int> peers;
+  if (plan.rounds() == 1 && stage != place.stage + direction) {
+    return peers;
   }
+  for (int tensor = 0; tensor < plan.tensor_of(stage); ++tensor) {
+    if (tensor == place.tensor || plan.tensor_of(stage) != plan.tensor_of(place.stage)) {
+      peers.push_back(layout.mesh().pipeline_index(stage, tensor));
+    }
+  }
+  return peers;
+}
+
+void try_tied(parallel::Communicator& group, const parallel::Layout& layout, int bucket,
+              parallel::MeshCoordinate place, const at::Tensor& zeros) {
+  if (parallel::has_one_tensor_degree(layout, bucket)) {
+    return try_collectives(group, /*sums_whole=*/true, /*has_halves=*/false, zeros);
+  }
+  const std::vector<parallel::MeshCoordinate> members = parallel::tied_group(layout, bucket, place);
+  std::vector<int> receivers;
+  std::vector<int> senders;
+  for (int peer = 0; peer < std::ssize(members); ++peer) {
+    if (members[peer].stage == place.stage) {
+      continue;
+    }
+    if (!tied_overlaps(layout, bucket, place, members[peer]).empty()) {
+      receivers.push_back(peer);
+    }
+    if (!tied_overlaps(layout, bucket, members[peer], place).empty()) {
+      senders.push_back(peer);
+    }
+  }
+  try_exchange(group, receivers, senders, zeros);
 }
 
 }  // namespace
 
 PlanGroups::PlanGroups(const parallel::Layout& layout, parallel::Communicator& world)
-    : place(layout.plan().place_of(world.rank())) {
-  const parallel::Plan& plan = layout.plan();
-  if (!plan.uses(world.rank())) {
+    : place(layout.mesh().place_of(world.rank())) {
+  const parallel::Mesh& mesh = layout.mesh();
+  if (!layout.plan().uses(world.rank())) {
     return;
   }
-  tensor = world.subgroup(plan.tensor_group(place));
-  shard = world.subgroup(plan.shard_group(place));
-  if (plan.replicate_degree() > 1) {
-    copy = world.subgroup(plan.replicate_group(place));
+  for (const parallel::Axis axis :
+       {parallel::Axis::tensor, parallel::Axis::shard, parallel::Axis::replicate}) {
+    axes[axis] = world.subgroup(mesh.group(axis, place));
   }
-  std::vector<int> stages(plan.pipeline);
-  std::iota(stages.begin(), stages.end(), 0);
-  pipeline = world.subgroup(plan.stage_group(place, stages));
-  std::map<std::vector<int>, std::shared_ptr<parallel::Communicator>> by_stages;
+  pipeline =
+      world.subgroup(mesh.stage_count() > 1 ? mesh.pipeline_group(place.replica) : std::vector{world.rank()});
+  std::map<std::vector<int>, std::shared_ptr<parallel::Communicator>> by_ranks;
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
     if (!layout.is_tied_on(place.stage, bucket)) {
       continue;
     }
-    std::shared_ptr<parallel::Communicator>& group = by_stages[layout.stages_of(bucket)];
+    std::vector<int> ranks;
+    for (const parallel::MeshCoordinate& member : parallel::tied_group(layout, bucket, place)) {
+      ranks.push_back(mesh.rank_at(member));
+    }
+    std::shared_ptr<parallel::Communicator>& group = by_ranks[ranks];
     if (!group) {
-      group = world.subgroup(plan.stage_group(place, layout.stages_of(bucket)));
+      group = world.subgroup(ranks);
     }
     tied[bucket] = group;
   }
 }
 
-void PlanGroups::warm_up(const parallel::Layout& layout, const kernels::Device& device) const {
+void PlanGroups::warm_up(const parallel::Layout& layout, const kernels::Device& device,
+                         parallel::Communicator& world) const {
   const parallel::Plan& plan = layout.plan();
-  if (is_idle() || plan.ranks() == 1) {
-    return;
-  }
-  const auto element = static_cast<int64_t>(sizeof(float));
-  const int64_t fewest = round_up(plan.ranks(), 2);
-  const at::Tensor zeros = at::zeros({round_up(largest_transfer(layout) / element + fewest, 2)},
-                                     at::device(device.id()).dtype(at::kFloat));
-  for (int64_t count = zeros.numel(); count >= fewest; count /= 8) {
-    const at::Tensor some = zeros.narrow(0, 0, count / 2 * 2);
-    try_collectives(tensor.get(), /*sums_whole=*/true, /*has_halves=*/true, some);
-    try_collectives(shard.get(), plan.zero == 0, plan.zero > 0, some);
-    try_collectives(copy.get(), /*sums_whole=*/true, /*has_halves=*/false, some);
-    if (plan.pipeline > 1) {
-      try_neighbours(*pipeline, plan.rounds() > 1, some);
+  const bool has_transfers = !is_idle() && plan.ranks() > 1;
+  const int64_t fewest = int64_t{2} * plan.ranks();
+  const int64_t most = has_transfers ? largest_transfer(layout) / element_bytes(Precision::fp32) + fewest : 0;
+  at::Tensor zeros;
+  with_synced_allocations(world,
+                          [&] { zeros = at::zeros({most}, at::device(device.id()).dtype(at::kFloat)); });
+  for (int64_t count = most; count >= fewest; count /= 8) {
+    const at::Tensor some = zeros.narrow(0, 0, count);
+    try_collectives(along(parallel::Axis::tensor), /*sums_whole=*/true, /*has_halves=*/true, some);
+    try_collectives(along(parallel::Axis::shard), plan.zero == 0, plan.zero > 0, some);
+    try_collectives(along(parallel::Axis::replicate), /*sums_whole=*/true, /*has_halves=*/false, some);
+    for (const int direction : {1, -1}) {
+      try_exchange(*pipeline, neighbours(layout, place, direction), neighbours(layout, place, -direction),
+                   some);
     }
     for (const auto& [bucket, group] : tied) {
-      try_collectives(group.get(), /*sums_whole=*/true, /*has_halves=*/false, some);
+      try_tied(*group, layout, bucket, place, some);
     }
   }
 }

@@ -14,19 +14,19 @@ struct PlanGroups {
   /// Collective over `world`, as is destroying them.
   PlanGroups(const parallel::Layout& layout, parallel::Communicator& world);
 
-  bool is_idle() const { return !tensor; }
+  bool is_idle() const { return !pipeline; }
+  parallel::Communicator& along(parallel::Axis axis) const { return *axes.at(axis); }
 
   /// NCCL allocates for each algorithm and each peer at its first use, which would be at the peak of a
   /// backward pass. This makes each kind of transfer that the plan has, at sizes up to its largest.
-  /// Collective.
-  void warm_up(const parallel::Layout& layout, const kernels::Device& device) const;
+  /// Collective over `world`, and throws `RankOutOfMemory` if a rank has no room for that.
+  void warm_up(const parallel::Layout& layout, const kernels::Device& device,
+               parallel::Communicator& world) const;
 
   parallel::MeshCoordinate place;
-  std::unique_ptr<parallel::Communicator> tensor;
-  std::unique_ptr<parallel::Communicator> shard;
-  std::unique_ptr<parallel::Communicator> copy;
-  std::unique_ptr<parallel::Communicator> pipeline;             ///< Its ranks are the stages.
-  std::map<int, std::shared_ptr<parallel::Communicator>> tied;  ///< By bucket.
+  std::map<parallel::Axis, std::unique_ptr<parallel::Communicator>> axes;
+  std::unique_ptr<parallel::Communicator> pipeline;             ///< As `Mesh::pipeline_group` orders it.
+  std::map<int, std::shared_ptr<parallel::Communicator>> tied;  ///< By bucket, as `tied_group` orders it.
 };
 
 }  // namespace braid::runtime

@@ -65,7 +65,8 @@ Breakdown StepTimer::breakdown(const parallel::Layout& layout, const parallel::P
   const parallel::Plan& plan = layout.plan();
   Breakdown mine;
   if (plan.uses(world.rank())) {
-    const std::vector<parallel::Action>& actions = program.stages[plan.place_of(world.rank()).stage].actions;
+    const std::vector<parallel::Action>& actions =
+        program.stages[layout.mesh().place_of(world.rank()).stage].actions;
     for (size_t lap = 0; lap < timers_.size(); ++lap) {
       double& part = lap >= actions.size() ? mine.update : part_for(actions[lap].op, mine);
       part += timers_[lap]->seconds() / plan.ranks();
@@ -91,7 +92,7 @@ std::vector<planner::Timeline> StepTimer::gather(const parallel::Layout& layout,
   }
   for (const int rank : layout.plan().working_ranks()) {
     timelines.push_back(
-        {{rank}, spans_of(program.stages[layout.plan().place_of(rank).stage], layout.spec(), all[rank])});
+        {{rank}, spans_of(program.stages[layout.mesh().place_of(rank).stage], layout.spec(), all[rank])});
   }
   return timelines;
 }

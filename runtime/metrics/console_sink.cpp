@@ -77,13 +77,19 @@ void ConsoleSink::show(const Resumed& event) {
 void ConsoleSink::show(const PlanChosen& event) {
   const planner::Decision& decision = event.decision;
   const parallel::Plan& plan = decision.choice.plan;
-  if (!decision.shortlist.empty()) {
-    print_line(
-        fmt::format("The best plans, predicted from the profile:\n  {:>10}  {:>10}  plan", "step", "memory"));
+  if (decision.cause == planner::DecisionCause::trial && !run_.prints_candidates) {
+    if (decision.trial_number == 1) {
+      print_line(fmt::format("From step {}, the plans that may be the fastest take turns", event.step + 1));
+    }
+    return;
   }
-  for (const planner::Candidate& candidate : decision.shortlist) {
-    print_line(fmt::format("  {:>10}  {:>10}  {}", format_seconds(candidate.seconds()),
-                           format_bytes(candidate.memory.total()), to_string(candidate.plan)));
+  if (run_.prints_candidates && !decision.shortlist.empty()) {
+    print_line(fmt::format("  {:>10}  {:>6}  {:>10}  {:>8}  plan", "step", "+/-", "memory", "measured"));
+    for (const planner::ShortlistEntry& entry : decision.shortlist) {
+      print_line(fmt::format("  {:>10}  {:>5.1f}%  {:>10}  {:>8}  {}", format_seconds(entry.seconds),
+                             100 * entry.deviation, format_bytes(entry.peak_bytes), entry.measured_steps,
+                             to_string(entry.plan)));
+    }
   }
   print_line(fmt::format("Plan from step {}: {} ({})", event.step + 1, to_string(plan), decision.reason));
   if (const int idle = run_.ranks - plan.ranks(); idle > 0 && !decision.constraints.rank_order) {

@@ -31,6 +31,7 @@ struct TrainingStarted {
   bool counts_tokens = true;       ///< If a step has no `input_tokens`, its targets are its throughput.
   bool has_fixed_loss_scale = false;
   int64_t print_every = 0;
+  bool prints_candidates = false;
 };
 
 /// `--restart` has given up the earlier steps.

@@ -61,16 +61,24 @@ planner::Json record_of(const Resumed& event) {
 
 planner::Json record_of(const PlanChosen& event) {
   const planner::Decision& decision = event.decision;
-  return {{"event", "plan"},
-          {"step", event.step},
-          {"plan", planner::to_json(decision.choice.plan)},
-          {"reason", decision.reason},
-          {"predicted_seconds", decision.choice.seconds()},
-          {"predicted_peak_bytes", decision.choice.memory.total()},
-          {"switch_seconds", event.switch_seconds},
-          {"predicted_switch_bytes", decision.switch_bytes},
-          {"snapshot_bytes", decision.snapshot_fits ? decision.snapshot_bytes : 0},
-          {"planning_seconds", event.planning_seconds}};
+  planner::Json record{{"event", decision.cause == planner::DecisionCause::trial ? "plan_trial" : "plan"},
+                       {"step", event.step},
+                       {"plan", planner::to_json(decision.choice.plan)},
+                       {"reason", decision.reason},
+                       {"predicted_seconds", decision.predicted_seconds},
+                       {"predicted_peak_bytes", decision.choice.memory.total()},
+                       {"switch_seconds", event.switch_seconds},
+                       {"predicted_switch_bytes", decision.switch_bytes},
+                       {"snapshot_bytes", decision.snapshot_fits ? decision.snapshot_bytes : 0},
+                       {"planning_seconds", event.planning_seconds}};
+  for (const planner::ShortlistEntry& entry : decision.shortlist) {
+    record["candidates"].push_back({{"plan", planner::to_json(entry.plan)},
+                                    {"predicted_seconds", entry.seconds},
+                                    {"uncertainty", entry.deviation},
+                                    {"predicted_peak_bytes", entry.peak_bytes},
+                                    {"measured_steps", entry.measured_steps}});
+  }
+  return record;
 }
 
 planner::Json record_of(const PlanChecked& event) {

@@ -14,6 +14,7 @@ class MetricsLogCopies {
                    parallel::Communicator& world);
 
   bool has_any() const { return has_any_; }
+  bool has_own() const { return copy_.has_value(); }
   /// Takes rank 0's `lines`.
   void add(const std::string& lines);
 

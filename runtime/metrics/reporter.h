@@ -18,6 +18,9 @@ class Reporter {
   /// The same on all ranks.
   bool is_silent() const { return !output_dir_; }
 
+  /// Whether this rank is the one that writes to its node's output folder.
+  bool writes_to_folder() const { return sinks_ || (copies_ && copies_->has_own()); }
+
   /// These may be called from any thread.
   void emit(const Event& event);
   checkpoints::CheckpointListener checkpoint_listener();
