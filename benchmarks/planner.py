@@ -1,199 +1,148 @@
 """Holds the planner to real runs of the plans that it chooses among.
 
-For each job, the planner first runs freely a few times, each with a fresh profile. Then the candidates run:
-its picks, its best plan for each set of degrees and each ZeRO stage, and its pick with other micro-batch
-sizes. They take turns within one process for their times, so that the machine's moods hit all alike, and
-each has a process of its own for its peak memory. Exits 1 if any goal is missed.
+Each job runs freely until it has settled, once on a quiet machine and once with a competing process during
+its first ten steps. Then pinned plans take turns: the two picks, the best plan of each family, and the pick
+with other micro-batch sizes. Those near the fastest are timed again for longer. The pick also has a process
+of its own for its peak memory. Exits 1 if any goal is missed.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean, median
-from typing import Any
+from statistics import mean
 
 import runs
+from plan_runs import Job, Plan, distinct, final_plan, pins
 
-Plan = dict[str, Any]
 MEBIBYTE = 2**20
-STEPS_IN_TURN = 3
+# Plans that are predicted, and then measured, to take this many times as long as the best are dropped.
+PLAUSIBLE, CLOSE = 1.35, 1.06
+MOST_RIVALS = 3
 
 
-@dataclass
-class Case:
-    shape: str  # Family, layers, hidden, vocabulary, sequence and batch.
-    ranks: int = 2
-    limit: int = 0  # MiB
-    link: str = ""
-
-    def settings(self) -> dict[str, object]:
-        family, layers, hidden, vocab, sequence, batch = self.shape.split()
-        model = {"family": family, "layers": layers, "hidden": hidden, "heads": int(hidden) // 32}
-        model |= {"vocab": vocab, "sequence": sequence}
-        settings: dict[str, object] = {f"model.{key}": value for key, value in model.items()}
-        settings |= {"train.batch": batch, "train.precision": "fp32"}
-        return settings | ({"parallel.memory_limit": self.limit * MEBIBYTE} if self.limit else {})
+def small_job(shape: str, ranks: int = 2, limit: int = 0, link: str = "", precision: str = "fp32") -> Job:
+    """`shape` has the family, layers, hidden size, vocabulary, sequence and batch. The limit is in MiB."""
+    family, layers, hidden, vocab, sequence, batch = shape.split()
+    model = {"family": family, "layers": layers, "hidden": hidden, "heads": int(hidden) // 32}
+    model |= {"vocab": vocab, "sequence": sequence}
+    settings: dict[str, object] = {f"model.{key}": value for key, value in model.items()}
+    settings |= {"train.batch": batch, "train.precision": precision}
+    return Job("tiny", ranks, settings | ({"parallel.memory_limit": limit * MEBIBYTE} if limit else {}), link)
 
 
-CASES = {
-    "many samples": Case("gpt2 4 128 512 64 64"),
-    "one sample": Case("llama 4 384 1024 256 1"),
-    "wide": Case("gpt2 3 640 1024 32 4"),
-    "large vocabulary": Case("llama 2 192 24000 64 6"),
-    "three ranks": Case("gpt2 6 192 1024 64 9", ranks=3),
-    "limited, long": Case("gpt2 8 128 512 1024 2", limit=255),
-    "limited, heavy": Case("llama 6 448 2048 32 8", limit=370),
-    "slow link": Case("gpt2 6 256 1024 64 12", link="400mbit"),
-    "faster link": Case("llama 4 96 256 256 16", link="1gbit"),
-}
+def all_jobs(chats: Path, imported: Path) -> dict[str, Job]:
+    lora = {"data.train": chats.resolve(), "model.sequence": 128, "train.batch": 4, "lora.rank": 16}
+    return {
+        "many-samples": small_job("gpt2 4 128 512 64 64"),
+        "one-sample": small_job("llama 4 384 1024 256 1"),
+        "wide": small_job("gpt2 3 640 1024 32 4"),
+        "large-vocabulary": small_job("llama 2 192 24000 64 6"),
+        "three-ranks": small_job("gpt2 6 192 1024 64 9", ranks=3),
+        "limited-long": small_job("gpt2 8 128 512 1024 2", limit=255),
+        "limited-heavy": small_job("llama 6 448 2048 32 8", limit=370),
+        "slow-link": small_job("gpt2 6 256 1024 64 12", link="400mbit"),
+        "faster-link": small_job("llama 4 96 256 256 16", link="1gbit"),
+        "images": Job("wideresnet", 2, {"train.batch": 64, "model.norm_group": 8}),
+        "lora-chats": Job("chats", 2, lora),
+        "imported": Job(
+            "imported-llama", 2, {"model.from": imported, "model.sequence": 32, "train.batch": 8}
+        ),
+    }
 
 
-@dataclass
-class Candidate:
-    plan: Plan
-    predicted_seconds: list[float] = field(default_factory=list)
-    predicted_bytes: int = 0
-    seconds: float = 0
-    peak_bytes: int = 0
-
-    def time_error(self) -> float:
-        return median(self.predicted_seconds) / self.seconds - 1
-
-    def memory_error(self) -> float:
-        return self.predicted_bytes / self.peak_bytes - 1
-
-
-def pins(plan: Plan) -> dict[str, object]:
-    return {f"parallel.{key}": json.dumps(value) for key, value in plan.items()}
-
-
-def advice(case: Case, profile: Path, more: dict[str, object], count: int = 1) -> list[runs.Event]:
-    """The best plans by a run's profile. There are none if nothing fits."""
-    command = [str(runs.BRAID), "plan", str(runs.job_file("tiny")), "--profile", str(profile), "--json"]
-    command += ["--top", str(count), *runs.assignments(case.settings() | more)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode not in (0, 3):
-        sys.exit(result.stderr)
-    return [] if result.returncode == 3 else list(json.loads(result.stdout)["plans"])
-
-
-def list_plans(case: Case, profile: Path, picks: list[Plan]) -> list[Plan]:
-    plans = picks + [entry["plan"] for entry in advice(case, profile, {}, count=100)]
-    kept = {key: picks[0][key] for key in ("data", "tensor", "pipeline", "zero")}
-    for size in (1, picks[0]["micro_batch"] // 2, picks[0]["micro_batch"] * 2):
-        if 1 <= size <= -(-int(case.shape.split()[-1]) // kept["data"]):
-            plans += [entry["plan"] for entry in advice(case, profile, pins(kept | {"micro_batch": size}))]
-    return [plan for index, plan in enumerate(plans) if plan not in plans[:index]]
-
-
-def time_in_turns(case: Case, candidates: list[Candidate], rounds: int, folder: Path) -> None:
-    turns = candidates * rounds
-    tables = [
-        ", ".join(
-            f"{key}={json.dumps(value)}"
-            for key, value in (turn.plan | {"after_step": index * STEPS_IN_TURN}).items()
-        )
-        for index, turn in enumerate(turns)
+def rivals_of(job: Job, profile: Path, pick: Plan) -> list[Plan]:
+    entries = job.advice(profile, {}, count=100)
+    kept = {key: pick[key] for key in ("data", "tensor", "pipeline", "zero", "stage_tensor") if key in pick}
+    for size in (pick["micro_batch"] // 2, pick["micro_batch"] * 2):
+        if size >= int(str(job.settings.get("model.norm_group", 1))) and (
+            size <= -(-int(str(job.settings["train.batch"])) // pick["data"])
+        ):
+            entries += job.advice(profile, pins(kept | {"micro_batch": size}))
+    return [
+        entry["plan"] for entry in entries if entry["step_seconds"] < PLAUSIBLE * entries[0]["step_seconds"]
     ]
-    # Without the limit, which a switch between two plans that each fit it may pass.
-    settings = {key: value for key, value in case.settings().items() if key != "parallel.memory_limit"}
-    settings |= pins(turns[0].plan) | {"train.steps": len(turns) * STEPS_IN_TURN}
-    settings["switch"] = "[" + ", ".join(f"{{{table}}}" for table in tables[1:]) + "]"
-    steps = runs.of_kind(runs.train("tiny", case.ranks, folder, settings, link=case.link), "step")
-    for candidate in candidates:
-        own = [step for step in steps if step["plan"] == candidate.plan and step["step"] % STEPS_IN_TURN != 1]
-        candidate.seconds = median(step["seconds"] for step in own)
+
+
+def memory_error(job: Job, plan: Plan, folder: Path) -> float:
+    # Before its first step a job keeps a larger reserve, so it may refuse a plan that is at the limit.
+    limit = int(str(job.settings.get("parallel.memory_limit", 2**40))) + 24 * MEBIBYTE
+    events = job.train(folder, pins(plan) | {"parallel.memory_limit": limit, "train.steps": 4})
+    predicted = runs.of_kind(events, "plan")[0]["predicted_peak_bytes"]
+    return float(predicted / runs.of_kind(events, "step")[-1]["peak_bytes"] - 1)
 
 
 @dataclass
 class Outcome:
-    candidates: list[Candidate]
-    pick: Plan
     regret: float
-    planning: float  # The longest, as a part of what is allowed.
+    disturbed_regret: float
+    time_error: float
+    memory_error: float
     keeps_limit: bool
 
 
-def measure(case: Case, free_runs: int, rounds: int, folder: Path) -> Outcome:
-    picks, planning, peaks = [], [], []
-    for index in range(free_runs):
-        events = runs.train(
-            "tiny", case.ranks, folder / str(index), case.settings() | {"train.steps": 12}, link=case.link
-        )
-        decisions, steps = runs.of_kind(events, "plan"), runs.of_kind(events, "step")
-        picks.append(decisions[1]["plan"])
-        allowed = max(3, 10 * median(step["seconds"] for step in steps[1:3]))
-        planning.append(sum(decision["planning_seconds"] for decision in decisions[:2]) / allowed)
-        peaks.append(steps[-1]["peak_bytes"])
+def measure(name: str, job: Job, rounds: int, folder: Path) -> Outcome:
+    quiet = job.run_freely(folder / "quiet")
+    disturbed = job.run_freely(folder / "disturbed", is_disturbed=True)
+    picks = [final_plan(quiet), final_plan(disturbed)]
 
-    profiles = [folder / str(index) / "profile.json" for index in range(free_runs)]
-    candidates = [Candidate(plan) for plan in list_plans(case, profiles[0], picks)]
-    for candidate in candidates:
-        pinned = pins(candidate.plan)
-        priced = [advice(case, profile, pinned | {"parallel.memory_limit": 2**40})[0] for profile in profiles]
-        candidate.predicted_seconds = [entry["step_seconds"] for entry in priced]
-        # Before its first step a job keeps a larger reserve, so it may refuse a plan at the limit.
-        room = {"parallel.memory_limit": (case.limit + 24) * MEBIBYTE} if case.limit else {}
-        events = runs.train(
-            "tiny", case.ranks, folder, case.settings() | pinned | room | {"train.steps": 3}, link=case.link
-        )
-        candidate.predicted_bytes = runs.of_kind(events, "plan")[0]["predicted_peak_bytes"]
-        candidate.peak_bytes = runs.of_kind(events, "step")[-1]["peak_bytes"]
-    time_in_turns(case, candidates, rounds, folder)
+    plans = distinct(picks + rivals_of(job, folder / "quiet/profile.json", picks[0]))
+    ranked = sorted(zip(job.time_in_turns(plans, 2, folder), plans, strict=True), key=lambda pair: pair[0])
+    close = [plan for seconds, plan in ranked if seconds < CLOSE * ranked[0][0] and plan not in picks]
+    finalists = distinct(picks + close[:MOST_RIVALS])
+    times = job.time_in_turns(finalists, rounds if len(finalists) > 1 else 2, folder)
 
-    best = min(candidate.seconds for candidate in candidates)
-    regrets = [next(c.seconds for c in candidates if c.plan == pick) / best - 1 for pick in picks]
-    keeps_limit = not case.limit or max(peaks) <= case.limit * MEBIBYTE
-    return Outcome(candidates, max(picks, key=picks.count), mean(regrets), max(planning), keeps_limit)
-
-
-def show(name: str, outcome: Outcome) -> None:
-    print(
-        f"{name}: the pick is {outcome.regret:.1%} off the best;"
-        f" planning took {outcome.planning:.0%} of its allowance"
+    check = runs.of_kind(quiet, "plan_check")[-1]
+    peak = max(runs.of_kind(events, "step")[-1]["peak_bytes"] for events in (quiet, disturbed))
+    outcome = Outcome(
+        regret=times[0] / min(times) - 1,
+        disturbed_regret=times[finalists.index(picks[1])] / min(times) - 1,
+        time_error=check["predicted_seconds"] / check["seconds"] - 1,
+        memory_error=memory_error(job, picks[0], folder),
+        keeps_limit=peak <= int(str(job.settings.get("parallel.memory_limit", peak))),
     )
-    for each in sorted(outcome.candidates, key=lambda candidate: candidate.seconds):
-        print(
-            f"  {'*' if each.plan == outcome.pick else ' '}",
-            f"{each.seconds * 1e3:6.0f} ms {each.time_error():+6.1%}",
-            f"{each.peak_bytes / MEBIBYTE:5.0f} MiB {each.memory_error():+6.1%} ",
-            runs.describe(each.plan),
-            flush=True,
-        )
+    print(
+        f"{name}: the pick is {outcome.regret:.1%} off the best of {len(plans)} plans after"
+        f" {len(runs.of_kind(quiet, 'plan_trial'))} trials, and {outcome.disturbed_regret:.1%} if disturbed;"
+        f" time {outcome.time_error:+.1%}, memory {outcome.memory_error:+.1%}"
+    )
+    for seconds, plan in zip(times, finalists, strict=True):
+        marks = ("*" if plan == picks[0] else " ") + ("d" if plan == picks[1] else " ")
+        print(f"  {marks} {seconds * 1e3:6.1f} ms  {runs.describe(plan)}", flush=True)
+    return outcome
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--free-runs", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=4, help="how many turns each candidate is timed for")
-    arguments = parser.parse_args()
+    parser.add_argument("chats", type=Path, help="a JSONL file of chats")
+    parser.add_argument("--jobs", nargs="+", choices=all_jobs(Path(), Path()), help="default: all")
+    parser.add_argument("--rounds", type=runs.count, default=10, help="how many turns each finalist gets")
+    options = parser.parse_args()
 
     outcomes = []
-    for name in arguments.jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            outcomes.append(measure(CASES[name], arguments.free_runs, arguments.rounds, Path(folder)))
-        show(name, outcomes[-1])
+    with tempfile.TemporaryDirectory() as scratch:
+        imported = Path(scratch) / "imported"
+        jobs = all_jobs(options.chats, imported)
+        for name in options.jobs or jobs:
+            if name == "imported":
+                command = [sys.executable, str(runs.HERE / "import_workload.py"), "llama", str(imported)]
+                subprocess.run(command, check=True, capture_output=True)
+            outcomes.append(measure(name, jobs[name], options.rounds, Path(scratch) / name))
 
-    candidates = [candidate for outcome in outcomes for candidate in outcome.candidates]
     figures = {
-        "the pick, off the best": (mean(outcome.regret for outcome in outcomes), 0.05),
-        "error in time": (mean(abs(candidate.time_error()) for candidate in candidates), 0.08),
-        "error in peak memory": (mean(abs(candidate.memory_error()) for candidate in candidates), 0.05),
-        "longest planning, of its allowance": (max(outcome.planning for outcome in outcomes), 1),
+        "the pick, off the best": ([outcome.regret for outcome in outcomes], 0.02, 0.06),
+        "the same, if disturbed": ([outcome.disturbed_regret for outcome in outcomes], 0.05, 0.05),
+        "error in time": ([abs(outcome.time_error) for outcome in outcomes], 0.03, 1),
+        "error in peak memory": ([abs(outcome.memory_error) for outcome in outcomes], 0.03, 1),
     }
-    for name, (value, goal) in figures.items():
-        print(f"{name}: {value:.1%} (goal {goal:.0%})")
-    kinds = {
-        tuple(outcome.pick[key] for key in ("data", "tensor", "pipeline", "zero")) for outcome in outcomes
-    }
-    within_limits = all(outcome.keeps_limit for outcome in outcomes)
-    print(f"{len(candidates)} plans; {len(kinds)} kinds of pick; all limits kept: {within_limits}")
-    sys.exit(0 if within_limits and all(value <= goal for value, goal in figures.values()) else 1)
+    is_met = all(outcome.keeps_limit for outcome in outcomes)
+    print(f"all limits kept: {is_met}")
+    for name, (values, mean_goal, worst_goal) in figures.items():
+        print(f"{name}: {mean(values):.1%} on average (goal {mean_goal:.0%}), {max(values):.1%} at worst")
+        is_met = is_met and mean(values) <= mean_goal and max(values) <= worst_goal
+    sys.exit(0 if is_met else 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs the built braid on one of the benchmark jobs, and reads its metrics."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -61,13 +62,14 @@ def start(
     settings: Mapping[str, object],
     braid: Path = BRAID,
     link: str = "",
+    network: Path = TWO_HOSTS,
 ) -> subprocess.Popen[bytes]:
     """Starts to train with `folder` as the output folder, and with no cached profile.
 
-    Given a `link` rate, such as "500mbit", the ranks are on two nodes, which are network namespaces.
+    Given a `link` rate, such as "500mbit", the ranks are on the nodes that the `network` script makes.
     """
     (folder / "metrics.jsonl").unlink(missing_ok=True)
-    launcher = [str(TWO_HOSTS), str(braid)] if link else [str(braid), "launch", "-n", str(ranks)]
+    launcher = [str(network), str(braid)] if link else [str(braid), "launch", "-n", str(ranks)]
     command = [*launcher, "train", str(job_file(workload)), *assignments({**settings, "output.dir": folder})]
     environment = {"BRAID_PROFILE_CACHE": "off", "CABLE_RATE": link, "HOST_SLOTS": str(ranks // 2)}
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **environment})
@@ -92,6 +94,14 @@ def of_kind(events: list[Event], kind: str) -> list[Event]:
     return [event for event in events if event["event"] == kind]
 
 
+def later_decisions(events: list[Event]) -> tuple[int, int]:
+    """How many have followed the first choice and its trials, and how many of those have changed the plan."""
+    decisions = of_kind(events, "plan")[1:]
+    if len(decisions) > 1 and "trial" in decisions[1]["reason"]:
+        del decisions[0]
+    return len(decisions) - 1, sum(a["plan"] != b["plan"] for a, b in itertools.pairwise(decisions))
+
+
 def timed_seconds(events: list[Event], steps: int) -> float:
     """The median of a run's last steps."""
     return float(statistics.median(step["seconds"] for step in of_kind(events, "step")[-steps:]))
@@ -112,7 +122,7 @@ def describe(plan: Mapping[str, Any]) -> str:
     if plan["pipeline"] > 1:
         parts += [f"blocks {plan['stage_blocks']}", plan["schedule"]]
     parts.append(f"micro-batch {plan['micro_batch']}")
-    extras = ["recompute", "replica_batches", "ranks", "virtual_stages", "zero_group"]
+    extras = ["stage_tensor", "recompute", "replica_batches", "ranks", "virtual_stages", "zero_group"]
     parts += [f"{key} {plan[key]}" for key in extras if plan.get(key)]
     parts += [key for key in ("sequence_parallel", "selective_recompute") if plan.get(key)]
     return ", ".join(parts)

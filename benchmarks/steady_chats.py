@@ -1,11 +1,10 @@
 """Fine-tunes SmolLM2-135M for 300 steps on chats of varied length, under a memory limit.
 
-The batch halfway through the run holds the file's longest chats. Exits 1 if the plan changes after the first
-choice, or if a rank exceeds the limit.
+The batch halfway through the run holds the file's longest chats. Exits 1 if the plan changes after its
+trials, or if a rank exceeds the limit.
 """
 
 import argparse
-import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -52,11 +51,11 @@ def main() -> None:
     tokens = [step["input_tokens"] for step in steps]
     seconds = [step["seconds"] for step in steps]
     peak = steps[-1]["peak_bytes"] / 2**20
-    changes = sum(step["plan"] != before["plan"] for before, step in itertools.pairwise(steps[3:]))
+    checks, changes = runs.later_decisions(events)
     print(
         f"steps of {min(tokens):,} to {max(tokens):,} tokens took {min(seconds):.2f} to {max(seconds):.2f} s"
     )
-    print(f"{len(decisions) - 2} further checks of the ranks, and {changes} changes of plan (goal 0)")
+    print(f"{checks} further checks of the ranks, and {changes} changes of plan (goal 0)")
     print(f"peak {peak:,.0f} MiB, under a limit of {options.memory_limit:,}")
     sys.exit(0 if changes == 0 and peak <= options.memory_limit else 1)
 

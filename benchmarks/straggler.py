@@ -2,7 +2,7 @@
 
 Each rank is bound to a core. Later a busy loop shares the second rank's, and later still it ends. At best, a
 step on one and a half cores takes 4/3 of its usual time. Exits 1 if under half of that gain is recovered, or
-if the steady run changes plan after its first choice.
+if the steady run changes plan after its trials.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import runs
+from plan_runs import has_settled
 
 SETTINGS = {"train.batch": 48, "train.precision": "fp32", "train.steps": 100000}
 
@@ -38,7 +39,7 @@ def slow_one_rank(folder: Path) -> float:
     launcher = runs.start("tiny", 2, folder, SETTINGS)
     started = [launcher]
     try:
-        steps_pass(folder, 5)
+        wait_for(folder, lambda events: has_settled(events, 0), 120)
         workers = subprocess.check_output(["pgrep", "-P", str(launcher.pid)]).split()
         cores = sorted(os.sched_getaffinity(0))[:2]
         for worker, core in zip(workers, cores, strict=True):
@@ -70,9 +71,8 @@ def main() -> None:
         recovered = slow_one_rank(Path(folder))
         print(f"recovered {recovered:.0%} of the possible gain (goal 50%)", flush=True)
         events = runs.train("tiny", 2, Path(folder), {"train.precision": "fp32", "train.steps": 1000})
-    plans = [event["plan"] for event in runs.of_kind(events, "plan")[1:]]
-    changes = sum(plan != plans[index] for index, plan in enumerate(plans[1:]))
-    print(f"1,000 steady steps: {len(plans) - 1} further looks, and {changes} changes of plan (goal 0)")
+    checks, changes = runs.later_decisions(events)
+    print(f"1,000 steady steps: {checks} further checks, and {changes} changes of plan (goal 0)")
     sys.exit(0 if recovered >= 0.5 and changes == 0 else 1)
 
 

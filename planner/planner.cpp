@@ -24,7 +24,7 @@ constexpr int64_t larger_gpu_margin_divisor = 12;
 constexpr int highest_cheap_zero_stage = 2;
 
 // Of the search for plans with one tensor degree.
-constexpr double stage_degrees_effort = 0.5;
+constexpr double stage_degrees_effort = 0.35;
 
 // Keeps the best `count` of both lists. Of two that are equal, the one already found comes first.
 void add_ranked(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {

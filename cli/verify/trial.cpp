@@ -143,7 +143,10 @@ std::string to_string(const Trial& trial) {
 }
 
 parallel::Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key) {
-  const std::vector<parallel::Plan> degrees = planner::possible_degrees(spec, {}, ranks);
+  std::vector<parallel::Plan> degrees = planner::possible_degrees(spec, {}, ranks);
+  // Stages of unequal degrees far outnumber the others, and get a third of the draws.
+  const bool is_uneven = !degrees.back().stage_tensor.empty() && key.with("uneven").below(3) == 0;
+  std::erase_if(degrees, [&](const parallel::Plan& each) { return each.stage_tensor.empty() == is_uneven; });
   parallel::Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
   plan.zero = static_cast<int>(key.with("zero").below(4));
   plan.micro_batch = plan.sample_group + key.with("micro-batch").below(ceil_div(batch, plan.data));

@@ -17,7 +17,8 @@ void add_demand(Load& load, int resource, double share) {
 }
 
 Load totals_of(Load parts) {
-  std::ranges::sort(parts);
+  // Groups list their nodes in runs that are in order, and merging those is far faster than a general sort.
+  std::ranges::stable_sort(parts, {}, &Demand::resource);
   Load totals;
   for (const auto& [resource, share] : parts) {
     add_demand(totals, resource, share);

@@ -22,7 +22,7 @@ using Option = std::function<bool(parallel::Plan&)>;
 constexpr double least_gain = 0.01;
 
 // Of the first search's, for each option.
-constexpr double option_effort = 0.2;
+constexpr double option_effort = 0.35;
 
 bool has_layers(const ModelSpec& spec) {
   return std::ranges::any_of(spec.blocks, &BlockSpec::divides_positions);

@@ -11,8 +11,8 @@ namespace braid::planner {
 namespace {
 
 // Up to these, every order of the ranks is tried, and every order of their kinds.
-constexpr int few_ranks = 4;
-constexpr size_t few_kinds = 3;
+constexpr int most_ranks_to_permute = 4;
+constexpr size_t most_kinds_to_permute = 3;
 
 // By zone, its place in a chain that starts at the largest zone, and goes on over the fastest link each time.
 std::vector<int> zone_chain(const Profile& profile) {
@@ -63,7 +63,7 @@ RankOrders::RankOrders(const Profile& profile, const std::vector<double>& speeds
   std::iota(by_node.begin(), by_node.end(), 0);
   std::ranges::stable_sort(by_node, {}, [&](int rank) { return profile.ranks[rank].node; });
   add(std::move(by_node));
-  if (examples.size() > few_kinds) {
+  if (examples.size() > most_kinds_to_permute) {
     add_sorted_orders(examples, speeds);
   } else {
     std::vector<int> kinds(examples.size());
@@ -72,7 +72,7 @@ RankOrders::RankOrders(const Profile& profile, const std::vector<double>& speeds
       add_by_kinds(kinds);
     } while (std::ranges::next_permutation(kinds).found);
   }
-  if (profile.rank_count() <= few_ranks && examples.size() > 1) {
+  if (profile.rank_count() <= most_ranks_to_permute && examples.size() > 1) {
     add_every_order();
   }
 }
@@ -165,7 +165,7 @@ std::vector<int> RankOrders::inside_nodes(const std::vector<int>& order, const p
 }
 
 std::vector<std::vector<Range>> RankOrders::for_plan(const parallel::Plan& plan) const {
-  const bool are_nodes_equal = std::ranges::min(node_sizes_) == std::ranges::max(node_sizes_);
+  const bool are_nodes_equal = std::ranges::min(node_sizes_) == largest_node();
   const bool may_straddle = plan.tensor > 1 && (!are_nodes_equal || !plan.stage_tensor.empty());
   std::vector<std::vector<Range>> choices;
   const auto offer = [&](std::vector<Range> runs) {

@@ -20,6 +20,7 @@ class RankOrders {
   const std::vector<std::vector<int>>& all() const { return orders_; }
   int kind_of(int rank) const { return kinds_[rank]; }
   int node_size(int rank) const { return node_sizes_[profile_.ranks[rank].node]; }
+  int largest_node() const { return std::ranges::max(node_sizes_); }
 
   /// The values of `Plan::rank_order` that are worth trying for a plan's degrees and placement: the front of
   /// each order, and the same with ranks skipped so that tensor groups stay inside nodes.

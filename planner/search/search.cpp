@@ -19,8 +19,8 @@ namespace {
 
 // Effort is counted in what are roughly microseconds. Each phase has this budget, but simulation has twice as
 // much.
-constexpr double base_budget = 25e3;
-static const double budget_per_root_rank = atof(getenv("BR") ? getenv("BR") : "1500");
+constexpr double base_budget = 22e3;
+constexpr double budget_per_root_rank = 750;
 
 // The effort of one operation: a fixed part, and a part for each stage slot or action that it visits.
 struct Effort {
@@ -57,6 +57,10 @@ constexpr double estimate_margin = 1.06;
 // Degrees under which nothing fits delay their region by this factor.
 constexpr double infeasible_region_delay = 1.2;
 
+// The degrees of so many of a search's best plans are the first that later searches try their options on.
+constexpr int first_degrees_kept = 4;
+constexpr int later_degrees_kept = 1;
+
 // With no more ways than this to cut a model, all are tried.
 constexpr int exhaustive_cuts_limit = 130;
 
@@ -72,9 +76,18 @@ class Search {
         threshold_(problem.score_to_beat) {}
 
   std::vector<Candidate> run() && {
+    SearchHistory& history = *problem_.history;
     for (const LowerBound& bound : sorted_lower_bounds(problem_) | std::views::reverse) {
-      regions_[region_of(bound.degrees->plan)].bounds.push_back(bound);
+      if (std::ranges::count(history.best_degrees, bound.degrees) > 0) {
+        expand(*bound.degrees);
+      } else {
+        const SearchHistory::Region key = region_of(bound.degrees->plan);
+        Region& region = regions_[key];
+        region.bounds.push_back(bound);
+        region.underestimate = &history.underestimates.try_emplace(key, 1).first->second;
+      }
     }
+    spent_ = {};
     while (true) {
       Region* region = may_spend(Phase::expand) ? most_promising_region() : nullptr;
       if (region == nullptr && queue_.empty()) {
@@ -96,6 +109,13 @@ class Search {
     }
     std::ranges::stable_sort(best, {},
                              [&](const Candidate& candidate) { return problem_.goal.score(candidate); });
+    for (const Candidate& candidate :
+         best | std::views::take(history.best_degrees.empty() ? first_degrees_kept : later_degrees_kept)) {
+      const SearchSpace::Degrees* degrees = degrees_of_.at(family_of(candidate.plan));
+      if (std::ranges::count(history.best_degrees, degrees) == 0) {
+        history.best_degrees.push_back(degrees);
+      }
+    }
     best.resize(std::min(best.size(), count_));
     return best;
   }
@@ -108,8 +128,8 @@ class Search {
   // Degrees whose lower bounds leave out about the same. On a large cluster thousands of bounds are nearly
   // equal, so the first degrees of each region are expanded to find which regions deserve the effort.
   struct Region {
-    std::vector<LowerBound> bounds;  // The best is last.
-    std::optional<double> underestimate;
+    std::vector<LowerBound> bounds;   // The best is last.
+    double* underestimate = nullptr;  // In the history.
   };
 
   struct Underestimate {
@@ -128,7 +148,7 @@ class Search {
     double slot_count() const { return static_cast<double>(topology->slots.size()); }
   };
 
-  static PlanClass region_of(const parallel::Plan& plan) {
+  static SearchHistory::Region region_of(const parallel::Plan& plan) {
     return {plan.tensor, plan.tensor_of(0), plan.tensor_of(plan.pipeline - 1),
             static_cast<int>(std::bit_width(static_cast<unsigned>(plan.pipeline - 1)))};
   }
@@ -143,7 +163,7 @@ class Search {
 
   double priority_of(const Region& region) const {
     const LowerBound& next = region.bounds.back();
-    return problem_.goal.score(next.seconds * region.underestimate.value_or(1), next.price_per_hour);
+    return problem_.goal.score(next.seconds * *region.underestimate, next.price_per_hour);
   }
 
   Region* most_promising_region() {
@@ -165,8 +185,8 @@ class Search {
     const LowerBound bound = region.bounds.back();
     region.bounds.pop_back();
     const double seconds = expand(*bound.degrees);
-    region.underestimate = std::isinf(seconds) ? region.underestimate.value_or(1) * infeasible_region_delay
-                                               : std::max(1.0, seconds / bound.seconds);
+    *region.underestimate = std::isinf(seconds) ? *region.underestimate * infeasible_region_delay
+                                                : std::max(1.0, seconds / bound.seconds);
   }
 
   // Until a plan has been found, each phase may spend double.
@@ -230,6 +250,10 @@ class Search {
         continue;
       }
       plan.zero = choices_.zero_stages(plan).front();  // Only under ZeRO does a plan have shard groups.
+      for (parallel::Plan family = plan; const int zero : choices_.zero_stages(plan)) {
+        family.zero = zero;
+        degrees_of_[family_of(family)] = &degrees;
+      }
       const auto topology = std::make_shared<const PlanTopology>(problem_.profile, plan);
       spend(Phase::expand, topology_effort.of(plan.ranks()) + static_cast<double>(topology->slots.size()));
       for (const std::vector<int64_t>& shares : choices_.shares(plan, *topology)) {
@@ -422,8 +446,9 @@ class Search {
   std::array<double, 3> spent_{};
   std::vector<SearchNode> queue_;  // A heap.
   std::map<Family, std::vector<parallel::Plan>> simulated_;
-  std::map<PlanClass, Region> regions_;
+  std::map<SearchHistory::Region, Region> regions_;
   std::map<PlanClass, Underestimate> underestimates_;
+  std::map<Family, const SearchSpace::Degrees*> degrees_of_;
   std::map<Family, Candidate> found_;
 };
 

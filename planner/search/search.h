@@ -8,6 +8,8 @@
 
 #include <functional>
 #include <limits>
+#include <map>
+#include <memory>
 
 #include "planner/search/candidate.h"
 #include "planner/search/search_space.h"
@@ -16,6 +18,14 @@ namespace braid::planner {
 
 /// Is told of each plan whose step has been simulated, so that a long search can show its progress.
 using SearchListener = std::function<void()>;
+
+/// What one search of a space has found out, from which the next one starts.
+struct SearchHistory {
+  using Region = std::array<int, 4>;
+
+  std::map<Region, double> underestimates;  ///< By how much the lower bounds of similar degrees were too low.
+  std::vector<const SearchSpace::Degrees*> best_degrees;
+};
 
 struct Problem {
   /// Which of the space's degrees are searched. Uneven ones have a search of their own, so that they cannot
@@ -33,6 +43,7 @@ struct Problem {
   std::function<bool(parallel::Plan&)> vary;
   double score_to_beat = std::numeric_limits<double>::infinity();
   SearchListener on_simulated;
+  std::shared_ptr<SearchHistory> history = std::make_shared<SearchHistory>();
 };
 
 /// Up to `count` plans that fit in memory, best first. Each is the best of its degrees and ZeRO stage.

@@ -11,6 +11,7 @@ namespace braid::planner {
 namespace {
 
 // Up to these, every number is tried.
+constexpr int few_ranks = 64;  // Beyond it, a tensor group that leaves its node takes whole nodes.
 constexpr int few_replicas = 32;
 constexpr int64_t few_samples = 64;
 
@@ -84,8 +85,13 @@ SearchSpace::SearchSpace(const Workload& workload, const Profile& profile,
 
 void SearchSpace::list_uniform_degrees() {
   const int ranks = profile_.rank_count();
+  const int largest_node = orders_.largest_node();
   for (int tensor = 1, most = parallel::largest_tensor_degree(workload_.spec(), ranks); tensor <= most;
        ++tensor) {
+    if (ranks > few_ranks && tensor > largest_node && tensor % largest_node != 0 &&
+        constraints_.tensor != tensor) {
+      continue;
+    }
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, workload_.spec().block_count()); ++pipeline) {
       if (constraints_.tensor.value_or(tensor) != tensor ||
           constraints_.pipeline.value_or(pipeline) != pipeline) {

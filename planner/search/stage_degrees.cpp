@@ -127,17 +127,15 @@ std::set<int> replica_counts(const std::vector<Segment>& segments, const Assignm
 std::vector<parallel::Plan> degrees_by_kind_of_node(const ModelSpec& spec, const Profile& profile,
                                                     const RankOrders& orders) {
   std::set<NodeType> types;
-  int largest_node = 1;
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
     types.emplace(profile.ranks[rank].device, orders.node_size(rank));
-    largest_node = std::max(largest_node, orders.node_size(rank));
   }
   std::vector<parallel::Plan> plans;
   if (types.size() == 1) {
     return plans;
   }
   const std::set<Assignment> assignments =
-      assignments_for(types, parallel::largest_tensor_degree(spec, largest_node));
+      assignments_for(types, parallel::largest_tensor_degree(spec, orders.largest_node()));
   for (const std::vector<int>& order : orders.all()) {
     const std::vector<Segment> segments = segments_of(order, profile, orders);
     if (std::ssize(segments) > spec.block_count()) {

@@ -144,11 +144,18 @@ def sanitizer(runner: Runner) -> str:
     tests = f"--gtest_filter=*TunedKernels.*/{1 if runner.has_bf16 else 2}:-*Attend*:*Attention*"
     # Without LibTorch's cache each tensor is an allocation of its own, so an overrun shows.
     env = ON_GPU | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    for kind in ("memcheck", "racecheck"):
+    # The products are cuBLAS's, and under racecheck they fault even in plain PyTorch.
+    for kind, left_out in (("memcheck", ""), ("racecheck", ":*Multiply*")):
         options = ["--tool", kind, "--kernel-name", "kns=braid", "--report-api-errors", "no"]
         try:
             runner.suite(
-                tool, *options, "--error-exitcode", 1, runner.programs / "kernel_tests", tests, env=env
+                tool,
+                *options,
+                "--error-exitcode",
+                1,
+                runner.programs / "kernel_tests",
+                tests + left_out,
+                env=env,
             )
         except CheckFailed:
             if re.search(r"^=+ .*Device not supported", runner.log.read_text(errors="replace"), re.MULTILINE):

@@ -74,6 +74,34 @@ def test_large_models_get_plans_that_fit_and_are_priced_the_same_when_pasted_bac
     assert plans(braid, job + printed[printed.index("[parallel]") :], cluster) == [best]
 
 
+def test_a_mixed_cluster_gets_stage_degrees_and_their_gain_over_equal_ones(braid):
+    job = LLAMA.replace("2048", "512")
+    cluster = nodes("A100-80", 1, 8) + nodes("V100-16", 3, 8)
+    advice = json.loads(braid("plan", "job", "--cluster", "cluster", "--json", job=job, cluster=cluster))
+    best, uniform = advice["plans"][0], advice["best_uniform"]
+    assert len(set(best["plan"]["stage_tensor"])) > 1 and "stage_tensor" not in uniform["plan"]
+    assert advice["gain_over_uniform"] == pytest.approx(uniform["step_seconds"] / best["step_seconds"] - 1)
+    printed = braid("plan", "job", "--cluster", "cluster")
+    assert f"one tensor degree for all stages takes {advice['gain_over_uniform']:.1%} longer" in printed
+    assert plans(braid, job + printed[printed.index("[parallel]") :], cluster) == [best]
+
+
+def zoned(*zones):
+    return "".join(nodes("A100-80", 1, more=f'zone = "{zone}"\nprice_per_hour = 10') for zone in zones)
+
+
+LINK = '[[links]]\nzones = ["a", "b"]\nbandwidth = "1Gbit/s"\nlatency = "0.5ms"\nprice_per_gb = 0.02\n'
+
+
+def test_zones_put_a_pipeline_cut_on_their_link_and_its_traffic_in_the_cost(braid):
+    (best,) = plans(braid, GPT3 + "steps = 100\n", zoned("a", "b", "a", "b") + LINK, "--top", "1")
+    assert best["plan"]["pipeline"] > 1 and best["plan"]["ranks"] == "0-3,8-11,4-7,12-15"
+    assert best["zone_bytes"] == 2 * 1024 * 2048 * 2560 * 2
+    assert best["job_cost"] == pytest.approx(
+        40 * best["job_seconds"] / 3600 + 100 * best["zone_bytes"] * 0.02e-9
+    )
+
+
 def test_when_nothing_fits_it_gives_the_nearest_plan_and_what_would_help(braid):
     message = braid(
         "plan", "job", "--cluster", "cluster", job=LLAMA, cluster=nodes("RTX 4090", 1, 2), status=3
@@ -103,6 +131,12 @@ def test_when_nothing_fits_it_gives_the_nearest_plan_and_what_would_help(braid):
         (nodes("H100", 2).replace("[[nodes]]", "[nodes]"), "two brackets"),
         ('"nodes.count" = 2', "two brackets"),
         ("", "has no nodes"),
+        (zoned("a", "b"), 'add [[links]], with zones = ["a", "b"]'),
+        (zoned("a") + nodes("H100", 1), "cluster:8: these nodes have no zone"),
+        (zoned("a", "bb") + LINK, 'have the zone "b"; did you mean "bb"?'),
+        (zoned("a", "b") + LINK + LINK.replace('"a", "b"', '"b", "a"'), "an earlier link joins them"),
+        (zoned("a", "b") + LINK.replace('"b"', '"a"'), "two different zones"),
+        (zoned("a", "b") + LINK.replace("[[links]]", "[links]"), "write [[links]]"),
     ],
 )
 def test_a_bad_cluster_file_names_its_fault(braid, cluster, words):

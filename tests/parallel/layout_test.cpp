@@ -99,10 +99,42 @@ TEST(Plan, InterleavesChunksOfEqualLayers) {
   EXPECT_EQ(plan.chunks(), (std::vector<Range>{{0, 1}, {1, 1}, {1, 1}, {1, 2}}));
 }
 
-TEST(Plan, ShardsWithinGroupsOfNeighbours) {
+TEST(Mesh, ShardsWithinGroupsOfNeighbours) {
   const Plan plan{.data = 6, .tensor = 2, .zero = 1, .zero_group = 3};
-  EXPECT_EQ(plan.shard_group({0, 4, 1}), (std::vector{7, 9, 11}));
-  EXPECT_EQ(plan.replicate_group({0, 4, 1}), (std::vector{3, 9}));
+  EXPECT_EQ(Mesh(plan).group(Axis::shard, {0, 4, 1}), (std::vector{7, 9, 11}));
+  EXPECT_EQ(Mesh(plan).group(Axis::replicate, {0, 4, 1}), (std::vector{3, 9}));
+}
+
+TEST(Mesh, GivesEachStageItsOwnTensorDegree) {
+  Plan plan{.data = 2};
+  plan.set_stage_tensor({3, 1});
+  EXPECT_EQ(Mesh(plan).pipeline_group(1), (std::vector{3, 4, 5, 7}));
+  EXPECT_EQ(Mesh(plan).group(Axis::data, {1, 0, 0}), (std::vector{6, 7}));
+  plan.placement = RankPlacement::pipeline_first;
+  EXPECT_EQ(Mesh(plan).pipeline_group(1), (std::vector{4, 5, 6, 7}));
+  EXPECT_EQ(Mesh(plan).group(Axis::data, {1, 0, 0}), (std::vector{3, 7}));
+  plan.set_stage_tensor({2, 2});
+  EXPECT_TRUE(plan.stage_tensor.empty());
+}
+
+TEST(Mesh, GroupsOfEachAxisPartitionAStage) {
+  const auto model = models::build_model(awkward_model("gpt2"), Precision::fp32);
+  for (int seed = 0; seed < 200; ++seed) {
+    const Plan plan = cli::random_plan(model->spec(), 1 + seed % 12, 11, RandomKey(seed));
+    const Mesh mesh(plan);
+    for (const int rank : plan.working_ranks()) {
+      const MeshCoordinate place = mesh.place_of(rank);
+      ASSERT_EQ(mesh.rank_at(place), rank) << to_string(plan);
+      for (const Axis axis : all_axes) {
+        const std::vector<int> group = mesh.group(axis, place);
+        const std::vector<int> all = mesh.all_groups(axis, place.stage);
+        ASSERT_EQ(group.at(mesh.share(axis, place).index), rank) << to_string(plan);
+        ASSERT_EQ(std::ssize(all), plan.data * plan.tensor_of(place.stage));
+        ASSERT_EQ(std::ranges::search(all, group).begin() - all.begin(),
+                  (std::ranges::find(all, rank) - all.begin()) / std::ssize(group) * std::ssize(group));
+      }
+    }
+  }
 }
 
 TEST(Plan, DividesAShortBatchInTheProportionsOfAWholeOne) {
@@ -119,11 +151,8 @@ TEST(Plan, PlacesItsRanksInTheirOrderAndLeavesTheOthersIdle) {
                   .pipeline = 2,
                   .placement = RankPlacement::pipeline_first,
                   .rank_order = parse_ranks("5-6, 0,3").value_or(std::vector<Range>())};
-  EXPECT_EQ(plan.stage_group({.replica = 0}, {0, 1}), (std::vector{5, 6}));
-  EXPECT_EQ(plan.stage_group({.replica = 1}, {0, 1}), (std::vector{0, 3}));
-  for (const int rank : plan.working_ranks()) {
-    EXPECT_EQ(plan.rank_at(plan.place_of(rank)), rank);
-  }
+  EXPECT_EQ(Mesh(plan).pipeline_group(0), (std::vector{5, 6}));
+  EXPECT_EQ(Mesh(plan).pipeline_group(1), (std::vector{0, 3}));
   for (const int rank : {1, 2, 4, 7}) {
     EXPECT_FALSE(plan.uses(rank));
   }

@@ -59,6 +59,35 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
   EXPECT_GT(index, 2000);
 }
 
+TEST(Verifier, PassesRandomStageDegreesUpTo64Ranks) {
+  int largest = 0;
+  for (const char* family : {"gpt2", "t5", "bert"}) {
+    const auto model = models::build_model(awkward_model(family), Precision::bf16);
+    const ModelSpec& spec = model->spec();
+    for (int seed = 0; seed < (is_long_run() ? 2000 : 80); ++seed) {
+      const RandomKey key = RandomKey(seed).with(family);
+      std::vector<int> degrees(2 + key.with("stages").below(spec.block_count() - 1));
+      for (int stage = 0; stage < std::ssize(degrees); ++stage) {
+        degrees[stage] = 1 + static_cast<int>(key.with("tensor").with(stage).below(7));
+      }
+      Plan plan{.zero = seed % 4, .recompute = static_cast<double>(key.with("recompute").below(3)) / 2};
+      plan.set_stage_tensor(degrees);
+      const int most = 64 / plan.ranks();
+      plan.data = seed % 3 == 0 ? most : 1 + static_cast<int>(key.with("data").below(most));
+      plan.placement = static_cast<RankPlacement>(key.with("placement").below(2));
+      plan.stage_blocks = even_stage_blocks(spec, plan.pipeline);
+      set_options(plan, key);
+      largest = std::max(largest, plan.ranks());
+      const int64_t batch = 1 + key.with("batch").below(int64_t{4} * plan.data);
+      const Layout layout(spec, plan);
+      ASSERT_NO_THROW(
+          verify_program(layout, compile(layout, plan.micro_batch_count(batch), Purpose::train), batch))
+          << family << " on " << to_string(plan);
+    }
+  }
+  EXPECT_EQ(largest, 64);
+}
+
 TEST(Verifier, PassesEachScheduleWithAnyNumberOfMicroBatches) {
   const auto model = models::build_model(awkward_model("gpt2"), Precision::fp32);
   for (int stages = 2; stages <= 7; ++stages) {

@@ -8,7 +8,6 @@
 #include "planner/planning.h"
 #include "planner/profiling.h"
 #include "planner/search/cuts.h"
-#include "planner/step_time_monitor.h"
 
 namespace braid::planner {
 namespace {
@@ -54,7 +53,7 @@ TEST_F(Planning, ReplicasAndStagesGetWorkInProportionToTheirSpeed) {
   const Profile uneven = ideal(2).with_slowdowns({1, 2});
   EXPECT_EQ(best({workload_, uneven, {.data = 2}}).replica_batches, (std::vector<int64_t>{20, 10}));
   const parallel::Plan staged = best({workload_, ideal(2).with_slowdowns({1, 3}), {.pipeline = 2}});
-  EXPECT_EQ(staged.stage_blocks.at(staged.place_of(1).stage), 2 + 1);
+  EXPECT_EQ(staged.stage_blocks.at(parallel::Mesh(staged).place_of(1).stage), 2 + 1);
 }
 
 TEST_F(Planning, ASnapshotIsARanksShareOfTheStateAndWinsOnlyNearTies) {
@@ -64,21 +63,41 @@ TEST_F(Planning, ASnapshotIsARanksShareOfTheStateAndWinsOnlyNearTies) {
   const Planner planner(workload_, ideal(2), {.memory_limit = memory(fast).total() + share / 2});
   EXPECT_FALSE(with_snapshot(planner, planner.price(fast)).fits());
 
-  const parallel::Plan as_fast = even({.data = 2, .zero = 3, .micro_batch = 1});
-  const parallel::Plan slower = even({.data = 2, .zero = 3, .micro_batch = 1, .recompute = 1});
-  for (const auto& [rival, winner] : {std::pair(as_fast, as_fast), {slower, fast}}) {
-    std::vector candidates{planner.price(fast), planner.price(rival)};
-    prefer_plan_with_snapshot(planner, candidates);
-    EXPECT_EQ(candidates.front().plan, winner);
+  const PlanPolicy saving(/*wants_snapshot=*/true, std::nullopt);
+  for (const Contender& contender : saving.contenders(planner, fast)) {
+    EXPECT_EQ(contender.handicap, with_snapshot(planner, contender.candidate).fits() ? 1 : 1.05);
   }
+  const Candidate chosen = planner.price(saving.choose_fastest(planner, /*is_profile_measured=*/true).plan);
+  EXPECT_TRUE(with_snapshot(planner, chosen).fits());
+  EXPECT_LE(chosen.seconds(), 1.05 * planner.candidates(1).front().seconds());
 }
 
 TEST_F(Planning, ASmallDeviceGetsFewerLayers) {
   Profile mixed = ideal(2).with_slowdowns({1, 1.0001});
   mixed.devices.back().memory_bytes = 500 * mebibyte;
   const Candidate pick = Planner(workload_, mixed, {.pipeline = 2}).candidates(1).front();
-  EXPECT_LT(pick.plan.stage_blocks.at(pick.plan.place_of(1).stage), 4);
+  EXPECT_LT(pick.plan.stage_blocks.at(parallel::Mesh(pick.plan).place_of(1).stage), 4);
   EXPECT_EQ(pick.fullest.limit, 500 * mebibyte);
+}
+
+TEST_F(Planning, TensorGroupsStayInsideNodesOfUnequalSizes) {
+  for (const std::vector<int>& sizes : {std::vector{1, 4}, {3, 2, 3, 2}, {2, 4, 2, 4}}) {
+    Profile profile = ideal(static_cast<int>(sizes.size()), {0, 1e5});
+    profile.ranks.clear();
+    for (int node = 0; node < std::ssize(sizes); ++node) {
+      profile.ranks.insert(profile.ranks.end(), sizes[node], {0, node});
+    }
+    set_batch(1);
+    const parallel::Plan plan =
+        best({workload_, profile, {.data = 1, .pipeline = static_cast<int>(sizes.size())}});
+    const parallel::Mesh mesh(plan);
+    for (int stage = 0; stage < plan.pipeline; ++stage) {
+      const std::vector<int> group = mesh.group(parallel::Axis::tensor, {stage});
+      for (const int rank : group) {
+        EXPECT_EQ(profile.ranks[rank].node, profile.ranks[group.front()].node) << to_string(plan);
+      }
+    }
+  }
 }
 
 TEST_F(Planning, EveryCandidateKeepsTheConstraintsFitsAndVerifies) {
@@ -133,25 +152,17 @@ TEST_F(Planning, CostBudgetAndDeadlineChooseHowManyNodesToRent) {
   EXPECT_EQ(rented({.least_cost = true}), 4);
 }
 
-TEST_F(Planning, TheStartLeavesRoomAndASwitchMustSaveMoreThanItCosts) {
+TEST_F(Planning, TheStartLeavesRoom) {
   const Planner limited(workload_, ideal(4, {0, 1e7}), {.memory_limit = gibibyte});
   EXPECT_LE(safe_start(limited).memory.total(), 3 * gibibyte / 4);
-
-  const auto taking = [&](const parallel::Plan& plan, double seconds) {
-    return Candidate{even(plan), {{seconds}}};
-  };
-  EXPECT_TRUE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 100, 0.02));
-  EXPECT_FALSE(is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.5), 10, 0.02));
-  EXPECT_FALSE(
-      is_switch_worthwhile(limited, taking({.data = 4}, 1), taking({.tensor = 4}, 0.999), 1000000, 0.02));
 }
 
 TEST_F(Planning, APlanIsOutOfReachIfTheSwitchToItDoesNotFit) {
   const parallel::Plan from{.pipeline = 2, .stage_blocks = {5, 5}};
   const Candidate to{even({.tensor = 2})};
   const int64_t peak = switch_memory(workload_, ideal(2), from, to.plan).total();
-  EXPECT_TRUE(first_reachable({workload_, ideal(2), {.memory_limit = peak}}, from, {to}));
-  EXPECT_FALSE(first_reachable({workload_, ideal(2), {.memory_limit = peak - 1}}, from, {to}));
+  EXPECT_TRUE(is_reachable({workload_, ideal(2), {.memory_limit = peak}}, from, to.plan));
+  EXPECT_FALSE(is_reachable({workload_, ideal(2), {.memory_limit = peak - 1}}, from, to.plan));
 }
 
 TEST_F(Planning, AMeasuredStepCorrectsWhatItDependsOn) {
@@ -195,6 +206,11 @@ TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
   EXPECT_TRUE(refused({.pipeline = 11}, 11, {"parallel.pipeline is 11", "10 blocks"}));
   EXPECT_TRUE(refused({.data = 2}, 3, {"parallel.data is 2", "3 ranks"}));
   EXPECT_TRUE(refused({.data = 1, .pipeline = 1}, 5, {"5 ranks", "heads"}));
+  EXPECT_TRUE(refused({.stage_tensor = {{5, 1}}}, 6, {"stage_tensor is [5, 1]", "4 or fewer"}));
+  EXPECT_TRUE(refused({.stage_tensor = {{2, 1}}}, 4, {"stage_tensor is [2, 1]", "4 ranks", "the sum"}));
+  EXPECT_TRUE(refused({.tensor = 1, .stage_tensor = {{2, 1}}}, 3, {"parallel.tensor is 1", "largest"}));
+  EXPECT_TRUE(refused({.pipeline = 3, .stage_tensor = {{2, 1}}}, 3, {"stage_tensor", "3 stages"}));
+  EXPECT_TRUE(refused({.stage_tensor = std::vector<int>()}, 3, {"stage_tensor", "one number for each"}));
   EXPECT_TRUE(refused({.stage_blocks = {{4, 4}}}, 2, {"stage_blocks", "10 blocks"}));
   EXPECT_TRUE(refused({.stage_recompute = {{1, 1}}}, 2, {"stage_recompute", "give both"}));
   EXPECT_TRUE(refused({.stage_blocks = {{2, 8}}, .stage_recompute = {{2, 0}}}, 2, {"stage 0 has 1 layer"}));
@@ -203,23 +219,6 @@ TEST_F(Planning, ImpossibleConstraintsNameTheirCause) {
   EXPECT_TRUE(refused({.replica_batches = {{20, 11}}}, 2, {"replica_batches", "train.batch is 32"}));
   EXPECT_TRUE(refused({.rank_order = {{{2, 4}}}}, 3, {"names rank 3", "3 ranks"}));
   EXPECT_TRUE(refused({.data = 6, .zero_group = 4}, 8, {"zero_group is 4", "6 replicas"}));
-}
-
-TEST_F(Planning, APlanThatProvedSlowerIsRolledBackAndNotChosenAgain) {
-  const Planner planner(workload_, ideal(1), {.micro_batch = 1});
-  const parallel::Plan wasteful = even({.recompute = 1});
-  PlanPolicy policy(/*wants_snapshot=*/false, std::nullopt);
-  policy.record_run(wasteful);
-  EXPECT_FALSE(policy.can_roll_back());
-  const ProposedPlan faster = policy.choose_from_profile(planner, wasteful, 100, 0.02);
-  EXPECT_EQ(to_string(faster.reason), "predicted to be 33% faster");
-  EXPECT_EQ(policy.choose_from_profile(planner, wasteful, 100, 0.5).reason.cause,
-            DecisionCause::gain_too_small);
-
-  policy.record_run(faster.plan);
-  policy.reject(faster.plan);
-  EXPECT_EQ(policy.choose_rollback(planner, faster.plan, 2).plan, wasteful);
-  EXPECT_NE(policy.choose_from_profile(planner, wasteful, 100, 0.02).plan, faster.plan);
 }
 
 TEST(DecisionReason, NamesTheFirstFewRanksWhoseSpeedHasChanged) {
@@ -300,44 +299,6 @@ TEST(PlanFields, KeepTheirStoredJsonAndTheirSummary) {
       "data 4 (samples 9+8+8+7) x tensor 2 x pipeline 2 (blocks 6+4), interleaved x2, sequence parallel, "
       "ZeRO-1 in groups of 2, micro-batch 3, recompute 50% (layers 4+0), selective recompute, "
       "optimizer offloaded, stages side by side, on ranks 8-15,0-7");
-}
-
-// How many steps of these times, round and round, pass before there is any advice, and that advice.
-std::pair<int, StepTimeMonitor::Advice> first_advice(StepTimeMonitor& monitor,
-                                                     const std::vector<double>& times) {
-  for (int step = 0; step < 1000; ++step) {
-    const StepTimeMonitor::Advice advice = monitor.observe(times[step % times.size()]);
-    if (advice != StepTimeMonitor::Advice::keep_plan) {
-      return {step + 1, advice};
-    }
-  }
-  return {1000, StepTimeMonitor::Advice::keep_plan};
-}
-
-TEST(StepTimeMonitor, IgnoresNoiseAndBurstsButNotALastingSlowdown) {
-  StepTimeMonitor monitor;
-  monitor.restart({.predicted_seconds = 1});
-  EXPECT_EQ(first_advice(monitor, {9, 1, 0.9, 1.1, 1.2, 1, 1, 1, 3, 3, 3, 1, 1, 1, 1}).second,
-            StepTimeMonitor::Advice::keep_plan);
-  first_advice(monitor, {1});
-  EXPECT_EQ(first_advice(monitor, {2}), std::pair(6, StepTimeMonitor::Advice::replan));
-}
-
-TEST(StepTimeMonitor, RollsBackASlowerPlanAndReplansAfterAWrongPrediction) {
-  StepTimeMonitor monitor;
-  monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(monitor, {1.1}).second, StepTimeMonitor::Advice::roll_back);
-  monitor.restart({.seconds_to_beat = 1, .predicted_seconds = 0.5});
-  EXPECT_EQ(first_advice(monitor, {0.8}).second, StepTimeMonitor::Advice::replan);
-}
-
-TEST(StepTimeMonitor, ChecksForARecoveryLessOftenAfterBackingOff) {
-  StepTimeMonitor monitor;
-  monitor.restart({.has_straggler = true, .replan_seconds = 2});
-  EXPECT_NEAR(first_advice(monitor, {1}).first, 100, 3);
-  monitor.back_off();
-  monitor.restart({.has_straggler = true, .replan_seconds = 2});
-  EXPECT_NEAR(first_advice(monitor, {1}).first, 200, 3);
 }
 
 TEST_F(Planning, OffloadsTheOptimizerOnlyWhereThatPaysAndTheHostHasRoom) {

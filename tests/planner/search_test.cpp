@@ -1,6 +1,8 @@
 // The search, over random models and clusters.
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
 
 #include "long_run.h"
 #include "planner/alternatives.h"
@@ -21,10 +23,11 @@ struct Case {
     Cluster cluster;
     for (int64_t group = pick("groups", groups); group > 0; --group) {
       const RandomKey own = key.with(group);
-      cluster.push_back({.device = device_catalog()[own.with("device").below(std::ssize(device_catalog()))],
-                         .count = static_cast<int>(1 + own.with("count").below(nodes)),
-                         .devices = static_cast<int>(1 + own.with("devices").below(devices)),
-                         .network = 1e8 * static_cast<double>(int64_t{1} << own.with("network").below(10))});
+      cluster.groups.push_back(
+          {.device = device_catalog()[own.with("device").below(std::ssize(device_catalog()))],
+           .count = static_cast<int>(1 + own.with("count").below(nodes)),
+           .devices = static_cast<int>(1 + own.with("devices").below(devices)),
+           .network = 1e8 * static_cast<double>(int64_t{1} << own.with("network").below(10))});
     }
     profile = profile_of(cluster, spec->precision);
   }
@@ -57,21 +60,75 @@ struct Case {
   Profile profile;
 };
 
-// Tries every count of recomputed layers in each stage from `counts.size()` on.
-void try_recompute(const Planner& planner, parallel::Plan& plan, std::vector<int> counts, double& best) {
+// Tries every count of recomputed layers in each stage from `counts.size()` on. It stops, and returns true,
+// if the plan fits with none.
+bool try_recompute(const Planner& planner, parallel::Plan& plan, std::vector<int> counts, double& best) {
   if (std::ssize(counts) == plan.pipeline) {
     plan.recompute_by_stage(counts);
     const Candidate candidate = planner.price(plan);
     if (candidate.fits()) {
       best = std::min(best, candidate.seconds());
     }
-    return;
+    return candidate.fits() && plan.recompute == 0;
   }
   const Range layers = parallel::layers_among(plan.blocks_of(static_cast<int>(counts.size())),
                                               planner.workload().spec().block_count());
   for (counts.push_back(0); counts.back() <= layers.size(); ++counts.back()) {
-    try_recompute(planner, plan, counts, best);
+    if (try_recompute(planner, plan, counts, best)) {
+      return true;
+    }
   }
+  return false;
+}
+
+// Tries every ZeRO stage, placement, micro-batch size and cut.
+void try_the_rest(const Planner& planner, parallel::Plan plan, double& best) {
+  for (int64_t choice = 0; choice < 8 * plan.largest_share(planner.workload().batch()); ++choice) {
+    plan.zero = static_cast<int>(choice % 4);
+    plan.placement = static_cast<parallel::RankPlacement>(choice / 4 % 2);
+    plan.micro_batch = 1 + choice / 8;
+    if ((plan.data == 1 && choice % 8 > 0) || (plan.pipeline == 1 && choice % 8 > 3)) {
+      continue;
+    }
+    for (const std::vector<int>& cuts :
+         all_cuts(planner.workload().spec().block_count(), plan.pipeline, 1000)) {
+      plan.stage_blocks = cuts;
+      try_recompute(planner, plan, {}, best);
+    }
+  }
+}
+
+// On a mixed cluster, every choice of so many ranks in every order, but for those that only swap a node's
+// ranks.
+std::vector<std::vector<Range>> all_orders(const Profile& profile, int count) {
+  if (profile.devices.size() == 1) {
+    return {{}};
+  }
+  std::vector<int> ranks(profile.ranks.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::set<std::vector<int>> seen;
+  std::vector<std::vector<Range>> orders;
+  do {
+    std::vector<int> nodes(count);
+    std::transform(ranks.begin(), ranks.begin() + count, nodes.begin(),
+                   [&](int rank) { return profile.ranks[rank].node; });
+    if (seen.insert(nodes).second) {
+      orders.push_back(parallel::runs_of({ranks.begin(), ranks.begin() + count}));
+    }
+  } while (std::ranges::next_permutation(ranks).found);
+  return orders;
+}
+
+// On a mixed cluster, every way to give each replica some of the batch.
+std::vector<std::vector<int64_t>> all_shares(const Planner& planner, int replicas) {
+  std::vector<std::vector<int64_t>> all{{}};
+  if (planner.profile().devices.size() > 1 && replicas > 1 && replicas < planner.workload().batch()) {
+    for (const std::vector<int>& shares :
+         all_cuts(static_cast<int>(planner.workload().batch()), replicas, 1000)) {
+      all.emplace_back(shares.begin(), shares.end());
+    }
+  }
+  return all;
 }
 
 double brute_force(const Planner& planner) {
@@ -79,16 +136,11 @@ double brute_force(const Planner& planner) {
   double best = std::numeric_limits<double>::infinity();
   for (int ranks = 1; ranks <= planner.profile().rank_count(); ++ranks) {
     for (parallel::Plan plan : possible_degrees(spec, {}, ranks)) {
-      for (int64_t choice = 0; choice < 8 * ceil_div(planner.workload().batch(), plan.data); ++choice) {
-        plan.zero = static_cast<int>(choice % 4);
-        plan.placement = static_cast<parallel::RankPlacement>(choice / 4 % 2);
-        plan.micro_batch = 1 + choice / 8;
-        if (plan.data == 1 && choice % 8 > 0) {
-          continue;
-        }
-        for (const std::vector<int>& cuts : all_cuts(spec.block_count(), plan.pipeline, 1000)) {
-          plan.stage_blocks = cuts;
-          try_recompute(planner, plan, {}, best);
+      for (const std::vector<Range>& order : all_orders(planner.profile(), ranks)) {
+        plan.rank_order = order;
+        for (const std::vector<int64_t>& shares : all_shares(planner, plan.data)) {
+          plan.replica_batches = shares;
+          try_the_rest(planner, plan, best);
         }
       }
     }
@@ -96,37 +148,58 @@ double brute_force(const Planner& planner) {
   return best;
 }
 
+// Returns the search's plan, if any fits. A case that `is_limited` has a limit which its fastest plan passes.
+std::optional<parallel::Plan> expect_equal_to_brute_force(const Case& small, bool is_limited) {
+  parallel::PlanConstraints constraints{.memory_limit = 1000 * gibibyte,
+                                        .schedule = parallel::Schedule::one_f_one_b,
+                                        .zero_group = 0,
+                                        .sequence_parallel = false,
+                                        .selective_recompute = false};
+  const MemoryUse use =
+      Planner(small.workload, small.profile, constraints, Planner::Mode::advise).candidates(1).front().memory;
+  if (is_limited) {
+    constraints.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
+  }
+  const Planner planner(small.workload, small.profile, constraints, Planner::Mode::advise);
+  const std::vector<Candidate> found = planner.search(1);
+  const double expected = brute_force(planner);
+  EXPECT_EQ(found.empty(), std::isinf(expected));
+  if (found.empty()) {
+    return std::nullopt;
+  }
+  EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << to_string(found.front().plan);
+  const Planner free(small.workload, small.profile, {.memory_limit = constraints.memory_limit},
+                     Planner::Mode::advise);
+  EXPECT_LE(free.candidates(1).front().seconds(), found.front().seconds());
+  return found.front().plan;
+}
+
 TEST(Search, EqualsBruteForceInSmallCases) {
   int recomputing = 0;
   for (int seed = 0; seed < 160; ++seed) {
-    const Case small(seed, 5, 12, 3, 2, 1, /*freezes=*/seed >= 120);
-    // Half the cases have a limit that their fastest plan passes.
-    parallel::PlanConstraints constraints{.memory_limit = 1000 * gibibyte,
-                                          .schedule = parallel::Schedule::one_f_one_b,
-                                          .zero_group = 0,
-                                          .sequence_parallel = false,
-                                          .selective_recompute = false};
-    const MemoryUse use = Planner(small.workload, small.profile, constraints, Planner::Mode::advise)
-                              .candidates(1)
-                              .front()
-                              .memory;
-    if (seed % 2 == 1) {
-      constraints.memory_limit = use.process + use.tensors() / 100 * (30 + small.pick("limit", 69));
-    }
-    const Planner planner(small.workload, small.profile, constraints, Planner::Mode::advise);
-    const std::vector<Candidate> found = planner.search(1);
-    const double expected = brute_force(planner);
-    ASSERT_EQ(found.empty(), std::isinf(expected)) << seed;
-    if (found.empty()) {
-      continue;
-    }
-    EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << seed << ": " << to_string(found.front().plan);
-    const Planner free(small.workload, small.profile, {.memory_limit = constraints.memory_limit},
-                       Planner::Mode::advise);
-    EXPECT_LE(free.candidates(1).front().seconds(), found.front().seconds()) << seed;
-    recomputing += found.front().plan.recompute > 0 ? 1 : 0;
+    SCOPED_TRACE(seed);
+    const auto plan =
+        expect_equal_to_brute_force(Case(seed, 5, 12, 3, 2, 1, /*freezes=*/seed >= 120), seed % 2 == 1);
+    recomputing += plan && plan->recompute > 0 ? 1 : 0;
   }
   EXPECT_GT(recomputing, 3);
+}
+
+TEST(Search, EqualsBruteForceOnSmallMixedClusters) {
+  int reordered = 0;
+  int uneven = 0;
+  for (int seed = 0, cases = 0; cases < (is_long_run() ? 600 : 80); ++seed) {
+    SCOPED_TRACE(seed);
+    const Case small(seed, 4, 7, 2, 3, 3);
+    if (small.profile.devices.size() == 1 || small.profile.rank_count() > 4) {
+      continue;
+    }
+    const auto plan = expect_equal_to_brute_force(small, ++cases % 2 == 1);
+    reordered += plan && !plan->rank_order.empty() ? 1 : 0;
+    uneven += plan && (!plan->stage_tensor.empty() || !plan->replica_batches.empty()) ? 1 : 0;
+  }
+  EXPECT_GT(reordered, 10);
+  EXPECT_GT(uneven, 5);
 }
 
 TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {

@@ -43,6 +43,20 @@ void expect_equal(const config::Job& job, const cli::Trial& trial) {
   });
 }
 
+void expect_resume_changes_no_bit(const config::Job& job, const parallel::Plan& plan) {
+  on_ranks(plan.ranks(), [&](parallel::Communicator& world) {
+    const Scratch scratch;
+    const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
+    const cli::Record unbroken = cli::run_trial(job, {{plan, 8}}, shared_folder, world);
+    const cli::Record resumed = cli::run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
+    if (world.rank() == 0) {
+      EXPECT_EQ(
+          cli::compare(models::build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(),
+          0);
+    }
+  });
+}
+
 // The parameters of whole buckets, but for those that are undefined.
 std::map<std::string, at::Tensor> by_name(const ModelSpec& spec, const parallel::Shards& buckets) {
   std::map<std::string, at::Tensor> tensors;
@@ -205,6 +219,47 @@ TEST(Equality, EveryZeroStageHoldsUnderAllThreeSplitsAtOnce) {
   }
 }
 
+// GPT-2 ties a weight between two stages, and T5 between three.
+TEST(Equality, StageDegreesHoldUnderEachScheduleAndZeroStage) {
+  for (const char* family : {"gpt2", "t5"}) {
+    const bool is_t5 = std::string(family) == "t5";
+    cli::Trial trial;
+    for (int zero = 0; zero <= 3; ++zero) {
+      parallel::Plan plan{.data = 2,
+                          .zero = zero,
+                          .micro_batch = 2,
+                          .stage_blocks = is_t5 ? std::vector{2, 3, 2} : std::vector{3, 4},
+                          .schedule = static_cast<parallel::Schedule>((zero + (is_t5 ? 1 : 0)) % 3),
+                          .sequence_parallel = zero % 2 == 1};
+      std::vector<int> degrees = is_t5 ? std::vector{2, 1, 1} : std::vector{3, 1};
+      std::ranges::rotate(degrees, degrees.begin() + zero / 2);
+      plan.set_stage_tensor(degrees);
+      plan.virtual_stages = plan.schedule == parallel::Schedule::interleaved ? 2 : 1;
+      trial.push_back({plan, zero + 1, /*resumes=*/zero == 2});
+    }
+    expect_equal(awkward_job(family), trial);
+  }
+}
+
+TEST(Equality, PositionsCrossBetweenDegreesThatDoNotDivideEachOther) {
+  parallel::Plan plan{.micro_batch = 3, .stage_blocks = {2, 2, 3}, .sequence_parallel = true};
+  plan.set_stage_tensor({3, 2, 3});
+  expect_equal(awkward_job("llama"), {{plan, 2}});
+  expect_equal(packed_jobs()[2], {{plan, 2}});
+}
+
+// Each stage updates its own copy, so any difference in their gradients' bits would grow.
+TEST(Equality, AResumeKeepsEveryBitOfAWeightTiedAcrossUnequalStages) {
+  if (!setting().repeats_every_bit) {
+    GTEST_SKIP() << "two runs on this device differ by rounding";
+  }
+  config::Job job = awkward_job("t5");
+  job.train.precision = Precision::fp32;
+  parallel::Plan plan{.micro_batch = 4, .stage_blocks = {2, 3, 2}};
+  plan.set_stage_tensor({1, 2, 1});
+  expect_resume_changes_no_bit(job, plan);
+}
+
 TEST(Equality, HoldsWithIdleRanksThroughASwitchAndASave) {
   const parallel::Plan without_the_first{
       1, 2, 2, 0, 2, 0, {3, 4}, {}, {}, parallel::RankPlacement::data_first, {{3, 5}, {1, 3}}};
@@ -245,18 +300,7 @@ TEST(Equality, AResumeUnderTheSamePlanChangesNoBitOfTheResult) {
   // norm and the bias that follow it would lie in different replicas' thirds, and be summed differently.
   job.model.heads = job.model.kv_heads = 3;
   job.model.mlp = 4 * job.model.hidden;
-  const parallel::Plan plan{3, 2, 1, 1, 2, 0, {7}};
-  on_ranks(6, [&](parallel::Communicator& world) {
-    const Scratch scratch;
-    const std::string shared_folder = gather_text(world, scratch / "checkpoints").front();
-    const cli::Record unbroken = cli::run_trial(job, {{plan, 8}}, shared_folder, world);
-    const cli::Record resumed = cli::run_trial(job, {{plan, 6}, {plan, 8, true}}, shared_folder, world);
-    if (world.rank() == 0) {
-      EXPECT_EQ(
-          cli::compare(models::build_model(job.model, Precision::fp32)->spec(), unbroken, resumed).largest(),
-          0);
-    }
-  });
+  expect_resume_changes_no_bit(job, {3, 2, 1, 1, 2, 0, {7}});
 }
 
 TEST(Equality, HoldsAsTheOptimizerIsOffloadedAndBroughtBack) {

@@ -105,7 +105,7 @@ TEST(MemoryDryRun, ThatFailsCostsAPlanItsSnapshotFirst) {
     PlanController controller(*model, autotune_config(job, *model), claim_resources(placement), {0, 2},
                               *placement.world);
     const planner::Decision first = controller.first_decision();
-    const planner::Decision second = controller.fall_back(first, 0, false);
+    const planner::Decision second = controller.fall_back(first, 0, std::nullopt);
     EXPECT_TRUE(first.snapshot_fits && !second.snapshot_fits);
     EXPECT_EQ(second.choice.plan, first.choice.plan);
     EXPECT_EQ(second.choice.memory.total(), first.choice.memory.total() - first.snapshot_bytes);

@@ -4,6 +4,8 @@ import itertools
 import json
 import subprocess
 
+from conftest import BRAID
+
 
 def test_a_profile_is_cached_and_prices_plans_offline(job):
     job.run(via="launch", ranks=2)
@@ -25,6 +27,26 @@ def test_a_profile_is_cached_and_prices_plans_offline(job):
     assert first_reason("wider", model__hidden=60) == "the fastest by estimate"
     next((job.folder / "cache").iterdir()).write_text("{")
     assert first_reason("damaged") == "the fastest by estimate"
+
+
+def test_a_short_run_prints_a_line_for_each_decision_and_candidates_on_request(job):
+    plain = job.run(via="launch", ranks=2).stdout
+    assert plain.count("micro-batch") == len(job.events("plan")) == 2
+    candidates = job.events("plan")[1]["candidates"]
+    assert len(candidates) > 2
+    subprocess.run([BRAID, "report", job.folder / "out"], check=True)
+    assert "Candidates after step 3" in (job.folder / "out/report.html").read_text()
+    detailed = job.run(via="launch", ranks=2, output__dir="detailed", output__candidates=True).stdout
+    assert detailed.count("micro-batch") == 2 + len(job.events("plan", "detailed")[1]["candidates"])
+
+
+def test_a_resume_on_other_ranks_starts_from_the_runs_own_profile(job):
+    without_cache = dict(via="launch", env=dict(BRAID_PROFILE_CACHE="off"))
+    job.run(ranks=2, train__steps=4, **without_cache)
+    job.run(ranks=2, train__steps=5, **without_cache)
+    job.run(ranks=3, train__steps=6, **without_cache)
+    reasons = [event["reason"] for event in job.events("plan")[2:]]
+    assert reasons == ["the fastest by what this run has measured", "the fastest by an earlier profile"]
 
 
 def test_predicted_and_measured_traces_have_the_same_tracks_and_passes(job):

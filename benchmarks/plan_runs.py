@@ -1,0 +1,126 @@
+"""Runs a job with its plan left to the planner, and times pinned plans against each other."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+import runs
+
+Plan = dict[str, Any]
+
+# The length that a free run is told, which sets what its trials may cost. It is stopped once it has settled.
+PLANNED_STEPS = 5000
+DISTURBED_STEPS = 10
+# It has settled once so many steps, over so many seconds, have followed a decision.
+QUIET_STEPS, QUIET_SECONDS = 20, 2.5
+STEPS_IN_TURN = 4
+
+
+def pins(plan: Plan) -> dict[str, object]:
+    return {f"parallel.{key}": json.dumps(value) for key, value in plan.items()}
+
+
+def has_settled(events: list[runs.Event], after_step: int) -> bool:
+    decisions = [event for event in events if event["event"] in ("plan", "plan_trial")]
+    if len(decisions) < 2 or decisions[-1]["event"] != "plan":
+        return False
+    since = [
+        step for step in runs.of_kind(events, "step") if step["step"] > max(after_step, decisions[-1]["step"])
+    ]
+    return len(since) >= QUIET_STEPS and sum(step["seconds"] for step in since) >= QUIET_SECONDS
+
+
+@dataclass
+class Job:
+    workload: str
+    ranks: int
+    settings: Mapping[str, object] = field(default_factory=dict)
+    link: str = ""
+    network: Path = runs.TWO_HOSTS
+
+    def start(self, folder: Path, more: Mapping[str, object]) -> subprocess.Popen[bytes]:
+        settings = {**self.settings, **more}
+        return runs.start(self.workload, self.ranks, folder, settings, link=self.link, network=self.network)
+
+    def train(self, folder: Path, more: Mapping[str, object]) -> list[runs.Event]:
+        if self.start(folder, more).wait() != 0:
+            sys.exit(f"{self.workload} has failed with {more}")
+        return runs.read_events(folder)
+
+    def run_freely(self, folder: Path, is_disturbed: bool = False) -> list[runs.Event]:
+        """If it is disturbed, a busy process competes with its first steps."""
+        rival = subprocess.Popen(["sh", "-c", "while :; do :; done" if is_disturbed else ":"])
+        process = self.start(folder, {"train.steps": PLANNED_STEPS})
+        try:
+            while not has_settled(events := runs.read_events(folder), DISTURBED_STEPS):
+                if process.poll() is not None:
+                    sys.exit(f"{self.workload} has ended before it settled")
+                is_early = len(runs.of_kind(events, "step")) < DISTURBED_STEPS
+                if not is_early:
+                    rival.kill()
+                time.sleep(0.05 if is_early else 1)
+        finally:
+            for each in (rival, process):
+                each.kill()
+                each.wait()
+        return events
+
+    def advice(self, profile: Path, more: Mapping[str, object], count: int = 1) -> list[runs.Event]:
+        """The best plans by a run's profile. There are none if nothing fits."""
+        command = [
+            str(runs.BRAID),
+            "plan",
+            str(runs.job_file(self.workload)),
+            "--profile",
+            str(profile),
+            "--json",
+        ]
+        command += ["--top", str(count), *runs.assignments({**self.settings, **more})]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode not in (0, 3):
+            sys.exit(result.stderr)
+        return [] if result.returncode == 3 else list(json.loads(result.stdout)["plans"])
+
+    def time_in_turns(self, plans: list[Plan], rounds: int, folder: Path) -> list[float]:
+        """Each plan's step time. They take turns in one process, so that drift affects all alike.
+
+        A turn counts relative to its round, and its first step does not count.
+        """
+        orders = [list(range(len(plans)))[:: 1 if index % 2 == 0 else -1] for index in range(rounds)]
+        turns = [plans[index] for order in orders for index in order]
+        tables = [
+            ", ".join(f"{key}={json.dumps(value)}" for key, value in (plan | {"after_step": after}).items())
+            for plan, after in zip(turns, range(0, len(turns) * STEPS_IN_TURN, STEPS_IN_TURN), strict=True)
+        ]
+        settings = pins(turns[0]) | {"train.steps": len(turns) * STEPS_IN_TURN}
+        settings["switch"] = "[" + ", ".join(f"{{{table}}}" for table in tables[1:]) + "]"
+        # A switch between two plans that each fit a limit may pass it.
+        settings["parallel.memory_limit"] = 2**40
+        steps = runs.of_kind(self.train(folder, settings), "step")
+        tokens = median(step.get("input_tokens", 1) for step in steps)
+        seconds = [step["seconds"] * tokens / step.get("input_tokens", 1) for step in steps]
+        medians = iter(
+            median(seconds[first + 1 : first + STEPS_IN_TURN])
+            for first in range(0, len(steps), STEPS_IN_TURN)
+        )
+        by_round = [{index: next(medians) for index in order} for order in orders]
+        levels = [geometric_mean(times.values()) for times in by_round]
+        return [
+            median(levels)
+            * median(times[index] / level for times, level in zip(by_round, levels, strict=True))
+            for index in range(len(plans))
+        ]
+
+
+def final_plan(events: list[runs.Event]) -> Plan:
+    return dict(runs.of_kind(events, "plan")[-1]["plan"])
+
+
+def distinct(plans: list[Plan]) -> list[Plan]:
+    return [plan for index, plan in enumerate(plans) if plan not in plans[:index]]
