@@ -77,7 +77,15 @@ std::vector<NetworkSurvey::Pair> NetworkSurvey::next_round() const {
   if (rounds_ < std::min<int64_t>(mixing_rounds, round_up(nodes_, 2) - 1)) {
     return tournament_round(nodes_, rounds_);
   }
-  const std::vector<int> group_of = groups();
+  // Nodes that have met only slow partners may be joined by chance, so each looks further by itself.
+  std::vector<int> group_of = groups();
+  const std::vector<LinkSpeed> best = best_links();
+  const double fastest = seconds_of(std::ranges::min(best, {}, seconds_of));
+  for (int node = 0; node < nodes_; ++node) {
+    if (seconds_of(best[node]) >= slow_factor * fastest) {
+      group_of[node] = node;
+    }
+  }
   std::set<Pair> met;
   for (const Measurement& each : measurements_) {
     met.insert(std::minmax(group_of[each.nodes.first], group_of[each.nodes.second]));

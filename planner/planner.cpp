@@ -23,7 +23,7 @@ constexpr int64_t larger_gpu_margin_divisor = 12;
 // A plan that needs a ZeRO stage above this is short of memory, and might gain from offloading.
 constexpr int highest_cheap_zero_stage = 2;
 
-// Of the search for plans with one tensor degree.
+// On a large cluster, as a part of the effort for plans with one tensor degree.
 constexpr double stage_degrees_effort = 0.35;
 
 // Keeps the best `count` of both lists. Of two that are equal, the one already found comes first.
@@ -161,7 +161,9 @@ std::vector<Candidate> Planner::search_within_constraints(std::optional<int> ran
   std::vector<Candidate> found = with_options(uniform, best_plans(uniform, count), count);
   if (tries_stage_degrees_ && !choices.degrees().empty() &&
       !choices.degrees().back().plan.stage_tensor.empty()) {
-    Problem staged = problem(choices, effort * stage_degrees_effort);
+    Problem staged = problem(
+        choices,
+        effort * (profile_.rank_count() > most_ranks_for_any_stage_degrees ? stage_degrees_effort : 1));
     staged.stages = Problem::Stages::of_unequal_degrees;
     add_ranked(found, with_options(staged, best_plans(staged, count), count), goal_, count);
   }

@@ -268,7 +268,25 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
     for (int stage = 0; stage <= last; ++stage) {
       stages[stage] = stage_seconds(replica_class, stage, all, recomputed, speeds[stage] / total);
     }
-    longest = std::max(longest, step_seconds(stages));
+    double seconds = step_seconds(stages);
+    // With too few micro-batches to keep unequal stages busy, the fastest should take more than its share.
+    const auto [slowest, fastest] = std::ranges::minmax_element(speeds);
+    if (*slowest < *fastest && micro_batches_ <= plan_.pipeline) {
+      for (int stage = 0; stage <= last; ++stage) {
+        stages[stage] =
+            stage_seconds(replica_class, stage, all, recomputed, stage == fastest - speeds.begin() ? 1 : 0);
+      }
+      seconds = std::min(seconds, step_seconds(stages));
+    }
+    // The embedding and the head may suit a degree that the layers do not, so only the layers' part is
+    // certain.
+    if (!plan_.stage_tensor.empty()) {
+      const std::vector<BlockSeconds>& on_last =
+          replica_classes_[replica_class].seconds[topology_.slot(replica_class, last).tensor_group];
+      const auto compute = [&](int kind) { return on_last[kind].compute.forward; };
+      seconds *= workload_.sum(layers, compute) / (least_stage_seconds + workload_.sum(all, compute));
+    }
+    longest = std::max(longest, seconds);
   }
   return longest;
 }

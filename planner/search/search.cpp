@@ -149,8 +149,11 @@ class Search {
   };
 
   static SearchHistory::Region region_of(const parallel::Plan& plan) {
-    return {plan.tensor, plan.tensor_of(0), plan.tensor_of(plan.pipeline - 1),
-            static_cast<int>(std::bit_width(static_cast<unsigned>(plan.pipeline - 1)))};
+    const auto magnitude = [](int count) {
+      return static_cast<int>(std::bit_width(static_cast<unsigned>(count - 1)));
+    };
+    return {plan.tensor, plan.tensor_of(0), plan.tensor_of(plan.pipeline - 1), magnitude(plan.pipeline),
+            magnitude(plan.ranks())};
   }
 
   // Plans that the analytic model misjudges in the same way. It leaves out the price of traffic between

@@ -21,7 +21,7 @@ using SearchListener = std::function<void()>;
 
 /// What one search of a space has found out, from which the next one starts.
 struct SearchHistory {
-  using Region = std::array<int, 4>;
+  using Region = std::array<int, 5>;
 
   std::map<Region, double> underestimates;  ///< By how much the lower bounds of similar degrees were too low.
   std::vector<const SearchSpace::Degrees*> best_degrees;

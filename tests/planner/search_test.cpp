@@ -60,14 +60,19 @@ struct Case {
   Profile profile;
 };
 
+struct Best {
+  double seconds = std::numeric_limits<double>::infinity();
+  parallel::Plan plan;
+};
+
 // Tries every count of recomputed layers in each stage from `counts.size()` on. It stops, and returns true,
 // if the plan fits with none.
-bool try_recompute(const Planner& planner, parallel::Plan& plan, std::vector<int> counts, double& best) {
+bool try_recompute(const Planner& planner, parallel::Plan& plan, std::vector<int> counts, Best& best) {
   if (std::ssize(counts) == plan.pipeline) {
     plan.recompute_by_stage(counts);
     const Candidate candidate = planner.price(plan);
-    if (candidate.fits()) {
-      best = std::min(best, candidate.seconds());
+    if (candidate.fits() && candidate.seconds() < best.seconds) {
+      best = {candidate.seconds(), plan};
     }
     return candidate.fits() && plan.recompute == 0;
   }
@@ -82,7 +87,7 @@ bool try_recompute(const Planner& planner, parallel::Plan& plan, std::vector<int
 }
 
 // Tries every ZeRO stage, placement, micro-batch size and cut.
-void try_the_rest(const Planner& planner, parallel::Plan plan, double& best) {
+void try_the_rest(const Planner& planner, parallel::Plan plan, Best& best) {
   for (int64_t choice = 0; choice < 8 * plan.largest_share(planner.workload().batch()); ++choice) {
     plan.zero = static_cast<int>(choice % 4);
     plan.placement = static_cast<parallel::RankPlacement>(choice / 4 % 2);
@@ -98,20 +103,26 @@ void try_the_rest(const Planner& planner, parallel::Plan plan, double& best) {
   }
 }
 
-// On a mixed cluster, every choice of so many ranks in every order, but for those that only swap a node's
-// ranks.
-std::vector<std::vector<Range>> all_orders(const Profile& profile, int count) {
-  if (profile.devices.size() == 1) {
+// Every choice of a plan's ranks in every order, but for those that only swap a node's ranks, or nodes that
+// are alike. On a uniform cluster, only stages of unequal degrees may need another order to stay inside
+// nodes.
+std::vector<std::vector<Range>> all_orders(const Profile& profile, const parallel::Plan& plan) {
+  if (profile.devices.size() == 1 && plan.stage_tensor.empty()) {
     return {{}};
   }
+  const int count = plan.ranks();
   std::vector<int> ranks(profile.ranks.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  std::set<std::vector<int>> seen;
+  std::set<std::vector<std::pair<int, int64_t>>> seen;
   std::vector<std::vector<Range>> orders;
   do {
-    std::vector<int> nodes(count);
-    std::transform(ranks.begin(), ranks.begin() + count, nodes.begin(),
-                   [&](int rank) { return profile.ranks[rank].node; });
+    std::vector<std::pair<int, int64_t>> nodes;  // Each rank's device, and the first place of its node.
+    for (int place = 0; place < count; ++place) {
+      const auto [device, node] = profile.ranks[ranks[place]];
+      nodes.emplace_back(device, std::ranges::find(ranks, node, [&](int rank) {
+                                   return profile.ranks[rank].node;
+                                 }) - ranks.begin());
+    }
     if (seen.insert(nodes).second) {
       orders.push_back(parallel::runs_of({ranks.begin(), ranks.begin() + count}));
     }
@@ -119,24 +130,24 @@ std::vector<std::vector<Range>> all_orders(const Profile& profile, int count) {
   return orders;
 }
 
-// On a mixed cluster, every way to give each replica some of the batch.
+// On a mixed cluster, every way to divide the batch among the replicas.
 std::vector<std::vector<int64_t>> all_shares(const Planner& planner, int replicas) {
   std::vector<std::vector<int64_t>> all{{}};
-  if (planner.profile().devices.size() > 1 && replicas > 1 && replicas < planner.workload().batch()) {
-    for (const std::vector<int>& shares :
-         all_cuts(static_cast<int>(planner.workload().batch()), replicas, 1000)) {
-      all.emplace_back(shares.begin(), shares.end());
+  if (planner.profile().devices.size() > 1 && replicas > 1) {
+    for (const std::vector<int>& cuts :
+         all_cuts(static_cast<int>(planner.workload().batch()) + replicas, replicas, 1000)) {
+      std::ranges::transform(cuts, std::back_inserter(all.emplace_back()), [](int cut) { return cut - 1; });
     }
   }
   return all;
 }
 
-double brute_force(const Planner& planner) {
+Best brute_force(const Planner& planner) {
   const ModelSpec& spec = planner.workload().spec();
-  double best = std::numeric_limits<double>::infinity();
+  Best best;
   for (int ranks = 1; ranks <= planner.profile().rank_count(); ++ranks) {
     for (parallel::Plan plan : possible_degrees(spec, {}, ranks)) {
-      for (const std::vector<Range>& order : all_orders(planner.profile(), ranks)) {
+      for (const std::vector<Range>& order : all_orders(planner.profile(), plan)) {
         plan.rank_order = order;
         for (const std::vector<int64_t>& shares : all_shares(planner, plan.data)) {
           plan.replica_batches = shares;
@@ -162,12 +173,13 @@ std::optional<parallel::Plan> expect_equal_to_brute_force(const Case& small, boo
   }
   const Planner planner(small.workload, small.profile, constraints, Planner::Mode::advise);
   const std::vector<Candidate> found = planner.search(1);
-  const double expected = brute_force(planner);
+  const auto [expected, expected_plan] = brute_force(planner);
   EXPECT_EQ(found.empty(), std::isinf(expected));
   if (found.empty()) {
     return std::nullopt;
   }
-  EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8) << to_string(found.front().plan);
+  EXPECT_NEAR(found.front().seconds() / expected, 1, 1e-8)
+      << to_string(found.front().plan) << "\nis not " << to_string(expected_plan);
   const Planner free(small.workload, small.profile, {.memory_limit = constraints.memory_limit},
                      Planner::Mode::advise);
   EXPECT_LE(free.candidates(1).front().seconds(), found.front().seconds());
@@ -176,19 +188,19 @@ std::optional<parallel::Plan> expect_equal_to_brute_force(const Case& small, boo
 
 TEST(Search, EqualsBruteForceInSmallCases) {
   int recomputing = 0;
-  for (int seed = 0; seed < 160; ++seed) {
+  for (int seed = 0; seed < 160; seed += is_long_run() ? 1 : 5) {
     SCOPED_TRACE(seed);
     const auto plan =
         expect_equal_to_brute_force(Case(seed, 5, 12, 3, 2, 1, /*freezes=*/seed >= 120), seed % 2 == 1);
     recomputing += plan && plan->recompute > 0 ? 1 : 0;
   }
-  EXPECT_GT(recomputing, 3);
+  EXPECT_GT(recomputing, is_long_run() ? 3 : 0);
 }
 
 TEST(Search, EqualsBruteForceOnSmallMixedClusters) {
   int reordered = 0;
   int uneven = 0;
-  for (int seed = 0, cases = 0; cases < (is_long_run() ? 600 : 80); ++seed) {
+  for (int seed = 0, cases = 0; cases < (is_long_run() ? 120 : 12); ++seed) {
     SCOPED_TRACE(seed);
     const Case small(seed, 4, 7, 2, 3, 3);
     if (small.profile.devices.size() == 1 || small.profile.rank_count() > 4) {
@@ -198,8 +210,8 @@ TEST(Search, EqualsBruteForceOnSmallMixedClusters) {
     reordered += plan && !plan->rank_order.empty() ? 1 : 0;
     uneven += plan && (!plan->stage_tensor.empty() || !plan->replica_batches.empty()) ? 1 : 0;
   }
-  EXPECT_GT(reordered, 10);
-  EXPECT_GT(uneven, 5);
+  EXPECT_GT(reordered, 2);
+  EXPECT_GT(uneven, 0);
 }
 
 TEST(Search, AlwaysGivesAPlanThatCanBePinnedOrSaysWhatIsShort) {

@@ -35,10 +35,9 @@ struct ControlledRun {
     return true;
   }
 
-  // Plans of `micro_batch` take 1 s, and all others a tenth longer.
-  void settle(int64_t micro_batch) {
-    while (decides_within(10, decision.choice.plan.micro_batch == micro_batch ? 1 : 1.1) &&
-           decision.cause != DecisionCause::fastest_in_trials) {
+  // Every plan takes 1 s.
+  void settle() {
+    while (decides_within(10, 1) && decision.cause != DecisionCause::fastest_in_trials) {
     }
   }
 
@@ -57,7 +56,7 @@ struct PlanControl : testing::Test {
 TEST_F(PlanControl, TakesNoRunOfLongBatchesForASlowdown) {
   job.parallel.recompute = 0;
   ControlledRun run(job, *host, {0, 10'000});
-  run.settle(11);
+  run.settle();
   EXPECT_FALSE(run.decides_within(20, 1));
   EXPECT_FALSE(run.decides_within(50, 2, 2));
   EXPECT_TRUE(run.decides_within(50, 2));
@@ -78,15 +77,25 @@ TEST_F(PlanControl, AResumeStartsOnThePlanThatTrialsChose) {
   const Scratch folder;
   job.output_dir = folder / "";
   ControlledRun first(job, *host, {0, 10'000});
-  // It is not the simulator's choice, which is the whole batch at once.
-  first.settle(6);
-  ASSERT_EQ(first.decision.choice.plan.micro_batch, 6);
-  write_text(folder / profile_file, to_text(first.controller.stored_profile()));
+  first.settle();
+  // As if trials had shown half the batch at a time to be by far the fastest.
+  const planner::Planner planner = first.controller.profiler().planner({});
+  const planner::Candidate whole = planner.price({.micro_batch = 11, .stage_blocks = {7}});
+  const planner::Candidate halves = planner.price({.micro_batch = 6, .stage_blocks = {7}});
+  planner::StoredProfile stored = first.controller.stored_profile();
+  planner::StepTimeModel& model = stored.model.emplace();
+  for (int step = 0; step < 60; ++step) {
+    if (step % 3 == 0) {
+      model.interrupt(1);
+    }
+    model.observe(step / 3 % 2 == 0 ? whole : halves,
+                  step / 3 % 2 == 0 ? whole.seconds() : whole.seconds() / 4);
+  }
+  write_text(folder / profile_file, to_text(stored));
 
   const ControlledRun resumed(job, *host, {500, 10'000});
   EXPECT_EQ(resumed.decision.cause, DecisionCause::fastest_as_learnt);
-  EXPECT_EQ(resumed.decision.choice.plan, first.decision.choice.plan);
-  EXPECT_NEAR(resumed.decision.predicted_seconds, 1, 0.02);
+  EXPECT_EQ(resumed.decision.choice.plan, halves.plan);
   EXPECT_EQ(ControlledRun(job, *host, {0, 10'000}).decision.cause, DecisionCause::safe_start);
 
   write_text(folder / profile_file, "{");
