@@ -65,8 +65,8 @@ std::string cause_text(const DecisionReason& reason) {
 }  // namespace
 
 std::string to_string(const DecisionReason& reason) {
-  return (reason.is_profile_renewed ? "profiled again, as steps have become faster; " : "") +
-         speed_changes_text(reason.speed_changes) + cause_text(reason);
+  return (reason.is_profile_renewed ? "profiled again; " : "") + speed_changes_text(reason.speed_changes) +
+         cause_text(reason);
 }
 
 }  // namespace braid::planner

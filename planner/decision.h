@@ -39,7 +39,7 @@ struct DecisionReason {
   parallel::Plan failed_plan;
   int trials = 0;  ///< So far, or in all.
   int plans_tried = 0;
-  bool is_profile_renewed = false;  ///< Steps had become faster than the last profile allowed.
+  bool is_profile_renewed = false;
 };
 
 /// The text that the console and the metrics show: "rank 1 has recovered; predicted to be 12% faster".

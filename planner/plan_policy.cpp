@@ -11,7 +11,7 @@ namespace {
 constexpr size_t switch_candidates = 12;
 constexpr size_t fallback_candidates = 10;
 
-// So many of the best also compete with their neighbouring micro-batch sizes.
+// So many of the best also compete in variants.
 constexpr size_t varied_candidates = 3;
 
 // A plan with room for a snapshot may be this much slower than one without.
@@ -45,17 +45,36 @@ std::optional<Candidate> first_reachable(const Planner& planner, const parallel:
   return found != candidates.end() ? std::optional(*found) : std::nullopt;
 }
 
-// A search keeps one micro-batch size for each family, and the cost model is no surer of that choice than of
-// any other.
-std::vector<Candidate> with_other_micro_batches(const Planner& planner, std::vector<Candidate> candidates) {
+// The plan with other micro-batch sizes, and with options turned over that the search keeps only for a clear
+// gain.
+std::vector<parallel::Plan> variants_of(const parallel::Plan& plan, const Planner& planner) {
+  const parallel::PlanConstraints& constraints = planner.constraints();
   const int64_t batch = planner.workload().batch();
-  const size_t varied =
-      planner.constraints().micro_batch ? 0 : std::min(candidates.size(), varied_candidates);
+  const int count = plan.micro_batch_count(batch);
+  std::vector<parallel::Plan> variants;
+  for (const int other : {count / 4, count / 2, 2 * count, 4 * count}) {
+    if (!constraints.micro_batch) {
+      variants.emplace_back(plan).micro_batch =
+          round_up(ceil_div(plan.largest_share(batch), std::max(1, other)), plan.sample_group);
+    }
+  }
+  if (!constraints.sequence_parallel && plan.tensor > 1 &&
+      std::ranges::any_of(planner.workload().spec().blocks, &BlockSpec::divides_positions)) {
+    variants.emplace_back(plan).sequence_parallel = !plan.sequence_parallel;
+  }
+  if (!constraints.schedule && plan.pipeline > 1 && plan.rounds() == 1) {
+    variants.emplace_back(plan).schedule = plan.schedule == parallel::Schedule::zero_bubble
+                                               ? parallel::Schedule::one_f_one_b
+                                               : parallel::Schedule::zero_bubble;
+  }
+  return variants;
+}
+
+// A search keeps one plan of each family, and the cost model is no surer of that choice than of any other.
+std::vector<Candidate> with_variants(const Planner& planner, std::vector<Candidate> candidates) {
+  const size_t varied = std::min(candidates.size(), varied_candidates);
   for (size_t index = 0; index < varied; ++index) {
-    const int count = candidates[index].plan.micro_batch_count(batch);
-    for (const int other : {count / 4, count / 2, 2 * count, 4 * count}) {
-      parallel::Plan plan = candidates[index].plan;
-      plan.micro_batch = round_up(ceil_div(plan.largest_share(batch), std::max(1, other)), plan.sample_group);
+    for (const parallel::Plan& plan : variants_of(candidates[index].plan, planner)) {
       if (std::ranges::count(candidates, plan, &Candidate::plan) > 0) {
         continue;
       }
@@ -129,14 +148,14 @@ ProposedPlan PlanPolicy::choose_scheduled(const Planner& planner, const parallel
 
 ProposedPlan PlanPolicy::choose_as_learnt(const Planner& planner, const StepTimeModel& model) const {
   const std::vector<Contender> all =
-      with_handicaps(planner, with_other_micro_batches(planner, planner.candidates(switch_candidates)));
+      with_handicaps(planner, with_variants(planner, planner.candidates(switch_candidates)));
   const auto score = [&](const Contender& each) { return model.seconds(each.candidate) * each.handicap; };
   return {.plan = std::ranges::min(all, {}, score).plan(),
           .reason = {.cause = DecisionCause::fastest_as_learnt}};
 }
 
 std::vector<Contender> PlanPolicy::contenders(const Planner& planner, const parallel::Plan& current) const {
-  std::vector<Candidate> candidates = with_other_micro_batches(planner, planner.search(switch_candidates));
+  std::vector<Candidate> candidates = with_variants(planner, planner.search(switch_candidates));
   std::erase_if(candidates, [&](const Candidate& candidate) {
     return candidate.plan == current || candidate.plan.ranks() < current.ranks() ||
            std::ranges::count(failures_, candidate.plan) > 0;

@@ -35,7 +35,7 @@ class PlanPolicy {
   /// The first plan of a job that resumes on nodes like those on which it learnt `model`. Throws if none
   /// fits.
   ProposedPlan choose_as_learnt(const Planner& planner, const StepTimeModel& model) const;
-  /// The `current` plan, the best of each family, and the very best with other micro-batch sizes. None has
+  /// The `current` plan, the best of each family, and variants of the very best. None has
   /// run out of memory, or idles more ranks.
   std::vector<Contender> contenders(const Planner& planner, const parallel::Plan& current) const;
   /// What to try after `rank` ran out of memory: the last plan that worked, or else one that uses less. If

@@ -58,12 +58,6 @@ bool PlanTrials::can_afford(double seconds, int64_t steps_left) const {
          budget_fraction * static_cast<double>(steps_left) * model_.seconds(leader().candidate);
 }
 
-bool PlanTrials::spend_on_profile(double seconds, int64_t steps_left) {
-  const bool is_affordable = can_afford(seconds, steps_left);
-  spent_seconds_ += is_affordable ? seconds : 0;
-  return is_affordable;
-}
-
 void PlanTrials::withdraw(const parallel::Plan& plan) {
   std::erase_if(contenders_, [&](const Contender& each) { return each.candidate.plan == plan; });
 }

@@ -41,8 +41,11 @@ class PlanTrials {
 
   /// Whether `choose_after_turn` is due.
   bool is_turn_over() const;
-  /// Whether a new profile that takes so long is within the same budget. If so, it is taken out of that.
-  bool spend_on_profile(double seconds, int64_t steps_left);
+  /// Whether the budget has room for a pause, such as a new profile, and for as much again in trials.
+  bool can_afford_pause(double seconds, int64_t steps_left) const {
+    return can_afford(2 * seconds, steps_left);
+  }
+  void record_pause(double seconds) { spent_seconds_ += seconds; }
 
  private:
   bool can_afford(double seconds, int64_t steps_left) const;

@@ -19,7 +19,7 @@ constexpr double part_deviation = 0.3;  // Of the part of a step that it stands 
 constexpr double shape_deviation = 0.035;
 constexpr double degrees_deviation = 0.04;
 constexpr double zero_deviation = 0.015;
-constexpr double plan_deviation = 0.015;
+constexpr double plan_deviation = 0.02;
 
 // Of the difference between two steps in a row: a guess that counts as a few of them, and a floor. Older
 // differences fade once there are many.

@@ -20,8 +20,8 @@ constexpr int64_t least_changed_fifths = 4;
 constexpr double least_slowdown = 1.25;  // Against the prediction or the usual time.
 constexpr double least_speedup = 1.2;
 
-// A suspect is timed again after this many steps, if they also cover a window.
-constexpr int suspect_steps = 12;
+// A measurement is confirmed after this many steps, if they also cover a window.
+constexpr int confirming_steps = 12;
 
 constexpr double check_time_fraction = 0.02;  // The most that checks for a straggler's recovery may take.
 
@@ -55,7 +55,7 @@ StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds, double slo
   recent_.push_back({step_seconds, slowdown});
   recent_total_ += step_seconds;
   seconds_since_start_ += step_seconds;
-  steps_since_start_ = std::min(steps_since_start_ + 1, suspect_steps);
+  steps_since_start_ = std::min(steps_since_start_ + 1, confirming_steps);
   if (!usual_slowdown_) {
     if (!window_covers(baseline_steps, baseline_seconds)) {
       return Advice::none;
@@ -73,6 +73,9 @@ StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds, double slo
   if (!window_covers(steps, seconds)) {
     return Advice::none;
   }
+  if (start_.needs_confirming && steps_since_start_ == confirming_steps) {
+    return Advice::confirm;
+  }
   if (are_nearly_all(least_slowdown * *usual_slowdown_, std::numeric_limits<double>::infinity())) {
     return Advice::slower;
   }
@@ -81,10 +84,7 @@ StepTimeMonitor::Advice StepTimeMonitor::observe(double step_seconds, double slo
   }
   // A straggler that recovers only waits longer for the others, which no step's time shows.
   const bool is_check_cheap = start_.check_seconds * backoff_ < check_time_fraction * seconds_since_start_;
-  return (start_.has_suspect && steps_since_start_ == suspect_steps) ||
-                 (start_.has_straggler && is_check_cheap)
-             ? Advice::recheck
-             : Advice::none;
+  return start_.has_straggler && is_check_cheap ? Advice::recheck : Advice::none;
 }
 
 }  // namespace braid::planner

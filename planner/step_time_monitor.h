@@ -14,12 +14,13 @@ class StepTimeMonitor {
     none,
     slower,   ///< Steps are lastingly slower than they were or should be.
     faster,   ///< They are lastingly faster than when the profile was made, so something disturbed that.
-    recheck,  ///< A suspected straggler is to be confirmed, or a known one may have recovered.
+    confirm,  ///< Enough time has passed to see whether what was measured lasts.
+    recheck,  ///< A straggler may have recovered.
   };
 
   struct Start {
     bool is_profile_new = false;  ///< The first steps should then take what it predicts.
-    bool has_suspect = false;
+    bool needs_confirming = false;
     bool has_straggler = false;
     double check_seconds = 0;  ///< What timing the ranks costs.
   };

@@ -45,6 +45,10 @@ bool has_network_changed(const std::vector<planner::NodeProfile>& before,
 
 }  // namespace
 
+double profiling_seconds(double step_seconds) {
+  return part_of_budget(step_seconds, blocks_part + collectives_part + slowdowns_part);
+}
+
 ClusterProfiler::ClusterProfiler(const Model& model, AutotuneConfig config, const Resources& resources,
                                  parallel::Communicator& world)
     : model_(model),

@@ -9,6 +9,9 @@
 
 namespace braid::runtime {
 
+/// About how long a whole profile pauses a job whose steps take so long.
+double profiling_seconds(double step_seconds);
+
 /// Keeps a running job's profile: what is known of its machines, from earlier in the run, from the cache and
 /// from measuring. Calls that are not const are collective, need the engine released, and take the plan that
 /// the state is laid out for. Each `step_seconds` is what the profile should predict for that plan.

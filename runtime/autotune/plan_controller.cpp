@@ -140,15 +140,22 @@ std::optional<double> PlanController::observe(double seconds, double work,
   return observed.checked_seconds;
 }
 
+bool PlanController::can_afford_profile() const {
+  return trials_.can_afford_pause(profiling_seconds(trials_.model().seconds(running_)), steps_left());
+}
+
 PlanController::Need PlanController::review(planner::StepTimeMonitor::Advice advice) {
   using Advice = planner::StepTimeMonitor::Advice;
-  if (advice == Advice::faster && trials_.spend_on_profile(profile_seconds_, steps_left())) {
+  if (awaits_second_profile_) {
+    return advice == Advice::confirm ? Need::new_profile : Need::nothing;
+  }
+  if (advice == Advice::faster && can_afford_profile()) {
     return Need::new_profile;
   }
   if (advice == Advice::slower) {
     return Need::check_of_slowdown;
   }
-  if (advice == Advice::recheck) {
+  if (advice == Advice::confirm || advice == Advice::recheck) {
     return Need::check_of_stragglers;
   }
   proposal_ = trials_.is_turn_over()
@@ -224,7 +231,11 @@ planner::Decision PlanController::profile_and_choose(double step_seconds, bool i
         choice.reason.is_profile_renewed = !is_first;
         return choice;
       });
-  profile_seconds_ = profiling.seconds();
+  if (world_.rank() == 0) {
+    trials_.record_pause(is_first ? 0 : profiling.seconds());
+    awaits_second_profile_ =
+        is_first && !profiler_.earlier_model() && !config().is_recovery && can_afford_profile();
+  }
   check_seconds_ = check_overhead_seconds + step_seconds;
   is_learning_ = true;
   restart_monitor(/*is_profile_new=*/true);
@@ -256,7 +267,7 @@ planner::Decision PlanController::check_and_choose(bool are_steps_slower) {
 
 void PlanController::restart_monitor(bool is_profile_new) {
   monitor_.restart({.is_profile_new = is_profile_new,
-                    .has_suspect = profiler_.has_suspects(),
+                    .needs_confirming = awaits_second_profile_ || profiler_.has_suspects(),
                     .has_straggler = profiler_.has_stragglers(),
                     .check_seconds = check_seconds_});
 }

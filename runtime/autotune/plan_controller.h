@@ -11,9 +11,9 @@
 namespace braid::runtime {
 
 /// Keeps a job on a good plan. It starts on one that is sure to fit, times the first steps, profiles the
-/// alternatives and chooses. Plans that may be as fast then take turns on real steps. From then on it moves
-/// work off a straggler, and profiles again if the first profile was disturbed. A job with [[switch]] tables
-/// follows those instead.
+/// alternatives and chooses. A long job profiles once more, as its start may have been disturbed. Plans that
+/// may be as fast then take turns on real steps. From then on it moves work off a straggler. A job with
+/// [[switch]] tables follows those instead.
 ///
 /// Rank 0 learns, searches and broadcasts the result, so all ranks have the same decisions. The constructor,
 /// `observe`, `decide` and `fall_back` are collective.
@@ -65,6 +65,7 @@ class PlanController {
   planner::Decision agree(const parallel::PlanConstraints& constraints,
                           const std::optional<parallel::Plan>& current, const Chooser& choose);
   void plan_ahead();
+  bool can_afford_profile() const;
   Need review(planner::StepTimeMonitor::Advice advice);
   double uncorrected_seconds(double seconds, const planner::StepTimeModel& model);
   double recent_step_seconds();
@@ -94,8 +95,8 @@ class PlanController {
   planner::PlanTrials trials_;
   planner::StepTimeMonitor monitor_;
   std::optional<planner::ProposedPlan> proposal_;
-  double profile_seconds_ = 0;  // What the last profile took, and the last check of the ranks.
-  double check_seconds_ = 0;
+  bool awaits_second_profile_ = false;
+  double check_seconds_ = 0;  // What the last check of the ranks took.
 };
 
 }  // namespace braid::runtime

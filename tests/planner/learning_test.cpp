@@ -186,14 +186,14 @@ TEST(StepTimeMonitor, IgnoresNoiseAndBurstsButNotALastingChange) {
   }
 }
 
-TEST(StepTimeMonitor, AdvisesACheckAfterAWrongPredictionAndOfASuspect) {
+TEST(StepTimeMonitor, AdvisesACheckAfterAWrongPredictionAndConfirmsAfterADozenSteps) {
   StepTimeMonitor monitor;
   monitor.restart({.is_profile_new = true});
   EXPECT_EQ(first_advice(monitor, {1.6}), std::pair(5, Advice::slower));
   monitor.restart({});
   EXPECT_EQ(first_advice(monitor, {1.6}).second, Advice::none);
-  monitor.restart({.has_suspect = true});
-  EXPECT_EQ(first_advice(monitor, {1}), std::pair(12, Advice::recheck));
+  monitor.restart({.needs_confirming = true});
+  EXPECT_EQ(first_advice(monitor, {1}), std::pair(12, Advice::confirm));
 }
 
 TEST(StepTimeMonitor, ChecksForARecoveryLessOftenAfterBackingOff) {

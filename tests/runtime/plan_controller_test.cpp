@@ -37,7 +37,7 @@ struct ControlledRun {
 
   // Every plan takes 1 s.
   void settle() {
-    while (decides_within(10, 1) && decision.cause != DecisionCause::fastest_in_trials) {
+    while (decides_within(20, 1) && decision.cause != DecisionCause::fastest_in_trials) {
     }
   }
 
@@ -63,14 +63,21 @@ TEST_F(PlanControl, TakesNoRunOfLongBatchesForASlowdown) {
   EXPECT_EQ(run.decision.cause, DecisionCause::nothing_changed);
 }
 
-TEST_F(PlanControl, ProfilesAgainOnceADisturbanceOfItsFirstStepsHasEnded) {
-  ControlledRun run(job, *host, {0, 10'000});
-  ASSERT_TRUE(run.decides_within(3, 2));
-  for (int decisions = 0; decisions < 10 && !run.decision.reason.starts_with("profiled again"); ++decisions) {
-    run.decides_within(20, run.decision.choice.seconds() / 2);
+TEST_F(PlanControl, OnlyALongRunProfilesASecondTime) {
+  for (const int64_t steps : {100, 10'000}) {
+    ControlledRun run(job, *host, {0, steps});
+    ASSERT_TRUE(run.decides_within(3, 1));
+    run.decides_within(13, run.decision.choice.seconds());
+    EXPECT_EQ(run.decision.reason.starts_with("profiled again"), steps > 100) << run.decision.reason;
   }
+}
+
+TEST_F(PlanControl, ProfilesAgainOnceALongDisturbanceHasEnded) {
+  ControlledRun run(job, *host, {0, 10'000});
+  run.settle();
+  ASSERT_TRUE(run.decides_within(20, 0.5));
   EXPECT_TRUE(run.decision.reason.starts_with("profiled again")) << run.decision.reason;
-  EXPECT_LT(run.decision.choice.seconds(), 1.5);
+  EXPECT_LT(run.decision.choice.seconds(), 0.55);
 }
 
 TEST_F(PlanControl, AResumeStartsOnThePlanThatTrialsChose) {
