@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean, mean, median
 from typing import Any
 
 import runs
@@ -36,6 +36,51 @@ def has_settled(events: list[runs.Event], after_step: int) -> bool:
     return len(since) >= QUIET_STEPS and sum(step["seconds"] for step in since) >= QUIET_SECONDS
 
 
+def descendants(launcher: int) -> list[Path]:
+    """Their folders in /proc."""
+    found = []
+    for children in Path(f"/proc/{launcher}/task").glob("*/children"):
+        for child in children.read_text().split():
+            found += [Path("/proc") / child, *descendants(int(child))]
+    return found
+
+
+def peak_from_now(launcher: int, seconds: float) -> int:
+    """The most bytes that any of a process's descendants holds in the next seconds."""
+    processes = descendants(launcher)
+    for process in processes:
+        (process / "clear_refs").write_text("5")
+    time.sleep(seconds)
+    lines = [line for process in processes for line in (process / "status").read_text().splitlines()]
+    return 1024 * max(int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))
+
+
+@dataclass
+class FreeRun:
+    events: list[runs.Event]
+    settled_peak_bytes: int
+
+    def decision(self) -> runs.Event:
+        return runs.of_kind(self.events, "plan")[-1]
+
+    def pick(self) -> Plan:
+        return dict(self.decision()["plan"])
+
+    def peak_bytes(self) -> int:
+        """Over the whole run, profiles and trials included."""
+        return int(runs.of_kind(self.events, "step")[-1]["peak_bytes"])
+
+    def settled_seconds(self) -> list[float]:
+        """The steps since the decision, but for the first, each scaled to the run's usual number of tokens."""
+        steps = runs.of_kind(self.events, "step")
+        return per_usual_step(steps)[self.decision()["step"] + 1 :]
+
+
+def per_usual_step(steps: list[runs.Event]) -> list[float]:
+    tokens = mean(step.get("input_tokens", 1) for step in steps)
+    return [step["seconds"] * tokens / step.get("input_tokens", 1) for step in steps]
+
+
 @dataclass
 class Job:
     workload: str
@@ -53,7 +98,7 @@ class Job:
             sys.exit(f"{self.workload} has failed with {more}")
         return runs.read_events(folder)
 
-    def run_freely(self, folder: Path, is_disturbed: bool = False) -> list[runs.Event]:
+    def run_freely(self, folder: Path, is_disturbed: bool = False) -> FreeRun:
         """If it is disturbed, a busy process competes with its first steps."""
         rival = subprocess.Popen(["sh", "-c", "while :; do :; done" if is_disturbed else ":"])
         process = self.start(folder, {"train.steps": PLANNED_STEPS})
@@ -65,11 +110,12 @@ class Job:
                 if not is_early:
                     rival.kill()
                 time.sleep(0.05 if is_early else 1)
+            seconds = 3 * runs.timed_seconds(events, QUIET_STEPS)
+            return FreeRun(events, peak_from_now(process.pid, max(1, seconds)))
         finally:
             for each in (rival, process):
                 each.kill()
                 each.wait()
-        return events
 
     def advice(self, profile: Path, more: Mapping[str, object], count: int = 1) -> list[runs.Event]:
         """The best plans by a run's profile. There are none if nothing fits."""
@@ -103,8 +149,7 @@ class Job:
         # A switch between two plans that each fit a limit may pass it.
         settings["parallel.memory_limit"] = 2**40
         steps = runs.of_kind(self.train(folder, settings), "step")
-        tokens = median(step.get("input_tokens", 1) for step in steps)
-        seconds = [step["seconds"] * tokens / step.get("input_tokens", 1) for step in steps]
+        seconds = per_usual_step(steps)
         medians = iter(
             median(seconds[first + 1 : first + STEPS_IN_TURN])
             for first in range(0, len(steps), STEPS_IN_TURN)
@@ -116,10 +161,6 @@ class Job:
             * median(times[index] / level for times, level in zip(by_round, levels, strict=True))
             for index in range(len(plans))
         ]
-
-
-def final_plan(events: list[runs.Event]) -> Plan:
-    return dict(runs.of_kind(events, "plan")[-1]["plan"])
 
 
 def distinct(plans: list[Plan]) -> list[Plan]:

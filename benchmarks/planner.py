@@ -2,8 +2,8 @@
 
 Each job runs freely until it has settled, once on a quiet machine and once with a competing process during
 its first ten steps. Then pinned plans take turns: the two picks, the best plan of each family, and the pick
-with other micro-batch sizes. Those near the fastest are timed again for longer. The pick also has a process
-of its own for its peak memory. Exits 1 if any goal is missed.
+with other micro-batch sizes. Those near the fastest are timed again for longer. The quiet run's last
+prediction is compared with the steps that follow it. Exits 1 if any goal is missed.
 """
 
 import argparse
@@ -12,10 +12,10 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 import runs
-from plan_runs import Job, Plan, distinct, final_plan, pins
+from plan_runs import Job, Plan, distinct, pins
 
 MEBIBYTE = 2**20
 # Plans that are predicted, and then measured, to take this many times as long as the best are dropped.
@@ -66,19 +66,12 @@ def rivals_of(job: Job, profile: Path, pick: Plan) -> list[Plan]:
     ]
 
 
-def memory_error(job: Job, plan: Plan, folder: Path) -> float:
-    # Before its first step a job keeps a larger reserve, so it may refuse a plan that is at the limit.
-    limit = int(str(job.settings.get("parallel.memory_limit", 2**40))) + 24 * MEBIBYTE
-    events = job.train(folder, pins(plan) | {"parallel.memory_limit": limit, "train.steps": 4})
-    predicted = runs.of_kind(events, "plan")[0]["predicted_peak_bytes"]
-    return float(predicted / runs.of_kind(events, "step")[-1]["peak_bytes"] - 1)
-
-
 @dataclass
 class Outcome:
     regret: float
     disturbed_regret: float
     time_error: float
+    drift: float  # Between the halves of the settled steps, which no prediction could follow.
     memory_error: float
     keeps_limit: bool
 
@@ -86,7 +79,7 @@ class Outcome:
 def measure(name: str, job: Job, rounds: int, folder: Path) -> Outcome:
     quiet = job.run_freely(folder / "quiet")
     disturbed = job.run_freely(folder / "disturbed", is_disturbed=True)
-    picks = [final_plan(quiet), final_plan(disturbed)]
+    picks = [quiet.pick(), disturbed.pick()]
 
     plans = distinct(picks + rivals_of(job, folder / "quiet/profile.json", picks[0]))
     ranked = sorted(zip(job.time_in_turns(plans, 2, folder), plans, strict=True), key=lambda pair: pair[0])
@@ -94,18 +87,20 @@ def measure(name: str, job: Job, rounds: int, folder: Path) -> Outcome:
     finalists = distinct(picks + close[:MOST_RIVALS])
     times = job.time_in_turns(finalists, rounds if len(finalists) > 1 else 2, folder)
 
-    check = runs.of_kind(quiet, "plan_check")[-1]
-    peak = max(runs.of_kind(events, "step")[-1]["peak_bytes"] for events in (quiet, disturbed))
+    settled = quiet.settled_seconds()
+    half = len(settled) // 2
+    peak = max(quiet.peak_bytes(), disturbed.peak_bytes())
     outcome = Outcome(
         regret=times[0] / min(times) - 1,
         disturbed_regret=times[finalists.index(picks[1])] / min(times) - 1,
-        time_error=check["predicted_seconds"] / check["seconds"] - 1,
-        memory_error=memory_error(job, picks[0], folder),
+        time_error=quiet.decision()["predicted_seconds"] / median(settled) - 1,
+        drift=median(settled[:half]) / median(settled[half:]) - 1,
+        memory_error=quiet.decision()["predicted_peak_bytes"] / quiet.settled_peak_bytes - 1,
         keeps_limit=peak <= int(str(job.settings.get("parallel.memory_limit", peak))),
     )
     print(
         f"{name}: the pick is {outcome.regret:.1%} off the best of {len(plans)} plans after"
-        f" {len(runs.of_kind(quiet, 'plan_trial'))} trials, and {outcome.disturbed_regret:.1%} if disturbed;"
+        f" {len(runs.of_kind(quiet.events, 'plan_trial'))} trials, and {outcome.disturbed_regret:.1%} if disturbed;"
         f" time {outcome.time_error:+.1%}, memory {outcome.memory_error:+.1%}"
     )
     for seconds, plan in zip(times, finalists, strict=True):
@@ -139,6 +134,7 @@ def main() -> None:
     }
     is_met = all(outcome.keeps_limit for outcome in outcomes)
     print(f"all limits kept: {is_met}")
+    print(f"the machine's own drift: {mean(abs(outcome.drift) for outcome in outcomes):.1%} on average")
     for name, (values, mean_goal, worst_goal) in figures.items():
         print(f"{name}: {mean(values):.1%} on average (goal {mean_goal:.0%}), {max(values):.1%} at worst")
         is_met = is_met and mean(values) <= mean_goal and max(values) <= worst_goal

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import runs
-from plan_runs import Job, final_plan, pins
+from plan_runs import Job, pins
 
 RANKS = 3
 LIMIT = 420 * 2**20
@@ -33,8 +33,8 @@ JOB = Job(
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        events = JOB.run_freely(folder)
-        plans = [final_plan(events)]
+        run = JOB.run_freely(folder)
+        plans = [run.pick()]
         for data, tensor, pipeline in itertools.product((1, 2, 3), (1, 2), (1, 2, 3)):
             if (ranks := data * tensor * pipeline) <= RANKS:
                 degrees = {"data": data, "tensor": tensor, "pipeline": pipeline, "ranks": f"0-{ranks - 1}"}
@@ -45,7 +45,7 @@ def main() -> None:
         times = JOB.time_in_turns(plans, 5, folder / "pinned")
     for seconds, plan in zip(times, plans, strict=True):
         print(f"  {seconds * 1e3:6.0f} ms  {runs.describe(plan)}")
-    peak = runs.of_kind(events, "step")[-1]["peak_bytes"]
+    peak = run.peak_bytes()
     gain = min(times[1:], default=float("inf")) / times[0] - 1
     print(
         f"the best plan with equal degrees takes {gain:.0%} longer;"

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import runs
-from plan_runs import Job, Plan, distinct, final_plan, pins
+from plan_runs import Job, Plan, distinct, pins
 
 MODEL = {"layers": 8, "hidden": 192, "heads": 6, "vocab": 512, "sequence": 64}
 SETTINGS = {f"model.{key}": value for key, value in MODEL.items()} | {
@@ -33,7 +33,7 @@ BY_HAND: list[Plan] = [
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        pick = final_plan(JOB.run_freely(folder))
+        pick = JOB.run_freely(folder).pick()
         profile = folder / "profile.json"
         zones = [node["zone"] for node in json.loads(profile.read_text())["nodes"]]
         plans = distinct([pick] + [JOB.advice(profile, pins(plan))[0]["plan"] for plan in BY_HAND])

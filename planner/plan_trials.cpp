@@ -87,7 +87,7 @@ std::vector<ShortlistEntry> PlanTrials::shortlist() const {
   for (const Contender& contender : contenders_) {
     const Candidate& candidate = contender.candidate;
     entries.push_back({.plan = candidate.plan,
-                       .seconds = model_.seconds(candidate),
+                       .seconds = model_.lasting_seconds(candidate),
                        .deviation = model_.deviation(candidate, leader().candidate),
                        .peak_bytes = candidate.memory.total(),
                        .measured_steps = measured_steps(candidate.plan)});

@@ -32,6 +32,9 @@ constexpr int most_differences = 40;
 constexpr double noise_part = 0.21;
 constexpr double drift_part = 0.07;
 
+// Of each observation, in the moving mean of the level.
+constexpr double mean_level_weight = 0.15;
+
 // Anything so many standard deviations off is a jump, and not noise.
 constexpr double outlier_deviations = 3;
 
@@ -78,6 +81,10 @@ size_t StepTimeModel::index_of(const std::string& name) const {
 
 double StepTimeModel::level() const { return std::exp(state_.means.front()); }
 
+double StepTimeModel::lasting_level() const {
+  return std::exp(std::midpoint(state_.means.front(), mean_level_));
+}
+
 double StepTimeModel::correction(const Candidate& candidate) const {
   double sum = 0;
   for (const Term& term : terms_of(candidate)) {
@@ -116,7 +123,7 @@ void StepTimeModel::anchor(const Candidate& running) {
   for (size_t index = 0; index < state_.names.size(); ++index) {
     state_.covariance[index][0] = state_.covariance[0][index] = 0;
   }
-  state_.means.front() = 0;
+  state_.means.front() = mean_level_ = 0;
   state_.covariance[0][0] = squared(level_deviation);
   update(running, std::log(correction(running)));
   interrupt(0);
@@ -142,6 +149,7 @@ void StepTimeModel::observe(const Candidate& running, double seconds) {
   if (std::ssize(errors_) == steps_per_observation) {
     state_.covariance[0][0] += drift_part * state_.step_variance * steps_per_observation;
     update(running, median(std::exchange(errors_, {})));
+    mean_level_ = std::lerp(mean_level_, state_.means.front(), mean_level_weight);
     follows_interruption_ = false;
   }
 }

@@ -39,10 +39,15 @@ class StepTimeModel {
 
   /// The machines' present step time, over that at the anchor.
   double level() const;
+  /// What that is likely to be from now on. A machine that drifts tends to return to its recent mean.
+  double lasting_level() const;
   /// What a plan's simulated time must be multiplied by, apart from the level.
   double correction(const Candidate& candidate) const;
   double seconds(const Candidate& candidate) const {
     return candidate.seconds() * correction(candidate) * level();
+  }
+  double lasting_seconds(const Candidate& candidate) const {
+    return candidate.seconds() * correction(candidate) * lasting_level();
   }
   /// The standard deviation of the logarithm of the ratio of two plans' times.
   double deviation(const Candidate& a, const Candidate& b) const;
@@ -59,6 +64,7 @@ class StepTimeModel {
   State state_;
   std::vector<double> errors_;  // Of the steps that are not yet an observation.
   int differences_ = 0;         // How many `step_variance` is the mean of.
+  double mean_level_ = 0;       // A moving mean of its logarithm.
   bool follows_interruption_ = true;
 };
 

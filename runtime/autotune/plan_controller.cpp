@@ -51,7 +51,7 @@ planner::Decision PlanController::agree(const parallel::PlanConstraints& constra
       .shortlist = std::move(choice.shortlist),
       .constraints = constraints,
       .tensor_bytes = device.memory_bytes - device.process_bytes};
-  decision.predicted_seconds = trials_.model().seconds(decision.choice);
+  decision.predicted_seconds = trials_.model().lasting_seconds(decision.choice);
   if (current) {
     decision.switch_bytes =
         planner::switch_memory(planner.workload(), planner.profile(), *current, decision.choice.plan).total();
@@ -99,7 +99,7 @@ void PlanController::plan_ahead() {
 planner::StoredProfile PlanController::stored_profile() const {
   planner::StepTimeModel::State learnt = trials_.model().state();
   learnt.means.front() = 0;
-  const double level = trials_.model().level();
+  const double level = trials_.model().lasting_level();
   return {.subject = config().profile_subject,
           .profile = profiler_.profile().scaled(level, level),
           .step = step_,
