@@ -71,7 +71,7 @@ class FreeRun:
         return int(runs.of_kind(self.events, "step")[-1]["peak_bytes"])
 
     def settled_seconds(self) -> list[float]:
-        """The steps since the decision, but for the first, each scaled to the run's usual number of tokens."""
+        """The steps after the decision's first, each scaled to the run's usual number of tokens."""
         steps = runs.of_kind(self.events, "step")
         return per_usual_step(steps)[self.decision()["step"] + 1 :]
 

@@ -100,7 +100,8 @@ def measure(name: str, job: Job, rounds: int, folder: Path) -> Outcome:
     )
     print(
         f"{name}: the pick is {outcome.regret:.1%} off the best of {len(plans)} plans after"
-        f" {len(runs.of_kind(quiet.events, 'plan_trial'))} trials, and {outcome.disturbed_regret:.1%} if disturbed;"
+        f" {len(runs.of_kind(quiet.events, 'plan_trial'))} trials,"
+        f" and {outcome.disturbed_regret:.1%} if disturbed;"
         f" time {outcome.time_error:+.1%}, memory {outcome.memory_error:+.1%}"
     )
     for seconds, plan in zip(times, finalists, strict=True):

@@ -13,7 +13,8 @@ std::vector<Message> overlap_messages(int peer, const at::Tensor& buffer,
 /// bucket at a time and frees each as it goes, so no rank ever holds much more than the larger of its two
 /// shares.
 ///
-/// If a rank runs out of memory, all move back what they have moved, and throw `RankOutOfMemory`.
+/// If a rank runs out of memory, all move back what they have moved, and throw `RankOutOfMemory`. After any
+/// other error, the state is unusable.
 void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, Communicator& world,
              at::Device device = at::kCPU);
 

@@ -13,6 +13,7 @@ constexpr size_t fallback_candidates = 10;
 
 // So many of the best also compete in variants.
 constexpr size_t varied_candidates = 3;
+constexpr int most_varied_stages = 4;
 
 // A plan with room for a snapshot may be this much slower than one without.
 constexpr double snapshot_handicap = 1.05;
@@ -45,8 +46,8 @@ std::optional<Candidate> first_reachable(const Planner& planner, const parallel:
   return found != candidates.end() ? std::optional(*found) : std::nullopt;
 }
 
-// The plan with other micro-batch sizes, and with options turned over that the search keeps only for a clear
-// gain.
+// The plan with other micro-batch sizes and cuts, and with options turned over that the search keeps only for
+// a clear gain.
 std::vector<parallel::Plan> variants_of(const parallel::Plan& plan, const Planner& planner) {
   const parallel::PlanConstraints& constraints = planner.constraints();
   const int64_t batch = planner.workload().batch();
@@ -66,6 +67,17 @@ std::vector<parallel::Plan> variants_of(const parallel::Plan& plan, const Planne
     variants.emplace_back(plan).schedule = plan.schedule == parallel::Schedule::zero_bubble
                                                ? parallel::Schedule::one_f_one_b
                                                : parallel::Schedule::zero_bubble;
+  }
+  const bool may_cut =
+      !constraints.stage_blocks && plan.stage_recompute.empty() && plan.pipeline <= most_varied_stages;
+  for (int stage = 1; may_cut && stage < plan.pipeline; ++stage) {
+    for (const auto& [from, to] : {std::pair(stage - 1, stage), std::pair(stage, stage - 1)}) {
+      if (plan.stage_blocks[from] > 1) {
+        std::vector<int>& cuts = variants.emplace_back(plan).stage_blocks;
+        --cuts[from];
+        ++cuts[to];
+      }
+    }
   }
   return variants;
 }

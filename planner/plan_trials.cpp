@@ -60,6 +60,7 @@ bool PlanTrials::can_afford(double seconds, int64_t steps_left) const {
 
 void PlanTrials::withdraw(const parallel::Plan& plan) {
   std::erase_if(contenders_, [&](const Contender& each) { return each.candidate.plan == plan; });
+  is_open_ = true;
 }
 
 double PlanTrials::score(const Contender& contender) const {

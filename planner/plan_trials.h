@@ -19,7 +19,7 @@ class PlanTrials {
 
   /// Starts a comparison, by a profile that `model` corrects to the `running` plan's present step time.
   void enter(std::vector<Contender> contenders, const Candidate& running, StepTimeModel model);
-  /// The plan has run out of memory.
+  /// The plan does not fit. If it had won, the next turn finds another winner.
   void withdraw(const parallel::Plan& plan);
 
   /// The plan that seems the fastest, if it gains `least_gain` and repays the switch, and else the running

@@ -19,6 +19,7 @@ constexpr double part_deviation = 0.3;  // Of the part of a step that it stands 
 constexpr double shape_deviation = 0.035;
 constexpr double degrees_deviation = 0.04;
 constexpr double zero_deviation = 0.015;
+constexpr double cuts_deviation = 0.025;
 constexpr double plan_deviation = 0.02;
 
 // Of the difference between two steps in a row: a guess that counts as a few of them, and a floor. Older
@@ -65,6 +66,9 @@ std::vector<StepTimeModel::Term> StepTimeModel::terms_of(const Candidate& candid
   terms.push_back({fmt::format("{}{} / {}", shape_prefix, plan.micro_batch, plan.tensor), shape_deviation});
   terms.push_back({degrees, degrees_deviation});
   terms.push_back({fmt::format("{}, ZeRO-{}", degrees, plan.effective_zero()), zero_deviation});
+  if (plan.pipeline > 1) {
+    terms.push_back({fmt::format("{}, cut {}", degrees, plan.stage_blocks), cuts_deviation});
+  }
   terms.push_back({to_string(plan), plan_deviation});
   return terms;
 }

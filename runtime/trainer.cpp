@@ -187,7 +187,7 @@ void Trainer::evaluate_base_model() {
 
 void Trainer::maybe_replan() {
   if (controller_.has_decision()) {
-    change_plan([&] { return controller_.decide(); });
+    with_failure_handling([&] { change_plan([&] { return controller_.decide(); }); });
   }
 }
 
@@ -203,10 +203,7 @@ void Trainer::change_plan(const std::function<planner::Decision()>& decide) {
   });
   const planner::Decision decision = decide();
   const Stopwatch switching;
-  state_.modify([&](State& state) {
-    switcher().apply(decision, state.train, before,
-                     [&](AppliedDecision& applied) { start_engine(state, applied); });
-  });
+  state_.modify([&](State& state) { switch_to(state, decision); });
   report_zones();
   reporter_.emit(PlanChosen{.step = step(),
                             .decision = decision_,
@@ -237,13 +234,12 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
                                   !startup.is_first_start),
                   session_->resources, {startup.loader->starting_point().progress.step, steps_}, world_),
       tracer_(trace_config(job_), *session_->placement.device, world_, reporter) {
-  AppliedDecision applied = switcher().prepare(controller_.first_decision());
-  const PlanChosen chosen{.step = startup.loader->starting_point().progress.step,
-                          .decision = applied.decision,
-                          .planning_seconds = since_start_.seconds()};
+  std::optional<AppliedDecision> applied = switcher().prepare(controller_.first_decision());
+  const planner::Decision first = applied->decision;
+  const double planning_seconds = since_start_.seconds();
   announce(*session_, steps_, reporter);
 
-  const parallel::Layout layout(session_->model->spec(), chosen.decision.choice.plan);
+  const parallel::Layout layout(session_->model->spec(), first.choice.plan);
   prepare_references(*session_, *startup.loader, layout, startup.base_manifest, reporter);
   state_.modify([&](State& state) {
     state.train = startup.loader->load(layout);
@@ -253,10 +249,16 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
       state.saver.emplace(std::move(startup.base_manifest), startup.validation_data,
                           std::move(startup.checkpoints), world_, reporter.checkpoint_listener());
     }
-    start_engine(state, applied);
+    state.layout = std::make_unique<parallel::Layout>(layout);
+    try {
+      start_engine(state, *applied);
+    } catch (const parallel::RankOutOfMemory& error) {
+      applied.reset();
+      switch_to(state, controller_.fall_back(first, error.rank(), first.choice.plan));
+    }
   });
-  reporter.emit(chosen);
-  controller_.record_start(decision_, chosen.planning_seconds);
+  reporter.emit(PlanChosen{.step = step(), .decision = decision_, .planning_seconds = planning_seconds});
+  controller_.record_start(decision_, planning_seconds);
   if (startup.is_first_start) {
     evaluate_base_model();
   }
@@ -270,10 +272,14 @@ Trainer::Trainer(Startup startup, Reporter& reporter)
   save_and_evaluate(/*has_trained=*/false);
 }
 
+void Trainer::switch_to(State& state, const planner::Decision& decision) {
+  switcher().apply(decision, state.train, state.layout,
+                   [&](AppliedDecision& applied) { start_engine(state, applied); });
+}
+
 void Trainer::start_engine(State& state, AppliedDecision& applied) {
   const planner::Decision& decision = applied.decision;
   switcher().cap_memory(decision, /*strict=*/false);
-  state.layout = std::make_unique<parallel::Layout>(session_->model->spec(), decision.choice.plan);
   const EngineConfig config{.train = job_.train,
                             .optimizer = job_.optimizer,
                             .shuffle = job_.data.shuffle,
@@ -328,7 +334,8 @@ void Trainer::report_zones() {
 }
 
 // After non-finite values, the last checkpoint is set aside unless a good step has followed it. After an
-// error on one rank, such as bad data, the weights are still good, so they are saved.
+// error on one rank, such as bad data or having no plan left that fits, the weights are still good, so they
+// are saved.
 void Trainer::with_failure_handling(const std::function<void()>& work) {
   try {
     work();

@@ -56,6 +56,7 @@ class Trainer {
   std::optional<Evaluation> save_and_evaluate(bool has_trained);
   Evaluation evaluate();
   void evaluate_base_model();
+  void switch_to(State& state, const planner::Decision& decision);
   void start_engine(State& state, AppliedDecision& applied);
   void save_profile();
   void report_zones();

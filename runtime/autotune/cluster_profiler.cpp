@@ -174,11 +174,14 @@ std::vector<planner::SpeedChange> ClusterProfiler::check_ranks(const parallel::P
                                                                bool has_lasted) {
   const std::vector<double> slowdowns = measure_slowdowns(profile_, model_, planner(config_.constraints),
                                                           profiling_budget(current, seconds), world_);
+  // A check of suspects finds no new ones, or noise could keep such checks going.
+  const bool is_confirming = has_suspects();
   std::vector<planner::SpeedChange> changes;
   for (int rank = 0; rank < world_.size(); ++rank) {
     const double change = slowdowns[rank] / slowdowns_[rank];
-    is_suspect_[rank] = change >= least_change && !has_lasted && !is_suspect_[rank];
-    if (std::max(change, 1 / change) >= least_change && !is_suspect_[rank]) {
+    const bool is_unconfirmed = change >= least_change && !has_lasted && !is_suspect_[rank];
+    is_suspect_[rank] = is_unconfirmed && !is_confirming;
+    if (std::max(change, 1 / change) >= least_change && !is_unconfirmed) {
       slowdowns_[rank] = slowdowns[rank];
       changes.push_back({.rank = rank, .slowdown = slowdowns[rank]});
     }

@@ -17,6 +17,10 @@ constexpr int64_t profiled_steps = 3;
 constexpr double least_profiled_gain = 0.02;
 constexpr double least_later_gain = 0.08;
 
+// Steps beside a save count after so many in a row, or a trial could last for as long as saves follow each
+// other.
+constexpr int64_t most_hidden_steps = 4;
+
 // Until a check of the ranks has been timed, it is assumed to take a step and this much more.
 constexpr double check_overhead_seconds = 1;
 
@@ -124,18 +128,21 @@ std::optional<double> PlanController::observe(double seconds, double work,
       first_updates_.push_back(*update_seconds);
     }
   }
-  const bool is_hidden = std::exchange(skips_next_step_, false);
+  steps_beside_saves_ = std::exchange(skips_next_step_, false) ? steps_beside_saves_ + 1 : 0;
   if (!is_learning_) {
     return std::nullopt;
   }
   planner::PlanTrials::Observation observed;
-  if (world_.rank() == 0 && !is_hidden) {
+  if (world_.rank() == 0 && (steps_beside_saves_ == 0 || steps_beside_saves_ > most_hidden_steps)) {
     observed = trials_.observe(step_seconds);
   }
   // Measuring and switching cost a few steps' time, which the last few could not make up for.
-  const Need need = observed.slowdown && steps_left() > profiled_steps
-                        ? review(monitor_.observe(step_seconds, *observed.slowdown))
-                        : Need::nothing;
+  Need need = Need::nothing;
+  if (observed.slowdown && steps_left() > profiled_steps) {
+    const bool is_monitored = steps_beside_saves_ == 0 || awaits_second_profile_;
+    need = review(is_monitored ? monitor_.observe(step_seconds, *observed.slowdown)
+                               : planner::StepTimeMonitor::Advice::none);
+  }
   need_ = static_cast<Need>(gather_numbers(world_, {static_cast<double>(need)})[0][0]);
   return observed.checked_seconds;
 }

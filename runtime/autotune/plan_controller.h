@@ -89,6 +89,7 @@ class PlanController {
   std::vector<double> first_updates_;  // This rank's, for each element.
   bool is_learning_ = false;
   bool skips_next_step_ = false;
+  int64_t steps_beside_saves_ = 0;
   Need need_ = Need::nothing;
 
   // Only rank 0 uses these.

@@ -19,20 +19,20 @@ AppliedDecision PlanSwitcher::prepare(planner::Decision decision) const {
   }
 }
 
-void PlanSwitcher::apply(planner::Decision decision, parallel::TrainState& state, parallel::Plan current,
+void PlanSwitcher::apply(planner::Decision decision, parallel::TrainState& state,
+                         std::unique_ptr<const parallel::Layout>& layout,
                          const std::function<void(AppliedDecision&)>& start) const {
   while (true) {
     try {
-      parallel::reshard(state.slots, parallel::Layout(model_.spec(), current),
-                        parallel::Layout(model_.spec(), decision.choice.plan), *placement_.world,
-                        placement_.device->id());
-      current = decision.choice.plan;
+      auto target = std::make_unique<const parallel::Layout>(model_.spec(), decision.choice.plan);
+      parallel::reshard(state.slots, *layout, *target, *placement_.world, placement_.device->id());
+      layout = std::move(target);
       AppliedDecision applied = connect_and_dry_run(decision, &state);
       start(applied);
       return;
     } catch (const parallel::RankOutOfMemory& error) {
       placement_.device->trim_memory();
-      decision = controller_.fall_back(decision, error.rank(), current);
+      decision = controller_.fall_back(decision, error.rank(), layout->plan());
     }
   }
 }

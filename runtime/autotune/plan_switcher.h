@@ -23,9 +23,10 @@ class PlanSwitcher {
   /// any rank runs out of memory, all fall back to another plan. Collective.
   AppliedDecision prepare(planner::Decision decision) const;
 
-  /// Reshards the state from its `current` plan to the decision's, does the same, and calls `start`, which
-  /// may also throw `RankOutOfMemory`.
-  void apply(planner::Decision decision, parallel::TrainState& state, parallel::Plan current,
+  /// Reshards the state to the decision's plan, does the same, and calls `start`, which may also throw
+  /// `RankOutOfMemory`. `layout` follows the state, even if there proves to be nothing to fall back to.
+  void apply(planner::Decision decision, parallel::TrainState& state,
+             std::unique_ptr<const parallel::Layout>& layout,
              const std::function<void(AppliedDecision&)>& start) const;
 
   /// Limits this rank's allocator to what the decision leaves for tensors.

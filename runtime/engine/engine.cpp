@@ -84,6 +84,7 @@ Engine::Engine(const Model& model, const EngineConfig& config, parallel::Layout 
 PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters hyperparameters,
                                      StepTimer* timer) {
   const Stopwatch began;
+  is_guarded_ = std::exchange(guards_next_step_, false);
   reference_seconds_ = 0;
   const int64_t retries_before = device_.allocator_retries();
   const parallel::Progress& progress = state_.progress;

@@ -81,7 +81,7 @@ class Engine {
   /// Makes the next `forward_backward` confirm each transfer before it starts, which is slower. If a rank
   /// then runs out of memory, all throw `RankOutOfMemory`, and the engine must be retired. The state is
   /// unchanged.
-  void guard_next_step() { is_guarded_ = true; }
+  void guard_next_step() { guards_next_step_ = true; }
   /// The optimizer step, on the constructor's state. If it throws `NumericalFailure`, the state is unchanged.
   StepResult update(parallel::TrainState& state, const PendingStep& step, StepTimer* timer);
 
@@ -132,6 +132,7 @@ class Engine {
   data::DataLoader loader_;
   Updater updater_;
   double reference_seconds_ = 0;  // Since the step began.
+  bool guards_next_step_ = false;
   bool is_guarded_ = false;
 };
 

@@ -18,6 +18,7 @@ class RefusingAllocator final : public c10::Allocator {
  public:
   static inline thread_local int64_t count = 0;
   static inline thread_local int64_t refused = -1;
+  static inline thread_local size_t refused_bytes = 0;  // All of this size are refused.
 
   RefusingAllocator() { c10::SetCPUAllocator(this, /*priority=*/1); }
   RefusingAllocator(const RefusingAllocator&) = delete;
@@ -25,7 +26,7 @@ class RefusingAllocator final : public c10::Allocator {
   ~RefusingAllocator() override { c10::SetCPUAllocator(real_, /*priority=*/1); }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes > 0 && count++ == refused) {
+    if (bytes > 0 && (count++ == refused || bytes == refused_bytes)) {
       throw OutOfMemory("out of memory, as the test has chosen");
     }
     return real_->allocate(bytes);
@@ -161,6 +162,39 @@ TEST(AllocationFailure, InAPlansFirstStepLeavesTheJobOnItsLastPlan) {
       }
     }
   }
+}
+
+// The second plan runs out in its step, and so does the first, after the state has moved back to it.
+TEST(AllocationFailure, WithNothingToFallBackToSavesTheStateAsItLies) {
+  const Scratch scratch;
+  config::Job job = awkward_job("gpt2");
+  job.train.device = config::DeviceChoice::cpu;
+  job.data.sources[0].validation_fraction = 0;
+  job.train.steps = 3;
+  const parallel::Plan first{.data = 2, .micro_batch = 6, .stage_blocks = {7}};
+  const parallel::Plan second{.tensor = 2, .micro_batch = 6, .stage_blocks = {7}};
+  job.parallel = parallel::PlanConstraints::exactly(first);
+  job.switches = {{1, parallel::PlanConstraints::exactly(second)}};
+  const Outcome expected = train_with(job, 2, {});
+
+  const RefusingAllocator allocator;
+  job.output_dir = scratch / "out";
+  job.checkpoint = {.dir = scratch / "checkpoints", .every = 0};
+  parallel::run_in_process(2, [&](parallel::Communicator& world) {
+    Reporter silent;
+    {
+      Trainer trainer(job, world, silent);
+      trainer.advance();
+      trainer.maybe_replan();
+      // Only a step allocates its two totals, the loss and the norm.
+      RefusingAllocator::refused_bytes = world.rank() == 1 ? 2 * sizeof(double) : 0;
+      EXPECT_TRUE(fails_with(ExitStatus::no_plan_fits, {"rank 1 ran out"}, [&] { trainer.advance(); }));
+      RefusingAllocator::refused_bytes = 0;
+    }
+    Trainer resumed(job, world, silent);
+    ASSERT_EQ(resumed.step(), 1);
+    EXPECT_NEAR(resumed.advance().step.loss / expected.losses[1], 1, 1e-9);
+  });
 }
 
 TEST(AllocationFailure, InProfilingLeavesTheJobTraining) {
