@@ -8,12 +8,14 @@
 #include "config/toml/toml.h"
 #include "parallel/plan/plan.h"
 #include "support/text.h"
+#include "support/units.h"
 
 namespace braid::config {
 namespace {
 
 constexpr int most_ranks = 1 << 16;
 constexpr size_t most_zones = 64;
+constexpr double most_latency_seconds = 10;
 constexpr double tera = 1e12;
 
 void check_cluster_keys(const Settings& settings) {
@@ -128,6 +130,21 @@ std::vector<std::string> zones_of(const planner::Cluster& cluster, const Setting
   return zones;
 }
 
+std::optional<double> read_latency(const Section& section) {
+  if (!section.has("latency")) {
+    return std::nullopt;
+  }
+  const auto seconds =
+      parse_duration(section.has_string("latency") ? section.text("latency").value_or("") : "");
+  if (!seconds || *seconds > most_latency_seconds) {
+    throw section.reject(
+        "latency",
+        fmt::format(R"(it must be a time of at most {} s with its unit, such as "30ms" or "500us")",
+                    most_latency_seconds));
+  }
+  return seconds;
+}
+
 planner::ClusterLink read_link(const Section& section, const std::vector<std::string>& zones) {
   section.require("zones");
   const std::vector<std::string> ends = section.texts("zones", R"(["a", "b"])");
@@ -135,16 +152,18 @@ planner::ClusterLink read_link(const Section& section, const std::vector<std::st
     throw section.reject("zones", R"(a link joins two different zones, such as ["a", "b"])");
   }
   for (const std::string& end : ends) {
-    if (std::ranges::count(zones, end) == 0) {
-      throw section.reject("zones", zones.empty()
-                                        ? "no [[nodes]] have a zone; give each one"
-                                        : fmt::format("no [[nodes]] have the zone {:?}; did you mean {:?}?",
-                                                      end, nearest_name(end, zones)));
+    if (std::ranges::count(zones, end) > 0) {
+      continue;
     }
+    std::vector<std::string> others = zones;
+    std::erase_if(others, [&](const std::string& zone) { return std::ranges::count(ends, zone) > 0; });
+    const std::string advice = others.empty() ? "give it to some, or remove the link"
+                                              : fmt::format("did you mean {:?}?", nearest_name(end, others));
+    throw section.reject("zones", fmt::format("no [[nodes]] have the zone {:?}; {}", end, advice));
   }
   return {.zones = {ends[0], ends[1]},
           .bandwidth = section.required("bandwidth", section.rate("bandwidth")),
-          .latency_seconds = section.duration("latency"),
+          .latency_seconds = read_latency(section),
           .price_per_gb = section.number("price_per_gb", {0, 1e12}).value_or(0)};
 }
 
@@ -264,7 +283,7 @@ std::string cluster_text(const planner::Cluster& cluster) {
     put("zones", fmt::format("[{}, {}]", in_quotes(link.zones[0]), in_quotes(link.zones[1])));
     put("bandwidth", rate_text(link.bandwidth));
     if (link.latency_seconds) {
-      put("latency", fmt::format("\"{:.6f}ms\"", *link.latency_seconds * 1e3));
+      put("latency", fmt::format("\"{:.6g}ms\"", *link.latency_seconds * 1e3));
     }
     put("price_per_gb", link.price_per_gb);
   }

@@ -137,7 +137,7 @@ void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, C
     return;
   }
   // NCCL keeps buffers for every peer that a group has exchanged with, until that group ends.
-  const std::unique_ptr<Communicator> temporary =
+  std::unique_ptr<Communicator> temporary =
       stays || device.is_cpu() ? nullptr : first_ranks(world, world.size());
   Communicator& group = temporary ? *temporary : world;
   std::vector<MovedShard> moved;
@@ -151,6 +151,7 @@ void reshard(std::vector<Shards>& slots, const Layout& from, const Layout& to, C
     }
   } catch (const RankOutOfMemory&) {
     move_back(slots, moved, from, to, group, device);
+    temporary.reset();
     throw;
   }
 }

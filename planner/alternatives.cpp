@@ -1,6 +1,7 @@
 #include "planner/alternatives.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "support/units.h"
 
@@ -54,6 +55,11 @@ std::string verdict_on(const Candidate& other, const Candidate& best, const Goal
   if (excess < least_difference_percent) {
     return "is as good";
   }
+  const double more_cost = other.seconds() * other.price_per_hour - best.seconds() * best.price_per_hour;
+  if (goal.least_cost && 2 * (other.traffic.cost - best.traffic.cost) * seconds_per_hour > more_cost) {
+    return fmt::format("costs {:.0f}% more: it sends {} between zones in each step", excess,
+                       format_bytes(std::llround(other.traffic.bytes)));
+  }
   // Cost is time on each device, so there the parts are compared in proportion.
   const double scale = goal.least_cost ? other.price_per_hour / best.price_per_hour : 1;
   const auto loss_in = [&](size_t part) { return scale * other.time.parts[part] - best.time.parts[part]; };
@@ -85,8 +91,11 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   if (ranks == 1) {
     return {};
   }
-  const auto node = static_cast<int>(std::ranges::count(profile.ranks, 0, &Profile::Rank::node));
-  const int tensor = parallel::largest_tensor_degree(spec, node);
+  std::vector<int> node_sizes(profile.nodes.size());
+  for (const Profile::Rank& rank : profile.ranks) {
+    ++node_sizes[rank.node];
+  }
+  const int tensor = parallel::largest_tensor_degree(spec, std::ranges::min(node_sizes));
   const int nodes = static_cast<int>(profile.nodes.size());
   const int stages =
       std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / least_layers_per_stage),

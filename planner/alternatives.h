@@ -12,7 +12,8 @@ struct Alternative {
   std::string verdict;
 };
 
-/// Plain data parallelism, ZeRO-3, tensor groups that fill a node, and a pipeline, each on all the devices.
+/// Plain data parallelism, ZeRO-3, tensor groups that fill the smallest node, and a pipeline, each on all the
+/// devices.
 std::vector<Alternative> usual_alternatives(const Planner& planner, const Candidate& best);
 
 /// The best plan with one tensor degree for all stages, given the `ranking` of a search for `count` plans.

@@ -47,7 +47,7 @@ std::string cause_text(const DecisionReason& reason) {
     case DecisionCause::fastest_as_learnt:
       return "the fastest by what this run has measured";
     case DecisionCause::nothing_changed:
-      return "staying, as no rank or link has changed";
+      return "staying, as timing the ranks and links again has shown no change";
     case DecisionCause::trial:
       return fmt::format("trial {}", reason.trials);
     case DecisionCause::fastest_in_trials:

@@ -60,6 +60,12 @@ PlanningTarget planning_target(planner::Cluster cluster, const config::Job& job,
           fmt::format(R"(the {} lacks bf16, so these plans are for train.precision = "fp16")", name));
     }
   }
+  const auto has_price = [](const planner::NodeGroup& group) { return group.price_per_hour.has_value(); };
+  if (!std::ranges::all_of(cluster.groups, has_price) &&
+      std::ranges::any_of(cluster.links,
+                          [](const planner::ClusterLink& link) { return link.price_per_gb > 0; })) {
+    target.notes.emplace_back("costs leave out the nodes that have no price_per_hour");
+  }
   std::erase_if(cluster.groups, [](const planner::NodeGroup& group) { return group.usable_devices() == 0; });
   if (cluster.groups.empty()) {
     throw Error(ExitStatus::no_plan_fits, "no plan fits: " + target.notes.front() + "; add host memory");

@@ -89,7 +89,7 @@ std::string advice_text(const Advice& advice) {
     text += fmt::format("Note: {}.\n", note);
   }
   text += "\n" + ranking(advice);
-  text += fmt::format("\nThe first plan's time: {}.\nIts fullest rank takes {} of {}: {}.\n",
+  text += fmt::format("\nThe first plan's time: {}.\nThe rank nearest its limit takes {} of {}: {}.\n",
                       where_time_goes(best.time), format_bytes(best.fullest.total()),
                       format_bytes(best.fullest.limit), to_string(best.fullest));
   if (best.plan.ranks() < advice.devices) {
@@ -105,7 +105,8 @@ std::string advice_text(const Advice& advice) {
     text += comparison_with_uniform(advice);
   }
   if (!advice.alternatives.empty()) {
-    text += "\nThe usual alternatives, each at its best with 1F1B and no further options:\n";
+    text +=
+        "\nThe usual alternatives, each on all the devices, at its best with 1F1B and no further options:\n";
   }
   for (const planner::Alternative& other : advice.alternatives) {
     text += fmt::format("  {} {}.\n", other.name, other.verdict);

@@ -112,6 +112,15 @@ void with_synced_errors(Communicator& group, const std::function<void()>& work) 
                   where + failed->substr(1), std::move(causes));
 }
 
+std::optional<int> rank_out_of_memory_in(const std::function<void()>& work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const RankOutOfMemory& error) {
+    return error.rank();
+  }
+}
+
 bool runs_out_of_memory(const std::function<void()>& work) {
   try {
     work();

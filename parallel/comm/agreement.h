@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -55,7 +56,8 @@ class RankError : public AgreedError {
 /// Runs `work`, which must not communicate. If it throws on any rank, all throw a `RankError`.
 void with_synced_errors(Communicator& group, const std::function<void()>& work);
 
-/// A rank has run out of memory, and all ranks throw this. It names the lowest.
+/// A rank has run out of memory, and all ranks throw this. It names the lowest. A job goes on after it, so it
+/// must not unwind a group of GPUs, which would take it for a failure and abort NCCL.
 class RankOutOfMemory : public AgreedError {
  public:
   explicit RankOutOfMemory(int rank)
@@ -65,6 +67,9 @@ class RankOutOfMemory : public AgreedError {
  private:
   int rank_;
 };
+
+/// Runs `work`, and returns the rank if that throws `RankOutOfMemory`.
+std::optional<int> rank_out_of_memory_in(const std::function<void()>& work);
 
 /// Runs `work`, and returns whether an allocator has ended it.
 bool runs_out_of_memory(const std::function<void()>& work);

@@ -1,7 +1,6 @@
 #include "planner/search/search.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 #include <map>
@@ -12,7 +11,7 @@
 #include "parallel/plan/balance.h"
 #include "planner/search/analytic_cost_model.h"
 #include "planner/search/cuts.h"
-#include "planner/search/lower_bounds.h"
+#include "planner/search/degrees_queue.h"
 
 namespace braid::planner {
 namespace {
@@ -54,9 +53,6 @@ constexpr double score_tolerance = 1e-9;
 // An analytic estimate seldom exceeds the simulated time, and then by less than this factor.
 constexpr double estimate_margin = 1.06;
 
-// Degrees under which nothing fits delay their region by this factor.
-constexpr double infeasible_region_delay = 1.2;
-
 // The degrees of so many of a search's best plans are the first that later searches try their options on.
 constexpr int first_degrees_kept = 4;
 constexpr int later_degrees_kept = 1;
@@ -76,25 +72,22 @@ class Search {
         threshold_(problem.score_to_beat) {}
 
   std::vector<Candidate> run() && {
-    SearchHistory& history = *problem_.history;
-    for (const LowerBound& bound : sorted_lower_bounds(problem_) | std::views::reverse) {
-      if (std::ranges::count(history.best_degrees, bound.degrees) > 0) {
-        expand(*bound.degrees);
-      } else {
-        const SearchHistory::Region key = region_of(bound.degrees->plan);
-        Region& region = regions_[key];
-        region.bounds.push_back(bound);
-        region.underestimate = &history.underestimates.try_emplace(key, 1).first->second;
-      }
+    DegreesQueue degrees(problem_);
+    for (const SearchSpace::Degrees* proven : degrees.proven()) {
+      expand(*proven);
     }
     spent_ = {};
+    const auto is_worthwhile = [&](const LowerBound& bound) {
+      return might_beat(bound.seconds, bound.price_per_hour, threshold_);
+    };
     while (true) {
-      Region* region = may_spend(Phase::expand) ? most_promising_region() : nullptr;
-      if (region == nullptr && queue_.empty()) {
-        break;
+      const std::optional<double> score =
+          may_spend(Phase::expand) ? degrees.next_score(is_worthwhile) : std::nullopt;
+      if (!score && queue_.empty()) {
+        return std::move(*this).ranking();
       }
-      if (region != nullptr && (queue_.empty() || priority_of(*region) < queue_.front().priority)) {
-        expand_next(*region);
+      if (score && (queue_.empty() || *score < queue_.front().priority)) {
+        degrees.take_next([&](const SearchSpace::Degrees& next) { return expand(next); });
       } else {
         std::ranges::pop_heap(queue_, std::greater<>(), &SearchNode::priority);
         SearchNode node = std::move(queue_.back());
@@ -102,35 +95,12 @@ class Search {
         advance(std::move(node));
       }
     }
-    std::vector<Candidate> best;
-    best.reserve(found_.size());
-    for (auto& [family, candidate] : found_) {
-      best.push_back(std::move(candidate));
-    }
-    std::ranges::stable_sort(best, {},
-                             [&](const Candidate& candidate) { return problem_.goal.score(candidate); });
-    for (const Candidate& candidate :
-         best | std::views::take(history.best_degrees.empty() ? first_degrees_kept : later_degrees_kept)) {
-      const SearchSpace::Degrees* degrees = degrees_of_.at(family_of(candidate.plan));
-      if (std::ranges::count(history.best_degrees, degrees) == 0) {
-        history.best_degrees.push_back(degrees);
-      }
-    }
-    best.resize(std::min(best.size(), count_));
-    return best;
   }
 
  private:
   enum class Phase { expand, cut, simulate };
   using Family = decltype(family_of({}));
   using PlanClass = std::array<int, 5>;
-
-  // Degrees whose lower bounds leave out about the same. On a large cluster thousands of bounds are nearly
-  // equal, so the first degrees of each region are expanded to find which regions deserve the effort.
-  struct Region {
-    std::vector<LowerBound> bounds;   // The best is last.
-    double* underestimate = nullptr;  // In the history.
-  };
 
   struct Underestimate {
     double time = 1;
@@ -148,14 +118,6 @@ class Search {
     double slot_count() const { return static_cast<double>(topology->slots.size()); }
   };
 
-  static SearchHistory::Region region_of(const parallel::Plan& plan) {
-    const auto magnitude = [](int count) {
-      return static_cast<int>(std::bit_width(static_cast<unsigned>(count - 1)));
-    };
-    return {plan.tensor, plan.tensor_of(0), plan.tensor_of(plan.pipeline - 1), magnitude(plan.pipeline),
-            magnitude(plan.ranks())};
-  }
-
   // Plans that the analytic model misjudges in the same way. It leaves out the price of traffic between
   // zones.
   static PlanClass error_class_of(const SearchNode& node) {
@@ -164,32 +126,25 @@ class Search {
             node.topology->spans_zones ? 1 : 0};
   }
 
-  double priority_of(const Region& region) const {
-    const LowerBound& next = region.bounds.back();
-    return problem_.goal.score(next.seconds * *region.underestimate, next.price_per_hour);
-  }
-
-  Region* most_promising_region() {
-    Region* best = nullptr;
-    for (Region& region : regions_ | std::views::values) {
-      std::vector<LowerBound>& bounds = region.bounds;
-      while (!bounds.empty() &&
-             !might_beat(bounds.back().seconds, bounds.back().price_per_hour, threshold_)) {
-        bounds.pop_back();
-      }
-      if (!bounds.empty() && (best == nullptr || priority_of(region) < priority_of(*best))) {
-        best = &region;
+  // It also leaves the best degrees in the history.
+  std::vector<Candidate> ranking() && {
+    SearchHistory& history = *problem_.history;
+    std::vector<Candidate> best;
+    best.reserve(found_.size());
+    for (auto& [family, candidate] : found_) {
+      best.push_back(std::move(candidate));
+    }
+    std::ranges::stable_sort(best, {},
+                             [&](const Candidate& candidate) { return problem_.goal.score(candidate); });
+    for (const Candidate& candidate :
+         best | std::views::take(history.best_degrees.empty() ? first_degrees_kept : later_degrees_kept)) {
+      const SearchSpace::Degrees* degrees = degrees_of_.at(family_of(candidate.plan));
+      if (std::ranges::count(history.best_degrees, degrees) == 0) {
+        history.best_degrees.push_back(degrees);
       }
     }
+    best.resize(std::min(best.size(), count_));
     return best;
-  }
-
-  void expand_next(Region& region) {
-    const LowerBound bound = region.bounds.back();
-    region.bounds.pop_back();
-    const double seconds = expand(*bound.degrees);
-    *region.underestimate = std::isinf(seconds) ? *region.underestimate * infeasible_region_delay
-                                                : std::max(1.0, seconds / bound.seconds);
   }
 
   // Until a plan has been found, each phase may spend double.
@@ -449,7 +404,6 @@ class Search {
   std::array<double, 3> spent_{};
   std::vector<SearchNode> queue_;  // A heap.
   std::map<Family, std::vector<parallel::Plan>> simulated_;
-  std::map<SearchHistory::Region, Region> regions_;
   std::map<PlanClass, Underestimate> underestimates_;
   std::map<Family, const SearchSpace::Degrees*> degrees_of_;
   std::map<Family, Candidate> found_;

@@ -50,7 +50,7 @@ class TransferTimer {
   }
 
   // By rank, what its group's transfers came to. The rate is of the whole buffer.
-  std::vector<planner::LinkSpeed> measure(CollectiveKind kind) const {
+  std::vector<planner::LinkSpeed> measure(CollectiveKind kind) {
     const double latency = seconds_for(kind, kibibyte, latency_repeats);
     int64_t bytes = most_bytes_ / (size_step * size_step * size_step);
     while (bytes * size_step <= most_bytes_ &&
@@ -67,16 +67,20 @@ class TransferTimer {
 
  private:
   // The median of some transfers, back to back, after one that lines the ranks up.
-  double seconds_for(CollectiveKind kind, int64_t bytes, int repeats) const {
+  double seconds_for(CollectiveKind kind, int64_t bytes, int repeats) {
     at::Tensor data;
     at::Tensor inbox;
-    with_synced_allocations(world_, [&] {
+    const bool has_run_out = parallel::runs_out_of_memory([&] {
       if (group_) {
         data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
                          at::device(device_.id()).dtype(at::kFloat));
         inbox = kind == CollectiveKind::exchange ? data.clone() : data;
       }
     });
+    if (const auto rank = parallel::rank_out_of_memory_in([&] { require_memory(world_, has_run_out); })) {
+      group_.reset();
+      throw parallel::RankOutOfMemory(*rank);
+    }
     if (!group_) {
       return 0;
     }
@@ -182,7 +186,7 @@ void measure_collectives(planner::Profile& profile, const std::vector<parallel::
     if (links.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > budget.seconds) {
       return;
     }
-    const TransferTimer timer(groups, device, budget.bytes, world);
+    TransferTimer timer(groups, device, budget.bytes, world);
     for (const CollectiveKind kind : kinds) {
       planner::set_collective_correction(profile, links, kind,
                                          planner::median_link(timer.measure(kind), ranks));

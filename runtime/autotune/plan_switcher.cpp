@@ -11,67 +11,67 @@ namespace braid::runtime {
 
 AppliedDecision PlanSwitcher::prepare(planner::Decision decision) const {
   while (true) {
-    try {
-      return connect_and_dry_run(decision, nullptr);
-    } catch (const parallel::RankOutOfMemory& error) {
-      decision = controller_.fall_back(decision, error.rank(), std::nullopt);
+    std::optional<AppliedDecision> prepared;
+    const std::optional<int> rank =
+        try_to_start(decision, nullptr, [&](AppliedDecision& applied) { prepared = std::move(applied); });
+    if (prepared) {
+      return std::move(*prepared);
     }
+    decision = controller_.fall_back(decision, rank.value_or(0), std::nullopt);
   }
 }
 
 void PlanSwitcher::apply(planner::Decision decision, parallel::TrainState& state,
-                         std::unique_ptr<const parallel::Layout>& layout,
-                         const std::function<void(AppliedDecision&)>& start) const {
+                         std::unique_ptr<const parallel::Layout>& layout, const Starter& start) const {
   while (true) {
-    try {
+    std::optional<int> rank = parallel::rank_out_of_memory_in([&] {
       auto target = std::make_unique<const parallel::Layout>(model_.spec(), decision.choice.plan);
       parallel::reshard(state.slots, *layout, *target, *placement_.world, placement_.device->id());
       layout = std::move(target);
-      AppliedDecision applied = connect_and_dry_run(decision, &state);
-      start(applied);
+    });
+    rank = rank ? rank : try_to_start(decision, &state, start);
+    if (!rank) {
       return;
-    } catch (const parallel::RankOutOfMemory& error) {
-      placement_.device->trim_memory();
-      decision = controller_.fall_back(decision, error.rank(), layout->plan());
     }
+    placement_.device->trim_memory();
+    decision = controller_.fall_back(decision, *rank, layout->plan());
   }
 }
 
-// It changes a copy of the decision, as a fallback compares plans as the planner prices them.
-AppliedDecision PlanSwitcher::connect_and_dry_run(planner::Decision decision,
-                                                  parallel::TrainState* state) const {
-  PlanGroups groups = connect(decision);
-  if (controller_.needs_dry_run(decision)) {
-    const parallel::Layout layout(model_.spec(), decision.choice.plan);
-    cap_memory(decision, /*strict=*/placement_.sharers == 1);
-    const bool fitted =
-        memory_dry_run(model_, controller_.profiler().config(), layout, placement_.world->rank(), state);
-    cap_memory(decision, /*strict=*/false);
-    require_memory(*placement_.world, !fitted);
-  }
-  return {std::move(decision), std::move(groups)};
+// Returns a rank that has run out of memory. It changes only a copy of the decision, as a fallback compares
+// plans as the planner prices them.
+std::optional<int> PlanSwitcher::try_to_start(const planner::Decision& decision, parallel::TrainState* state,
+                                              const Starter& start) const {
+  const parallel::Layout layout(model_.spec(), decision.choice.plan);
+  const kernels::Device& device = *placement_.device;
+  const int64_t overhead_before = device.is_gpu() ? device.overhead_bytes() : 0;
+  AppliedDecision applied{decision, PlanGroups(layout, *placement_.world)};
+  return parallel::rank_out_of_memory_in([&] {
+    if (device.is_gpu()) {
+      applied.groups.warm_up(layout, device, *placement_.world);
+      charge_for_groups(applied.decision,
+                        placement_.sharers == 1 ? device.overhead_bytes() - overhead_before : 0);
+    }
+    if (controller_.needs_dry_run(applied.decision)) {
+      cap_memory(applied.decision, /*strict=*/placement_.sharers == 1);
+      const bool fitted =
+          memory_dry_run(model_, controller_.profiler().config(), layout, placement_.world->rank(), state);
+      cap_memory(applied.decision, /*strict=*/false);
+      require_memory(*placement_.world, !fitted);
+    }
+    start(applied);
+  });
 }
 
 // If the groups take more of a GPU than the planner has allowed them, the decision leaves less for tensors.
-PlanGroups PlanSwitcher::connect(planner::Decision& decision) const {
-  const parallel::Layout layout(model_.spec(), decision.choice.plan);
-  const kernels::Device& device = *placement_.device;
+void PlanSwitcher::charge_for_groups(planner::Decision& decision, int64_t taken_bytes) const {
   parallel::Communicator& world = *placement_.world;
-  if (!device.is_gpu()) {
-    return {layout, world};
-  }
-
-  const int64_t before = device.overhead_bytes();
-  PlanGroups groups(layout, world);
-  groups.warm_up(layout, device, world);
-  const int64_t taken = placement_.sharers == 1 ? device.overhead_bytes() - before : 0;
-  const int64_t allowed = planner::nccl_allowance(device.memory_bytes(), world.size());
-  const auto excess =
-      static_cast<int64_t>(largest_of(world, {std::max<double>(0, static_cast<double>(taken - allowed))})[0]);
+  const int64_t allowed = planner::nccl_allowance(placement_.device->memory_bytes(), world.size());
+  const auto excess = static_cast<int64_t>(
+      largest_of(world, {std::max<double>(0, static_cast<double>(taken_bytes - allowed))})[0]);
   decision.tensor_bytes -= excess;
   decision.choice.memory.process += excess;
   decision.choice.fullest.process += excess;
-  return groups;
 }
 
 void PlanSwitcher::cap_memory(const planner::Decision& decision, bool strict) const {

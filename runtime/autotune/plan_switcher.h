@@ -16,6 +16,8 @@ struct AppliedDecision {
 /// Applies the controller's decisions.
 class PlanSwitcher {
  public:
+  using Starter = std::function<void(AppliedDecision&)>;
+
   PlanSwitcher(const Model& model, const DeviceAssignment& placement, PlanController& controller)
       : model_(model), placement_(placement), controller_(controller) {}
 
@@ -26,15 +28,15 @@ class PlanSwitcher {
   /// Reshards the state to the decision's plan, does the same, and calls `start`, which may also throw
   /// `RankOutOfMemory`. `layout` follows the state, even if there proves to be nothing to fall back to.
   void apply(planner::Decision decision, parallel::TrainState& state,
-             std::unique_ptr<const parallel::Layout>& layout,
-             const std::function<void(AppliedDecision&)>& start) const;
+             std::unique_ptr<const parallel::Layout>& layout, const Starter& start) const;
 
   /// Limits this rank's allocator to what the decision leaves for tensors.
   void cap_memory(const planner::Decision& decision, bool strict) const;
 
  private:
-  PlanGroups connect(planner::Decision& decision) const;
-  AppliedDecision connect_and_dry_run(planner::Decision decision, parallel::TrainState* state) const;
+  std::optional<int> try_to_start(const planner::Decision& decision, parallel::TrainState* state,
+                                  const Starter& start) const;
+  void charge_for_groups(planner::Decision& decision, int64_t taken_bytes) const;
 
   const Model& model_;
   const DeviceAssignment& placement_;

@@ -94,8 +94,9 @@ LINK = '[[links]]\nzones = ["a", "b"]\nbandwidth = "1Gbit/s"\nlatency = "0.5ms"\
 
 
 def test_zones_put_a_pipeline_cut_on_their_link_and_its_traffic_in_the_cost(braid):
-    (best,) = plans(braid, GPT3 + "steps = 100\n", zoned("a", "b", "a", "b") + LINK, "--top", "1")
-    assert best["plan"]["pipeline"] > 1 and best["plan"]["ranks"] == "0-3,8-11,4-7,12-15"
+    job = GPT3 + "steps = 100\n[parallel]\ndata = 8\ntensor = 1\npipeline = 2\n"
+    (best,) = plans(braid, job, zoned("a", "b", "a", "b") + LINK, "--top", "1")
+    assert best["plan"]["ranks"] == "0-3,8-11,4-7,12-15"
     assert best["zone_bytes"] == 2 * 1024 * 2048 * 2560 * 2
     assert best["job_cost"] == pytest.approx(
         40 * best["job_seconds"] / 3600 + 100 * best["zone_bytes"] * 0.02e-9
@@ -136,6 +137,7 @@ def test_when_nothing_fits_it_gives_the_nearest_plan_and_what_would_help(braid):
         (zoned("a", "bb") + LINK, 'have the zone "b"; did you mean "bb"?'),
         (zoned("a", "b") + LINK + LINK.replace('"a", "b"', '"b", "a"'), "an earlier link joins them"),
         (zoned("a", "b") + LINK.replace('"b"', '"a"'), "two different zones"),
+        (zoned("a", "b") + LINK.replace("0.5ms", "30m"), 'such as "30ms" or "500us"'),
         (zoned("a", "b") + LINK.replace("[[links]]", "[links]"), "write [[links]]"),
     ],
 )

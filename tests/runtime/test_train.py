@@ -7,7 +7,7 @@ import pytest
 from conftest import IS_SANITIZED, ROOT, assert_held_at_most, long_test
 
 PLAN_KEYS = {"data", "tensor", "pipeline", "zero", "micro_batch", "recompute", "schedule", "stage_blocks"}
-OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks"}
+OPTIONAL_PLAN_KEYS = {"stage_recompute", "replica_batches", "placement", "ranks", "stage_tensor"}
 OPTIONAL_PLAN_KEYS |= {"virtual_stages", "zero_group", "sequence_parallel", "selective_recompute"}
 MEBIBYTE = 2**20
 
@@ -35,7 +35,7 @@ def test_the_planner_profiles_real_steps_then_prints_its_choice(job):
     assert steps[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
     assert [event["step"] for event in job.events("eval")] == [5, 8]
     assert [event["step"] for event in job.events("checkpoint")] == [5, 6, 8], "the best is saved too"
-    assert all(words in output for words in ("The best plans", "Plan from step 4", "tokens/s", "left"))
+    assert all(words in output for words in ("Plan from step 4", "tokens/s", "left"))
     assert_equals_one_rank(job, train__eval_every=5)
 
 

@@ -150,6 +150,7 @@ void* allocate(size_t bytes) {
   const int64_t wanted = gpu.used_bytes + static_cast<int64_t>(bytes);
   TORCH_CHECK_WITH(OutOfMemoryError, wanted <= std::min(gpu.cap_bytes, gpu.memory_bytes - gpu.nccl_bytes),
                    "CUDA out of memory");
+  TORCH_CHECK_WITH(OutOfMemoryError, gpu.allocations_until_refusal-- != 0, "CUDA out of memory");
   if (gpu.retries_each_allocation) {
     ++gpu.allocator_retries;
   }

@@ -85,6 +85,7 @@ struct Gpu {
   bool is_stalled = false;  ///< Its transfers never move, and NCCL reports nothing.
   bool has_new_cudnn = true;
   bool retries_each_allocation = false;
+  int64_t allocations_until_refusal = -1;  ///< One is refused when this reaches 0.
   std::optional<Traffic> traffic;
 
   // And read these.

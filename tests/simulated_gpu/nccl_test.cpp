@@ -5,6 +5,7 @@
 #include "helpers.h"
 #include "parallel/comm/agreement.h"
 #include "ranks/ranks.h"
+#include "runtime/autotune/link_profiler.h"
 #include "runtime/trainer.h"
 #include "simulated_gpu/machine.h"
 
@@ -195,7 +196,9 @@ TEST(Nccl, EveryGroupIsConnectedBeforeAPlansFirstStep) {
                                .micro_batch = 2,
                                .stage_blocks = {3, 4},
                                .sequence_parallel = true};
-  for (const parallel::Plan& plan : {interleaved, grouped, divided}) {
+  parallel::Plan uneven{.zero = 1, .micro_batch = 6, .stage_blocks = {3, 4}};
+  uneven.set_stage_tensor({2, 3});
+  for (const parallel::Plan& plan : {interleaved, grouped, divided, uneven}) {
     config::Job job = awkward_job("gpt2");
     job.train.steps = 1;
     job.parallel = parallel::PlanConstraints::exactly(plan);
@@ -236,6 +239,40 @@ TEST(Nccl, GroupsThatTakeMoreThanWasPlannedLeadToAPlanThatNeedsLess) {
   EXPECT_EQ(steps[0].plan.recompute, 0);
   EXPECT_EQ(steps[1].plan.micro_batch, 32);
   EXPECT_GT(steps[1].plan.recompute, 0);
+}
+
+// No group may be aborted on the way, as a rank's failure would do.
+TEST(Nccl, ARefusedAllocationInAProfileOrASwitchLeavesItWorking) {
+  config::Job job = awkward_job("gpt2");
+  job.model.layers = 1;
+  job.train.steps = 2;
+  job.train.batch = 2;
+  job.data.sources[0].validation_fraction = 0;
+  job.parallel = parallel::PlanConstraints::exactly({2, 1, 1, 0, 1, 0, {3}});
+  job.switches = {{1, parallel::PlanConstraints::exactly({1, 2, 1, 0, 2, 0, {3}})}};
+  const double expected = train_without_new_connections(job, 2).back().grad_norm;
+  for (const int64_t allocation : {5, 30, 80}) {
+    on_ranks(2, [&](parallel::Communicator& world) {
+      const auto refuse = [&](int64_t count) {
+        const std::scoped_lock lock(machine().mutex);
+        simulated::current_gpu().allocations_until_refusal = world.rank() == 1 ? count : -1;
+      };
+      runtime::Reporter silent;
+      runtime::Trainer trainer(job, world, silent);
+      trainer.advance();
+      refuse(allocation);
+      trainer.maybe_replan();
+      EXPECT_NEAR(trainer.advance().step.grad_norm / expected, 1, 1e-9);
+      EXPECT_EQ(trainer.engine().layout().plan().data, 2);
+
+      const runtime::DeviceAssignment placement = runtime::place_ranks(config::DeviceChoice::cuda, world);
+      planner::Profile profile{.devices = {{}}, .nodes = {{}}, .ranks = {{}, {}}};
+      refuse(0);
+      EXPECT_THROW(runtime::measure_links(profile, *placement.device, 0, *placement.world),
+                   parallel::RankOutOfMemory);
+      barrier(*placement.world);
+    });
+  }
 }
 
 TEST(Nccl, AWrongSumAtTheStartStopsEveryRank) {
