@@ -25,7 +25,7 @@ constexpr double slow_factor = 3;
 
 constexpr size_t most_names_shown = 4;
 
-double seconds_of(const LinkSpeed& link) { return link.latency + typical_bytes / link.bytes_per_second; }
+double message_seconds(const LinkSpeed& link) { return link.latency + typical_bytes / link.bytes_per_second; }
 
 // A round of a round-robin tournament, among the nodes in a shuffled order.
 std::vector<NetworkSurvey::Pair> tournament_round(int nodes, int round) {
@@ -50,7 +50,7 @@ std::vector<LinkSpeed> NetworkSurvey::best_links() const {
   std::vector<LinkSpeed> best(nodes_, {.bytes_per_second = 0});
   for (const auto& [pair, link, round] : measurements_) {
     for (const int node : {pair.first, pair.second}) {
-      if (best[node].bytes_per_second == 0 || seconds_of(link) < seconds_of(best[node])) {
+      if (best[node].bytes_per_second == 0 || message_seconds(link) < message_seconds(best[node])) {
         best[node] = link;
       }
     }
@@ -65,8 +65,9 @@ std::vector<int> NetworkSurvey::groups() const {
   std::iota(groups.begin(), groups.end(), 0);
   for (const auto& [pair, link, round] : measurements_) {
     const auto [kept, joined] = std::minmax({groups[pair.first], groups[pair.second]});
-    if (kept != joined && seconds_of(link) < slow_factor * std::min(seconds_of(best[pair.first]),
-                                                                    seconds_of(best[pair.second]))) {
+    if (kept != joined &&
+        message_seconds(link) <
+            slow_factor * std::min(message_seconds(best[pair.first]), message_seconds(best[pair.second]))) {
       std::ranges::replace(groups, joined, kept);
     }
   }
@@ -80,9 +81,9 @@ std::vector<NetworkSurvey::Pair> NetworkSurvey::next_round() const {
   // Nodes that have met only slow partners may be joined by chance, so each looks further by itself.
   std::vector<int> group_of = groups();
   const std::vector<LinkSpeed> best = best_links();
-  const double fastest = seconds_of(std::ranges::min(best, {}, seconds_of));
+  const double fastest = message_seconds(std::ranges::min(best, {}, message_seconds));
   for (int node = 0; node < nodes_; ++node) {
-    if (seconds_of(best[node]) >= slow_factor * fastest) {
+    if (message_seconds(best[node]) >= slow_factor * fastest) {
       group_of[node] = node;
     }
   }
@@ -119,8 +120,8 @@ std::vector<int> NetworkSurvey::zones() const {
   for (const auto& [pair, link, round] : measurements_) {
     std::map<int, double>& side = group_of[pair.first] == group_of[pair.second] ? inside : outside;
     for (const int node : {pair.first, pair.second}) {
-      double& least = side.try_emplace(group_of[node], seconds_of(link)).first->second;
-      least = std::min(least, seconds_of(link));
+      double& least = side.try_emplace(group_of[node], message_seconds(link)).first->second;
+      least = std::min(least, message_seconds(link));
     }
   }
   std::vector<int> zone_of(nodes_, -1);
@@ -148,10 +149,10 @@ ZoneLink NetworkSurvey::link_between(const std::vector<int>& zones, int first, i
   }
   if (by_round.empty()) {
     return {std::ranges::max(measurements_, {}, [](const Measurement& each) {
-              return seconds_of(each.link);
+              return message_seconds(each.link);
             }).link};
   }
-  return {std::ranges::min(by_round | std::views::values, {}, seconds_of)};
+  return {std::ranges::min(by_round | std::views::values, {}, message_seconds)};
 }
 
 void NetworkSurvey::apply_to(Profile& profile) const {

@@ -94,10 +94,12 @@ LINK = '[[links]]\nzones = ["a", "b"]\nbandwidth = "1Gbit/s"\nlatency = "0.5ms"\
 
 
 def test_zones_put_a_pipeline_cut_on_their_link_and_its_traffic_in_the_cost(braid):
-    job = GPT3 + "steps = 100\n[parallel]\ndata = 8\ntensor = 1\npipeline = 2\n"
+    job = GPT3.replace("1024", "256") + "steps = 100\n[parallel]\ndata = 8\ntensor = 1\npipeline = 2\n"
     (best,) = plans(braid, job, zoned("a", "b", "a", "b") + LINK, "--top", "1")
     assert best["plan"]["ranks"] == "0-3,8-11,4-7,12-15"
-    assert best["zone_bytes"] == 2 * 1024 * 2048 * 2560 * 2
+    assert best["zone_bytes"] == pytest.approx(2 * (256 * 2048 * 2560 * 2 + 50257 * 2560 * 4), rel=0.01), (
+        "and the tied weight"
+    )
     assert best["job_cost"] == pytest.approx(
         40 * best["job_seconds"] / 3600 + 100 * best["zone_bytes"] * 0.02e-9
     )
