@@ -65,6 +65,7 @@ Precision precision_of(const Row& row) {
 int group_of(const Row& row, const std::string& name, const planner::Cluster& cluster) {
   const planner::DeviceDataSheet* known = planner::find_device(name);
   std::vector<std::string> names;
+  names.reserve(cluster.groups.size());
   for (const planner::NodeGroup& group : cluster.groups) {
     names.push_back(group.device.name);
   }

@@ -92,14 +92,14 @@ TEST_F(Planning, TrafficBetweenZonesSharesTheirLinkAndIsCounted) {
   EXPECT_NEAR(price(workload_, profile, even({.data = 4, .zero = 2, .micro_batch = 2})).traffic.bytes /
                   gradient_bytes,
               4 * 0.75 * (4 + 1), 1e-2);
-  EXPECT_EQ(price(workload_, profile, even({.pipeline = 2})).traffic.bytes, 2 * 32 * workload_.live_bytes(5));
+  EXPECT_EQ(price(workload_, profile, even({.pipeline = 2})).traffic.bytes, workload_.live_bytes(5) * 2 * 32);
 }
 
 TEST_F(Planning, TheSearchPutsTheLeastTrafficOnTheSlowLink) {
   set_batch(8);
   const Profile profile = in_two_zones(ideal(4), {{0, 1e6}});
   const Candidate best = Planner(workload_, profile, {}).candidates(1).front();
-  EXPECT_EQ(best.traffic.bytes, 2 * 8 * workload_.live_bytes(5)) << to_string(best.plan);
+  EXPECT_EQ(best.traffic.bytes, workload_.live_bytes(5) * 2 * 8) << to_string(best.plan);
   const Candidate replicas = Planner(workload_, profile, {.data = 4}).candidates(1).front();
   EXPECT_LE(replicas.traffic.bytes, 3.001 * 4 * spec().parameter_count()) << to_string(replicas.plan);
 }
