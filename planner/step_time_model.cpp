@@ -16,8 +16,8 @@ namespace {
 // Each term's standard deviation before any step has run.
 constexpr double level_deviation = 0.2;
 constexpr double part_deviation = 0.3;  // Of the part of a step that it stands for.
-constexpr double shape_deviation = 0.035;
-constexpr double degrees_deviation = 0.04;
+constexpr double shape_deviation = 0.05;
+constexpr double degrees_deviation = 0.06;
 constexpr double zero_deviation = 0.015;
 constexpr double cuts_deviation = 0.025;
 constexpr double plan_deviation = 0.02;
@@ -186,12 +186,12 @@ void StepTimeModel::update(const Candidate& running, double error) {
     return weighted(gains) + noise_part * step_variance;
   };
 
-  // A jump is the machines'. At a change of plan it may as well be the plan's, which going back will show.
+  // A jump is the machines'. At a change of plan, a surprise of any size may be theirs, and a jump may as
+  // well be the plan's. Going back will show which.
   const double surprise = error - weighted(means);
-  if (squared(surprise) > squared(outlier_deviations) * expected_variance()) {
-    covariance[0][0] += squared(surprise);
-    covariance[own][own] += follows_interruption_ ? squared(surprise) : 0;
-  }
+  const bool is_jump = squared(surprise) > squared(outlier_deviations) * expected_variance();
+  covariance[0][0] += is_jump || follows_interruption_ ? squared(surprise) : 0;
+  covariance[own][own] += is_jump && follows_interruption_ ? squared(surprise) : 0;
   const double variance = expected_variance();
   for (size_t row = 0; row < names.size(); ++row) {
     means[row] += gains[row] * surprise / variance;

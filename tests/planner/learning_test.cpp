@@ -38,6 +38,10 @@ struct MadeUpRun {
   void step() {
     const RandomKey own = key.with("step").with(steps_left--);
     level *= std::exp(0.005 * own.with("drift").normal());
+    if (own.with("neighbour").below(15) == 0) {
+      level *= neighbour_slowdown;
+      neighbour_slowdown = 1 / neighbour_slowdown;
+    }
     trials.observe(real_seconds(running) * level * std::exp(0.02 * own.normal()) *
                    (own.with("spike").below(20) == 0 ? 2 : 1));
     if (!trials.is_turn_over()) {
@@ -59,6 +63,7 @@ struct MadeUpRun {
   PlanTrials trials;
   DecisionReason last;
   double level = 1;
+  double neighbour_slowdown = 1;  // Of a process that starts and stops at random.
   double paused_steps = 0;
 };
 
@@ -79,6 +84,21 @@ TEST_F(Planning, TrialsFindThePlanThatIsReallyFastest) {
     regrets += run.real_seconds(run.running) / run.best_seconds() - 1;
   }
   EXPECT_GT(first_regrets / runs, 0.03);
+  EXPECT_LT(regrets / runs, 0.01);
+}
+
+TEST_F(Planning, TrialsAreNotMisledByAProcessThatStartsAndStops) {
+  const Planner planner(workload_, ideal(2), {});
+  double regrets = 0;
+  constexpr int runs = 30;
+  for (int seed = 0; seed < runs; ++seed) {
+    MadeUpRun run(planner, seed, 5'000);
+    run.neighbour_slowdown = 1.2;
+    for (int step = 0; step < 300; ++step) {
+      run.step();
+    }
+    regrets += run.real_seconds(run.running) / run.best_seconds() - 1;
+  }
   EXPECT_LT(regrets / runs, 0.01);
 }
 
