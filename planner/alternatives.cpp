@@ -91,11 +91,7 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   if (ranks == 1) {
     return {};
   }
-  std::vector<int> node_sizes(profile.nodes.size());
-  for (const Profile::Rank& rank : profile.ranks) {
-    ++node_sizes[rank.node];
-  }
-  const int tensor = parallel::largest_tensor_degree(spec, std::ranges::min(node_sizes));
+  const int tensor = parallel::largest_tensor_degree(spec, std::ranges::min(profile.node_sizes()));
   const int nodes = static_cast<int>(profile.nodes.size());
   const int stages =
       std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / least_layers_per_stage),

@@ -115,6 +115,14 @@ Profile Profile::scaled(double compute_factor, double link_factor) const {
   return other;
 }
 
+std::vector<int> Profile::node_sizes() const {
+  std::vector<int> sizes(nodes.size());
+  for (const Rank& rank : ranks) {
+    ++sizes[rank.node];
+  }
+  return sizes;
+}
+
 double Profile::oversubscription(int rank) const {
   if (cores.empty()) {
     return 1;

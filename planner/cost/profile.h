@@ -115,6 +115,8 @@ struct Profile {
   const DeviceProfile& device_of(int rank) const { return devices[ranks[rank].device]; }
   const NodeProfile& node_of(int rank) const { return nodes[ranks[rank].node]; }
 
+  /// By node, how many ranks it has.
+  std::vector<int> node_sizes() const;
   /// How many times longer a rank computes while all the others do. Over 1 if threads outnumber cores.
   double oversubscription(int rank) const;
 

@@ -95,10 +95,7 @@ bool might_fit(const Workload& workload, const parallel::PlanConstraints& constr
 
 std::vector<LowerBound> sorted_lower_bounds(const Problem& problem) {
   const Profile& profile = problem.profile;
-  std::vector<int> node_sizes(profile.nodes.size());
-  for (const Profile::Rank& rank : profile.ranks) {
-    ++node_sizes[rank.node];
-  }
+  const std::vector<int> node_sizes = profile.node_sizes();
   std::vector<double> speeds;
   std::vector<double> prices;
   int64_t room = 0;

@@ -42,10 +42,7 @@ std::vector<Range> front_of(const std::vector<Range>& runs, int64_t count) {
 }
 
 RankOrders::RankOrders(const Profile& profile, const std::vector<double>& speeds)
-    : profile_(profile), node_sizes_(profile.nodes.size()) {
-  for (const Profile::Rank& rank : profile.ranks) {
-    ++node_sizes_[rank.node];
-  }
+    : profile_(profile), node_sizes_(profile.node_sizes()) {
   std::map<std::tuple<int, int, int, double, double>, int> numbers;
   std::vector<int> examples;  // A rank of each kind.
   for (int rank = 0; rank < profile.rank_count(); ++rank) {
