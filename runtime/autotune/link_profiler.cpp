@@ -70,16 +70,17 @@ class TransferTimer {
   double seconds_for(CollectiveKind kind, int64_t bytes, int repeats) {
     at::Tensor data;
     at::Tensor inbox;
-    const bool has_run_out = parallel::runs_out_of_memory([&] {
-      if (group_) {
-        data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
-                         at::device(device_.id()).dtype(at::kFloat));
-        inbox = kind == CollectiveKind::exchange ? data.clone() : data;
-      }
-    });
-    if (const auto rank = parallel::rank_out_of_memory_in([&] { require_memory(world_, has_run_out); })) {
-      group_.reset();
-      throw parallel::RankOutOfMemory(*rank);
+    try {
+      with_synced_allocations(world_, [&] {
+        if (group_) {
+          data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
+                           at::device(device_.id()).dtype(at::kFloat));
+          inbox = kind == CollectiveKind::exchange ? data.clone() : data;
+        }
+      });
+    } catch (const parallel::RankOutOfMemory&) {
+      group_.reset();  // Unwinding it would abort NCCL.
+      throw;
     }
     if (!group_) {
       return 0;
