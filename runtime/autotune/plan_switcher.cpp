@@ -11,9 +11,10 @@ namespace braid::runtime {
 
 AppliedDecision PlanSwitcher::prepare(planner::Decision decision) const {
   while (true) {
+    const parallel::Layout layout(model_.spec(), decision.choice.plan);
     std::optional<AppliedDecision> prepared;
-    const std::optional<int> rank =
-        try_to_start(decision, nullptr, [&](AppliedDecision& applied) { prepared = std::move(applied); });
+    const std::optional<int> rank = try_to_start(
+        decision, layout, nullptr, [&](AppliedDecision& applied) { prepared = std::move(applied); });
     if (prepared) {
       return std::move(*prepared);
     }
@@ -29,7 +30,7 @@ void PlanSwitcher::apply(planner::Decision decision, parallel::TrainState& state
       parallel::reshard(state.slots, *layout, *target, *placement_.world, placement_.device->id());
       layout = std::move(target);
     });
-    rank = rank ? rank : try_to_start(decision, &state, start);
+    rank = rank ? rank : try_to_start(decision, *layout, &state, start);
     if (!rank) {
       return;
     }
@@ -40,9 +41,9 @@ void PlanSwitcher::apply(planner::Decision decision, parallel::TrainState& state
 
 // Returns a rank that has run out of memory. It changes only a copy of the decision, as a fallback compares
 // plans as the planner prices them.
-std::optional<int> PlanSwitcher::try_to_start(const planner::Decision& decision, parallel::TrainState* state,
+std::optional<int> PlanSwitcher::try_to_start(const planner::Decision& decision,
+                                              const parallel::Layout& layout, parallel::TrainState* state,
                                               const Starter& start) const {
-  const parallel::Layout layout(model_.spec(), decision.choice.plan);
   const kernels::Device& device = *placement_.device;
   const int64_t overhead_before = device.is_gpu() ? device.overhead_bytes() : 0;
   AppliedDecision applied{decision, PlanGroups(layout, *placement_.world)};

@@ -34,8 +34,8 @@ class PlanSwitcher {
   void cap_memory(const planner::Decision& decision, bool strict) const;
 
  private:
-  std::optional<int> try_to_start(const planner::Decision& decision, parallel::TrainState* state,
-                                  const Starter& start) const;
+  std::optional<int> try_to_start(const planner::Decision& decision, const parallel::Layout& layout,
+                                  parallel::TrainState* state, const Starter& start) const;
   void charge_for_groups(planner::Decision& decision, int64_t taken_bytes) const;
 
   const Model& model_;
