@@ -17,7 +17,7 @@ Plan = dict[str, Any]
 # The length that a free run is told, which sets what its trials may cost. It is stopped once it has settled.
 PLANNED_STEPS = 5000
 DISTURBED_STEPS = 10
-# It has settled once so many steps, over so many seconds, have followed a decision.
+# A run has settled once at least this many steps and seconds have followed its last decision.
 QUIET_STEPS, QUIET_SECONDS = 20, 2.5
 STEPS_IN_TURN = 4
 
@@ -94,9 +94,8 @@ class Job:
         return runs.start(self.workload, self.ranks, folder, settings, link=self.link, network=self.network)
 
     def train(self, folder: Path, more: Mapping[str, object]) -> list[runs.Event]:
-        if self.start(folder, more).wait() != 0:
-            sys.exit(f"{self.workload} has failed with {more}")
-        return runs.read_events(folder)
+        settings = {**self.settings, **more}
+        return runs.train(self.workload, self.ranks, folder, settings, link=self.link, network=self.network)
 
     def run_freely(self, folder: Path, is_disturbed: bool = False) -> FreeRun:
         """If it is disturbed, a busy process competes with its first steps."""

@@ -82,9 +82,10 @@ def train(
     settings: Mapping[str, object],
     braid: Path = BRAID,
     link: str = "",
+    network: Path = TWO_HOSTS,
 ) -> list[Event]:
     """Trains to the end, and returns the events of this run alone."""
-    process = start(workload, ranks, folder, settings, braid, link)
+    process = start(workload, ranks, folder, settings, braid, link, network)
     if process.wait() != 0:
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return read_events(folder)
