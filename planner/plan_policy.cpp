@@ -11,7 +11,7 @@ namespace {
 constexpr size_t switch_candidates = 12;
 constexpr size_t fallback_candidates = 10;
 
-// So many of the best also compete in variants.
+// The number of top-ranked plans whose variants also compete.
 constexpr size_t varied_candidates = 3;
 constexpr int most_varied_stages = 4;
 

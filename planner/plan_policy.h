@@ -12,7 +12,7 @@ namespace braid::planner {
 /// A plan that a run may move to.
 struct Contender {
   Candidate candidate;
-  double handicap = 1;  ///< Its time counts so many times, as its saves would pause training.
+  double handicap = 1;  ///< A factor on its time, as its saves would pause training.
 
   const parallel::Plan& plan() const { return candidate.plan; }
 };

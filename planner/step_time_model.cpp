@@ -36,7 +36,7 @@ constexpr double drift_part = 0.07;
 // Of each observation, in the moving mean of the level.
 constexpr double mean_level_weight = 0.15;
 
-// Anything so many standard deviations off is a jump, and not noise.
+// An error of more than this number of standard deviations is a jump, and not noise.
 constexpr double outlier_deviations = 3;
 
 // Terms of these kinds say something about the software, and others about one set of nodes.

@@ -34,7 +34,7 @@ class StepTimeModel {
   /// Starts from a profile that has just been made to predict the running plan's real step.
   void anchor(const Candidate& running);
   void observe(const Candidate& running, double seconds);
-  /// The plan has changed, or the time of so many steps has passed unobserved.
+  /// The plan has changed, or the time of `steps` steps has passed unobserved.
   void interrupt(double steps);
 
   /// The machines' present step time, over that at the anchor.

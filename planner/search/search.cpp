@@ -53,7 +53,7 @@ constexpr double score_tolerance = 1e-9;
 // An analytic estimate seldom exceeds the simulated time, and then by less than this factor.
 constexpr double estimate_margin = 1.06;
 
-// The degrees of so many of a search's best plans are the first that later searches try their options on.
+// The number of a search's best plans whose degrees later searches try their options on first.
 constexpr int first_degrees_kept = 4;
 constexpr int later_degrees_kept = 1;
 

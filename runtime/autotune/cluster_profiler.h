@@ -9,7 +9,7 @@
 
 namespace braid::runtime {
 
-/// About how long a whole profile pauses a job whose steps take so long.
+/// About how long a whole profile pauses a job whose steps take `step_seconds`.
 double profiling_seconds(double step_seconds);
 
 /// Keeps a running job's profile: what is known of its machines, from earlier in the run, from the cache and

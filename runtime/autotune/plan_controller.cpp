@@ -17,8 +17,8 @@ constexpr int64_t profiled_steps = 3;
 constexpr double least_profiled_gain = 0.02;
 constexpr double least_later_gain = 0.08;
 
-// Steps beside a save count after so many in a row, or a trial could last for as long as saves follow each
-// other.
+// At most this number of consecutive steps that overlap a save are ignored. Otherwise a trial could last for
+// as long as saves follow each other.
 constexpr int64_t most_hidden_steps = 4;
 
 // Until a check of the ranks has been timed, it is assumed to take a step and this much more.

@@ -30,7 +30,7 @@ class PlanController {
   /// On rank 0, all that the run has learnt, for `AutotuneConfig::earlier_profile`.
   planner::StoredProfile stored_profile() const;
 
-  /// The engine has started on a decision, after training has paused for so long.
+  /// The engine has started on a decision, after a pause in training.
   void record_start(const planner::Decision& decision, double pause_seconds);
 
   /// Records a step's time, and that of this rank's update for each element. A step with more or less `work`

@@ -22,7 +22,7 @@ struct ControlledRun {
     controller.record_start(decision, 0);
   }
 
-  // Whether a decision has come within so many steps.
+  // Whether a decision has come within `steps` steps.
   bool decides_within(int steps, double seconds, double work = 1) {
     for (; steps > 0 && !controller.has_decision(); --steps) {
       controller.observe(seconds, work, {});
