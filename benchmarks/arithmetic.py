@@ -17,6 +17,12 @@ def llama(model: Model) -> float:
     return float(length * width * (model["layers"] * layer + model["vocab"]))
 
 
+def mixtral(model: Model) -> float:
+    """Only the experts that a token goes to count."""
+    router = model["sequence"] * model["hidden"] * model["layers"] * model["experts"]
+    return float(router + llama({**model, "mlp": model["active_experts"] * model["mlp"]}))
+
+
 def bert(model: Model) -> float:
     width, length = model["hidden"], model["sequence"]
     head = 0.15 * (width + model["vocab"])  # Only the masked positions need it.
@@ -59,7 +65,7 @@ def resnet18(model: Model) -> float:
 
 # Each gives the multiplications in one sample's forward pass.
 FAMILIES: dict[str, Callable[[Model], float]] = {
-    family.__name__: family for family in (gpt2, llama, bert, t5, wideresnet, vit, resnet18)
+    family.__name__: family for family in (gpt2, llama, mixtral, bert, t5, wideresnet, vit, resnet18)
 }
 
 

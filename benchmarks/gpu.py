@@ -1,4 +1,4 @@
-"""Braid against compiled PyTorch or PEFT on one GPU, and each as a share of the card's peak.
+"""Braid against compiled PyTorch, PEFT or transformers on one GPU, and each as a share of the card's peak.
 
 The two run in turn for several rounds, and medians are compared. Braid chooses its own micro-batch, and
 PyTorch takes the largest that fits. Arithmetic counts the matrix products, and half of attention's, as the
@@ -40,7 +40,8 @@ PEAKS = {
     "RTX 3090": 71,
 }
 AIMED_RATIO = 1.15
-AIMED_SHARES = {"gpt2": 0.45, "llama": 0.55}
+AIMED_SHARES = {"gpt2-gpu": 0.45, "llama-gpu": 0.55}
+COMPILED = "compiled PyTorch"
 BRAID_UNTIMED_STEPS = 6
 
 
@@ -76,12 +77,18 @@ class Peer(Protocol):
     def step(self) -> None: ...
 
 
-def peer_trainer(job: dict[str, Any], device: torch.device, narrow: torch.dtype) -> Peer:
-    if "lora" not in job:
-        return gpu_peer.Trainer(job["model"], job["train"]["batch"], device, narrow)
-    import peft_peer  # Only this workload needs transformers and PEFT.
+def peer_name(job: dict[str, Any]) -> str:
+    if "lora" in job:
+        return "PEFT"
+    return "transformers" if "experts" in job["model"] else COMPILED
 
-    return peft_peer.Trainer(job, device, narrow)
+
+def peer_trainer(job: dict[str, Any], device: torch.device, narrow: torch.dtype) -> Peer:
+    if peer_name(job) == COMPILED:
+        return gpu_peer.Trainer(job["model"], job["train"]["batch"], device, narrow)
+    import transformers_peer  # The other workloads do not need transformers.
+
+    return transformers_peer.Trainer(job, device, narrow)
 
 
 def pytorch_step(
@@ -152,12 +159,10 @@ def main() -> None:
     for name, values in rates.items():
         spread = f"{min(values):,.0f} to {max(values):,.0f}"
         print(f"{medians[name]:10,.0f} tokens/s  ({spread})  {shares[name]:.0%} of {basis}  {name}")
-    peer = "PEFT" if "lora" in job else "compiled PyTorch"
-    targets = f"; the targets on an H100 are {AIMED_RATIO}x and {AIMED_SHARES[model['family']]:.0%}"
-    print(
-        f"Braid runs at {ratio:.2f}x {peer} and {shares['Braid']:.0%} of {basis} on {card}"
-        + ("" if "lora" in job else targets)
-    )
+    verdict = f"Braid runs at {ratio:.2f}x {peer_name(job)} and {shares['Braid']:.0%} of {basis} on {card}"
+    if options.workload in AIMED_SHARES:
+        verdict += f"; the targets on an H100 are {AIMED_RATIO}x and {AIMED_SHARES[options.workload]:.0%}"
+    print(verdict)
     if options.json:
         figures = {"card": card, "precision": precision, "peak": peak, "ceiling": ceiling}
         options.json.write_text(json.dumps(figures | {"tokens_per_second": rates, "shares": shares}) + "\n")

@@ -15,7 +15,7 @@ Table = Mapping[str, Any]
 class TextModel(nn.Module):
     """Gives the loss of that many random samples."""
 
-    def __init__(self, model: Table) -> None:
+    def __init__(self, model: Table, experts: str) -> None:
         super().__init__()
         self.sizes = model
         library = importlib.import_module("transformers")
@@ -27,6 +27,15 @@ class TextModel(nn.Module):
                 **stack, num_key_value_heads=model["kv_heads"], intermediate_size=model["mlp"]
             )
             self.model = library.LlamaForCausalLM(config)
+        elif model["family"] == "mixtral":
+            config = library.MixtralConfig(
+                **stack,
+                num_key_value_heads=model["kv_heads"],
+                intermediate_size=model["mlp"],
+                num_local_experts=model["experts"],
+                num_experts_per_tok=model["active_experts"],
+            )
+            self.model = library.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
         elif model["family"] == "bert":
             rates = dict.fromkeys(["hidden_dropout_prob", "attention_probs_dropout_prob"], model["dropout"])
             config = library.BertConfig(**stack, **rates, intermediate_size=4 * hidden)
@@ -120,14 +129,15 @@ def model_to_import(model: Table) -> ImageModel | PretrainedTextModel:
     return ImageModel(network.train(), network.config.image_size, network.config.num_labels)
 
 
-def make_model(model: Table, compiled: bool) -> nn.Module:
+def make_model(model: Table, compiled: bool, experts: str) -> nn.Module:
+    """`experts` names transformers' implementation of them."""
     made: ImageModel | PretrainedTextModel | TextModel
     if "from" in model:
         made = model_to_import(model)
     elif model["family"] == "wideresnet":
         made = ImageModel(wideresnet(model), 32, model["classes"])
     else:
-        made = TextModel(model)
+        made = TextModel(model, experts)
     if compiled:
         made.model.compile()
     return made

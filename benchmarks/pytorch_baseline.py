@@ -223,7 +223,7 @@ def make_step(options: argparse.Namespace) -> Callable[[], None]:
     if options.mode not in ("single", "ddp"):
         raise SystemExit("only GPT-2 has modes beyond single and ddp")
     replica = nn.parallel.DistributedDataParallel(
-        peer_models.make_model(job["model"], options.compile), gradient_as_bucket_view=True
+        peer_models.make_model(job["model"], options.compile, options.experts), gradient_as_bucket_view=True
     )
     samples = job["train"]["batch"] // options.ranks
     micro_batch = options.micro_batch or samples
@@ -279,6 +279,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--micro-batch", type=int, help="default: the rank's whole share")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--experts", default="grouped_mm", help="transformers' implementation of them")
     options = parser.parse_args()
     if options.mode == "single":
         options.ranks = 1

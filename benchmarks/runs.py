@@ -117,8 +117,8 @@ def has_bf16() -> bool:
 
 
 def describe(plan: Mapping[str, Any]) -> str:
-    parts = [f"{key} {plan[key]}" for key in ("data", "tensor", "pipeline") if plan[key] > 1]
-    if plan["data"] > 1:
+    parts = [f"{key} {plan[key]}" for key in ("data", "context", "tensor", "pipeline", "expert") if plan.get(key, 1) > 1]
+    if plan["data"] * plan.get("context", 1) > 1:
         parts.append(f"ZeRO-{plan['zero']}")
     if plan["pipeline"] > 1:
         parts += [f"blocks {plan['stage_blocks']}", plan["schedule"]]

@@ -17,6 +17,7 @@ from speed_report import Row, table, write_section
 class Workload:
     steps: int  # That are timed in each round.
     micro_batch: int = 0  # PyTorch also tries it.
+    variants: tuple[str, ...] = ("",)  # And each of these flags.
 
 
 WORKLOADS = {
@@ -25,6 +26,8 @@ WORKLOADS = {
     "gpt2": Workload(steps=2, micro_batch=1),
     "long": Workload(steps=2),
     "llama": Workload(steps=3, micro_batch=2),
+    # transformers' third implementation, batched_mm, copies an expert's weights for each token.
+    "experts": Workload(steps=3, variants=(" --experts eager", " --experts grouped_mm")),
     "bert": Workload(steps=3, micro_batch=2),
     "t5": Workload(steps=3, micro_batch=2),
     "wideresnet": Workload(steps=5, micro_batch=64),
@@ -37,7 +40,8 @@ def measure(name: str, precision: str, options: argparse.Namespace) -> Row:
     steps = options.steps or workload.steps
     bench = Bench(argparse.Namespace(workload=name, precision=precision, ranks=options.ranks, steps=steps))
     row = Row(f"{name}, {precision}")
-    with bench.fastest(options.mode or ddp_modes(workload.micro_batch)) as peer:
+    modes = [mode + flags for mode in ddp_modes(workload.micro_batch) for flags in workload.variants]
+    with bench.fastest(options.mode or modes) as peer:
         for _ in range(options.rounds):
             row.add(bench.braid({}), bench.ceilings(), peer.time(steps))
             print(row.latest(), file=sys.stderr, flush=True)

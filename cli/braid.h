@@ -3,6 +3,7 @@
 
 #include "cli/custom_main.h"
 #include "data/datasets/dataset.h"
+#include "parallel/nn/layers/experts.h"
 #include "parallel/nn/layers/image.h"
 #include "parallel/nn/layers/loss.h"
 #include "parallel/nn/layers/transformer.h"

@@ -4,10 +4,10 @@ include(GNUInstallDirs)
 
 set(api_headers
   kernels/norm_options.h cli/braid.h cli/custom_main.h support/options.h data/datasets/task.h
-  parallel/nn/block.h parallel/nn/model.h parallel/plan/lengths.h parallel/plan/spec.h
+  parallel/nn/block.h parallel/nn/model.h parallel/plan/axis.h parallel/plan/lengths.h parallel/plan/spec.h
   parallel/nn/layers/attention.h parallel/nn/layers/image.h parallel/nn/layers/linear.h parallel/nn/layers/loss.h
   parallel/nn/layers/mlp.h parallel/nn/layers/pointwise.h parallel/nn/layers/transformer.h
-  parallel/nn/layers/vocabulary.h parallel/nn/layers/head_norm.h parallel/nn/layers/rotary.h
+  parallel/nn/layers/vocabulary.h parallel/nn/layers/experts.h parallel/nn/layers/head_norm.h parallel/nn/layers/rotary.h
   data/datasets/custom_data.h data/datasets/dataset.h support/precision.h support/random.h support/range.h)
 set(include_folder ${CMAKE_INSTALL_INCLUDEDIR}/braid)
 # The build folder has links to the same headers, so a program that compiles there compiles when installed.

@@ -110,8 +110,11 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
     batch.micro_batches.resize(assignment.micro_batch_count());
     return batch;
   }
+  const parallel::Mesh& mesh = layout_.mesh();
+  const parallel::MeshCoordinate own = mesh.place_of(rank_);
+  const Share context = mesh.share(parallel::Axis::context, own);
   const std::vector<parallel::Samples>& micro_batches =
-      assignment.samples[layout_.mesh().place_of(rank_).replica];
+      assignment.samples[mesh.share(parallel::Axis::data, own).index];
   SampleStream stream(draws, micro_batches);
   for (const parallel::Samples& places : micro_batches) {
     std::vector<LoadedSample> samples;
@@ -119,7 +122,8 @@ Batch DataLoader::load(const std::vector<Draw>& draws) const {
       samples.push_back({place, checked_sample(stream.next(), draws[place], spec), lengths[place]});
       remove_padding(samples.back(), spec);
     }
-    batch.micro_batches.push_back(collate(spec, samples));
+    batch.micro_batches.push_back(samples.empty() && plan.expert > 1 ? padding_micro_batch(spec, context)
+                                                                     : collate(spec, samples, context));
   }
   return batch;
 }

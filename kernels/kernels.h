@@ -1,5 +1,5 @@
-// The kernel interface: matrix products, attention, norms, activations, convolutions, the loss and the
-// optimizer update.
+// The kernel interface: matrix products, attention, norms, activations, experts, convolutions, the loss and
+// the optimizer update.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -142,6 +142,19 @@ struct Normalised {
   at::Tensor statistics;
 };
 
+/// Consecutive rows that one matrix of a stack multiplies.
+struct RowGroup {
+  int64_t matrix = 0;
+  Range rows;
+  bool accumulate = true;  ///< In a sum of outer products, as in `MatmulOptions`.
+};
+
+struct WeightedGluGradients {
+  at::Tensor x;
+  at::Tensor weights;
+  at::Tensor output;  ///< The forward pass's result, computed again.
+};
+
 /// The same elements of a parameter in each of its flat buffers.
 struct UpdateTarget {
   at::Tensor master;
@@ -190,6 +203,24 @@ class Kernels {
   /// A gated linear unit: activation(gate) × up, where each row of `x` is the gate followed by up.
   virtual at::Tensor glu(const at::Tensor& x, Gate gate) const;
   virtual at::Tensor glu_backward(const at::Tensor& dy, const at::Tensor& x, Gate gate) const;
+
+  /// The rest of a mixture of experts. `top_k` gives the columns of each row's `count` largest `scores` as
+  /// int64, in falling order and with ties in rising order of column. They are distinct even among NaNs.
+  virtual at::Tensor top_k(const at::Tensor& scores, int64_t count) const;
+  /// For each group, those rows of `out` = those of `a` × its matrix of `stack`, which may be transposed.
+  virtual void grouped_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& stack,
+                              const std::vector<RowGroup>& groups) const;
+  /// For each group, its matrix of `stack` gains the transpose of its rows of `a` × its rows of `b`.
+  virtual void grouped_outer_products(const at::Tensor& stack, const at::Tensor& a, const at::Tensor& b,
+                                      const std::vector<RowGroup>& groups) const;
+  /// `glu`, with each row multiplied by its element of `weights`, which are of the wide type.
+  virtual at::Tensor weighted_glu(const at::Tensor& x, const at::Tensor& weights, Gate gate) const;
+  virtual WeightedGluGradients weighted_glu_backward(const at::Tensor& dy, const at::Tensor& x,
+                                                     const at::Tensor& weights, Gate gate) const;
+  /// Adds each row of `terms` to the row of `sums` that `rows` names. `sums` is of the wide type.
+  virtual void add_to_rows(const at::Tensor& sums, const at::Tensor& rows, const at::Tensor& terms) const;
+  /// The most rows that are best given to those at once.
+  virtual int64_t expert_chunk_rows() const { return int64_t{1} << 16; }
 
   /// Masks `x`, which is [samples, sequence, features], and adds `residual` if that is defined.
   virtual at::Tensor dropout(const at::Tensor& x, const DropoutMask& mask, const at::Tensor& residual) const;

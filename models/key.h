@@ -110,7 +110,9 @@ struct ModelKey {
   struct Choice {
     std::vector<std::string> names;
   };
-  struct IntegerList {};
+  struct IntegerList {
+    int64_t min = 1;
+  };
   struct RealList {};  ///< Of numbers above zero.
   struct Text {};
   struct Path {};

@@ -27,6 +27,8 @@ const char* slowdown_cause(TimeUse::Part part) {
       return "it waits on its replicas";
     case TimeUse::pipeline:
       return "its stages wait for one another";
+    case TimeUse::all_to_all:
+      return "it waits on its context or expert groups";
     case TimeUse::update:
       break;
   }

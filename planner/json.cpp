@@ -17,7 +17,8 @@ constexpr double largest_logarithm = 50;
 constexpr double most_measured_samples = 1 << 24;
 
 constexpr int profile_format = 1;
-constexpr std::array collective_names = {"all_reduce", "reduce_scatter", "all_gather", "exchange"};
+constexpr std::array collective_names = {"all_reduce", "reduce_scatter", "all_gather", "exchange",
+                                         "all_to_all"};
 constexpr std::array rate_keys = {
     std::pair("flops", &Rates::flops), std::pair("attention_flops", &Rates::attention_flops),
     std::pair("memory_bytes", &Rates::memory_bytes), std::pair("update_bytes", &Rates::update_bytes),

@@ -124,7 +124,7 @@ std::vector<int64_t> snapshot_bytes(const Workload& workload, const parallel::La
       continue;
     }
     const int stage = layout.stages_of(bucket).front();
-    bytes[stage] += layout.size_of(stage, bucket) / layout.plan().data * (1 + workload.moments()) *
+    bytes[stage] += layout.size_of(stage, bucket) / layout.replicas_of(bucket) * (1 + workload.moments()) *
                     workload.master_bytes();
   }
   return bytes;

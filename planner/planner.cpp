@@ -26,6 +26,9 @@ constexpr int highest_cheap_zero_stage = 2;
 // On a large cluster, as a part of the effort for plans with one tensor degree.
 constexpr double stage_degrees_effort = 0.35;
 
+// For each context degree, as a part of the effort for plans without one.
+constexpr double context_effort = 0.35;
+
 // Keeps the best `count` of both lists. Of two that are equal, the one already found comes first.
 void add_ranked(std::vector<Candidate>& found, std::vector<Candidate> more, const Goal& goal, size_t count) {
   std::ranges::move(more, std::back_inserter(found));
@@ -53,12 +56,10 @@ void list_ranks_explicitly(parallel::Plan& plan) {
   }
 }
 
-bool could_fit_unconstrained(const Workload& workload, const Profile& profile) {
-  const parallel::PlanConstraints constraints;
-  const SearchSpace space(workload, profile, constraints, std::nullopt);
-  const std::optional<Candidate> smallest = lowest_memory_with_options(
-      {.workload = workload, .profile = profile, .constraints = constraints, .space = space});
-  return smallest && smallest->fits();
+// Context parallelism divides only the activations.
+bool lacks_room_for_activations(const Candidate& candidate) {
+  const MemoryUse& use = candidate.fullest;
+  return !use.fits() && use.total() - use.activations <= use.limit;
 }
 
 }  // namespace
@@ -140,9 +141,67 @@ std::optional<Planner> Planner::offloading() const {
   return other;
 }
 
+// This planner at each context degree that the constraints leave open.
+std::vector<Planner> Planner::dividing_sequences(std::optional<int> ranks, bool if_nothing_fits) const {
+  std::vector<Planner> planners;
+  for (const int degree : context_degrees(workload_->spec(), constraints_,
+                                          ranks.value_or(profile_.rank_count()), if_nothing_fits)) {
+    planners.push_back(*this);
+    planners.back().constraints_.context = degree;
+    planners.back().tries_stage_degrees_ = false;
+  }
+  if (!planners.empty() && space(ranks).is_one_plan()) {
+    planners.clear();
+  }
+  return planners;
+}
+
+// Each context degree has a search of its own. They end with the first that does not improve on the best.
+std::vector<Candidate> Planner::search_contexts(std::optional<int> ranks, size_t count, double effort) const {
+  std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
+  const std::vector<Planner> others = dividing_sequences(ranks, found.empty());
+  if (found.empty() && !others.empty()) {
+    if (const std::optional<Candidate> smallest = lowest_memory_on(ranks); !smallest || !smallest->fits()) {
+      return found;
+    }
+  }
+  for (const Planner& other : others) {
+    add_ranked(found, other.search_within_constraints(ranks, count, context_effort * effort), goal_, count);
+    if (!found.empty() && found.front().plan.context != other.constraints_.context) {
+      break;
+    }
+  }
+  return found;
+}
+
+std::optional<Candidate> Planner::lowest_memory_on(std::optional<int> ranks) const {
+  std::optional<Candidate> smallest = lowest_memory_with_options(problem(space(ranks)));
+  if (!smallest || !lacks_room_for_activations(*smallest)) {
+    return smallest;
+  }
+  for (const Planner& other : dividing_sequences(ranks, /*if_nothing_fits=*/true)) {
+    const std::optional<Candidate> divided = lowest_memory_with_options(other.problem(other.space(ranks)));
+    if (divided && divided->fullest.fullness() < smallest->fullest.fullness()) {
+      smallest = divided;
+    }
+    if (smallest->fits()) {
+      break;
+    }
+  }
+  return smallest;
+}
+
+bool Planner::could_fit_unconstrained(const Profile& profile) const {
+  Planner free = *this;
+  free.profile_ = profile;
+  free.constraints_ = {};
+  const std::optional<Candidate> smallest = free.lowest_memory_on(std::nullopt);
+  return smallest && smallest->fits();
+}
+
 // Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
-  std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
+  std::vector<Candidate> found = search_contexts(ranks, count, effort);
   const bool has_ample_memory =
       !found.empty() && found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
       found.front().plan.effective_zero() <= constraints_.zero.value_or(highest_cheap_zero_stage);
@@ -150,7 +209,7 @@ std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count
   if (!other) {
     return found;
   }
-  add_ranked(found, other->search_within_constraints(ranks, count, effort), goal_, count);
+  add_ranked(found, other->search_contexts(ranks, count, effort), goal_, count);
   return found;
 }
 
@@ -202,7 +261,7 @@ std::vector<Candidate> Planner::candidates(size_t count) const {
 }
 
 Candidate Planner::lowest_memory() const {
-  std::optional<Candidate> smallest = lowest_memory_with_options(problem(space(ranks_)));
+  std::optional<Candidate> smallest = lowest_memory_on(ranks_);
   if (!smallest) {
     throw failure("the constraints allow no parallel degrees");
   }
@@ -215,7 +274,7 @@ Candidate Planner::lowest_memory() const {
   if (smallest->fits() || !ranks_ || constraints_.rank_order || !has_choice()) {
     return *smallest;
   }
-  std::optional<Candidate> on_fewer = lowest_memory_with_options(problem(space(std::nullopt)));
+  std::optional<Candidate> on_fewer = lowest_memory_on(std::nullopt);
   if (!on_fewer || !on_fewer->fits()) {
     return *smallest;
   }
@@ -268,12 +327,12 @@ Error Planner::nothing_fits() const {
                                                           ? larger_gpu_margin_divisor
                                                           : limit_margin_divisor);
   std::vector<std::string> helps{fmt::format("{} of memory for each rank", format_bytes(wanted))};
-  if (constraints_.constrains() && could_fit_unconstrained(*workload_, profile_)) {
+  if (constraints_.constrains() && could_fit_unconstrained(profile_)) {
     helps.emplace_back("leaving [parallel] to the planner");
   }
   for (int times = 2;
        times <= most_times_to_suggest && times * profile_.rank_count() <= most_ranks_to_suggest; times *= 2) {
-    if (!could_fit_unconstrained(*workload_, multiplied(profile_, times))) {
+    if (!could_fit_unconstrained(multiplied(profile_, times))) {
       continue;
     }
     if (helps.size() == 1) {

@@ -59,6 +59,10 @@ class Planner {
             .on_simulated = listener_};
   }
   std::optional<Planner> offloading() const;
+  std::vector<Planner> dividing_sequences(std::optional<int> ranks, bool if_nothing_fits) const;
+  std::optional<Candidate> lowest_memory_on(std::optional<int> ranks) const;
+  bool could_fit_unconstrained(const Profile& profile) const;
+  std::vector<Candidate> search_contexts(std::optional<int> ranks, size_t count, double effort) const;
   std::vector<Candidate> search_within_constraints(std::optional<int> ranks, size_t count,
                                                    double effort) const;
   std::vector<Candidate> search_on(std::optional<int> ranks, size_t count, double effort) const;

@@ -61,8 +61,11 @@ std::vector<StepTimeModel::Term> StepTimeModel::terms_of(const Candidate& candid
     terms.push_back({std::string(part_prefix) + TimeUse::names[part], part_deviation,
                      candidate.time.parts[part] / candidate.seconds()});
   }
-  const std::string degrees =
+  std::string degrees =
       fmt::format("{} x {}{} x {}", plan.data, plan.tensor, plan.stage_tensor, plan.pipeline);
+  if (plan.context > 1 || plan.expert > 1) {
+    degrees += fmt::format(", context {}, expert {}", plan.context, plan.expert);
+  }
   terms.push_back({fmt::format("{}{} / {}", shape_prefix, plan.micro_batch, plan.tensor), shape_deviation});
   terms.push_back({degrees, degrees_deviation});
   terms.push_back({fmt::format("{}, ZeRO-{}", degrees, plan.effective_zero()), zero_deviation});

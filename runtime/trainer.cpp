@@ -128,6 +128,7 @@ void Trainer::check_divergence(const StepResult& result) {
 }
 
 void Trainer::observe_speed(const StepResult& result) {
+  controller_.observe_expert_loads(result.expert_loads);
   const auto update = controller_.is_profiling() ? engine_->update_seconds_per_element() : std::nullopt;
   if (const auto seconds =
           controller_.observe(result.seconds - result.reference_seconds, result.work, update)) {

@@ -21,9 +21,9 @@ function(braid_test_program name)
   braid_test_code(${name})
 endfunction()
 
-set(kernel_sources kernels/attention_test.cpp kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
-set(rank_sources parallel/transport_test.cpp runtime/equality_test.cpp runtime/loss_scale_test.cpp
-    runtime/memory_dry_run_test.cpp)
+set(kernel_sources kernels/attention_test.cpp kernels/experts_test.cpp kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
+set(rank_sources parallel/transport_test.cpp runtime/equality_test.cpp runtime/expert_and_context_test.cpp
+    runtime/loss_scale_test.cpp runtime/memory_dry_run_test.cpp)
 set(fault_sources checkpoints/fault_test.cpp checkpoints/stalled_disk_test.cpp)
 
 # These two suites run on any device: the CPU, a simulated GPU, and under scripts/gpu-check a real one.
@@ -122,7 +122,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 file(GLOB_RECURSE python_tests CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} test_*.py)
 # These share a process with others, as importing transformers takes longer than most of their tests.
 set(beside_lora dpo evaluation fine_tuning_examples new_tokens packing)
-set(beside_transformers families sampling)
+set(beside_transformers experts families sampling)
 foreach(beside beside_lora beside_transformers)
   list(TRANSFORM ${beside} REPLACE "(.+)" "tests/models/test_\\1.py")
 endforeach()

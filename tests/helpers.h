@@ -81,7 +81,17 @@ inline models::ModelConfig awkward_model(const std::string& family, bool tied = 
     model.head_size = 6;
     set_model_key(model, "global_every", 2);
   }
-  if (family == "granite") {
+  if (models::family_named(family).find_key("experts") != nullptr) {
+    model.layers = 3;
+    set_model_key(model, "experts", 5);
+    set_model_key(model, "balance_loss", 0.3);
+  }
+  if (family == "qwen3_moe") {
+    set_model_key(model, "active_experts", 3);
+    set_model_key(model, "normalize_routing", false);
+    set_model_key(model, "dense_layers", std::vector<int64_t>{1});
+  }
+  if (family.starts_with("granite")) {
     set_model_key(model, "residual_multiplier", 0.4);
     set_model_key(model, "logits_scaling", 0.5);
   }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from cluster import wait_until
-from conftest import BRAID, ROOT, put_stand_ins, references, run
+from conftest import BRAID, ROOT, long_case, put_stand_ins, references, run
 from gpu_check import correctness, schedule, speed
 from gpu_check.runner import Runner, set_flags
 
@@ -41,8 +41,8 @@ def statuses_of(runner, *functions):
 
 def test_it_trains_and_resumes_on_a_simulated_gpu(runner):
     runner.overrides = TINY | {"optimizer.lr": 0.02}
-    parts = (correctness.train, correctness.resume, correctness.nccl)
-    assert statuses_of(runner, *parts) == ["passed", "passed", "not run"]
+    parts = (correctness.train, correctness.resume, correctness.axes, correctness.nccl)
+    assert statuses_of(runner, *parts) == ["passed", "passed", "passed", "not run"]
     assert "Resuming after step 5" in runner.log.read_text()
 
 
@@ -90,7 +90,7 @@ def test_the_sanitizers_verdict_is_the_parts(runner, monkeypatch, tool, status):
     assert statuses_of(runner, correctness.sanitizer) == [status]
 
 
-@pytest.mark.parametrize("workload", ["gpt2-gpu", "llama-gpu", "lora-gpu"])
+@pytest.mark.parametrize("workload", ["gpt2-gpu", long_case("llama-gpu"), "long-gpu", "lora-gpu", "experts-gpu"])
 def test_the_benchmark_runs_both_sides(tmp_path, workload):
     flags = set_flags(TINY | {"model.mlp": 64, "model.kv_heads": 2, "train.batch": 2})
     flags += ["--device", "cpu", "--rounds", "1", "--steps", "1", "--json", tmp_path / "figures.json"]

@@ -21,7 +21,7 @@ struct NetbenchArguments {
         command
             .add_option_function<std::string>(
                 "collective", [this](const std::string& name) { choose(name); },
-                "all_reduce (the default), all_gather, reduce_scatter, broadcast or sendrecv")
+                "all_reduce (the default), all_gather, reduce_scatter, all_to_all, broadcast or sendrecv")
             ->type_name("NAME");
     add_size(command, "-b,--minbytes", options.min_bytes, 0, "The first size (default: 32M)");
     add_size(command, "-e,--maxbytes", options.max_bytes, 1, "The largest size (default: 32M)");

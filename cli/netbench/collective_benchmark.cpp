@@ -6,6 +6,7 @@
 #include <random>
 
 #include "parallel/comm/agreement.h"
+#include "parallel/comm/all_to_all.h"
 #include "support/units.h"
 
 namespace braid::cli {
@@ -32,7 +33,8 @@ Tensor values_of(Range ranks) {
 Tensor values_of(int rank) { return values_of({rank, rank + 1}); }
 
 bool is_sharded(BenchmarkKind kind) {
-  return kind == BenchmarkKind::all_gather || kind == BenchmarkKind::reduce_scatter;
+  return kind == BenchmarkKind::all_gather || kind == BenchmarkKind::reduce_scatter ||
+         kind == BenchmarkKind::all_to_all;
 }
 
 }  // namespace
@@ -104,17 +106,18 @@ Tensor CollectiveBenchmark::expected() const {
   if (config_.kind == BenchmarkKind::sendrecv) {
     return tiled(values_of((group_.rank() + ranks - 1) % ranks));
   }
-  if (config_.kind != BenchmarkKind::all_gather) {
+  if (config_.kind != BenchmarkKind::all_gather && config_.kind != BenchmarkKind::all_to_all) {
     return tiled(values_of({0, ranks}));
   }
   Tensor gathered = data_.new_empty(data_.sizes());
   for (int rank = 0; rank < ranks; ++rank) {
-    part(gathered, rank).copy_(tiled(values_of(rank), split(data_.numel(), {rank, ranks})));
+    const int sent = config_.kind == BenchmarkKind::all_gather ? rank : group_.rank();
+    part(gathered, rank).copy_(tiled(values_of(rank), split(data_.numel(), {sent, ranks})));
   }
   return gathered;
 }
 
-// Braid's collectives all work in place, so one that must keep its input starts with a copy.
+// Braid's ring collectives work in place, so one that must keep its input starts with a copy.
 void CollectiveBenchmark::run(bool in_place) {
   const int rank = group_.rank();
   const int ranks = group_.size();
@@ -142,6 +145,8 @@ void CollectiveBenchmark::run(bool in_place) {
         data_.copy_(input_);
       }
       return broadcast();
+    case BenchmarkKind::all_to_all:
+      return all_to_all(group_, input_.chunk(ranks), data_.chunk(ranks)).wait();
     case BenchmarkKind::sendrecv:
       if (ranks == 1) {
         data_.copy_(input_);

@@ -9,11 +9,13 @@
 
 namespace braid::cli {
 
-enum class BenchmarkKind { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv };
-inline constexpr std::array benchmark_names = {
-    std::pair{BenchmarkKind::all_reduce, "all_reduce"}, std::pair{BenchmarkKind::all_gather, "all_gather"},
-    std::pair{BenchmarkKind::reduce_scatter, "reduce_scatter"},
-    std::pair{BenchmarkKind::broadcast, "broadcast"}, std::pair{BenchmarkKind::sendrecv, "sendrecv"}};
+enum class BenchmarkKind { all_reduce, all_gather, reduce_scatter, broadcast, sendrecv, all_to_all };
+inline constexpr std::array benchmark_names = {std::pair{BenchmarkKind::all_reduce, "all_reduce"},
+                                               std::pair{BenchmarkKind::all_gather, "all_gather"},
+                                               std::pair{BenchmarkKind::reduce_scatter, "reduce_scatter"},
+                                               std::pair{BenchmarkKind::broadcast, "broadcast"},
+                                               std::pair{BenchmarkKind::sendrecv, "sendrecv"},
+                                               std::pair{BenchmarkKind::all_to_all, "all_to_all"}};
 
 /// Every call is collective.
 class CollectiveBenchmark {
@@ -29,7 +31,7 @@ class CollectiveBenchmark {
   CollectiveBenchmark(const Config& config, const kernels::Device& device, parallel::Communicator& group);
 
   int64_t bytes() const { return static_cast<int64_t>(data_.nbytes()); }
-  /// The number of elements; for all-gather and reduce-scatter, those of one rank's shard.
+  /// The number of elements; for all-gather, reduce-scatter and all-to-all, those of one rank's shard.
   int64_t count() const;
   /// Bus bandwidth divided by algorithm bandwidth, as nccl-tests defines them.
   double bus_factor() const;

@@ -43,7 +43,7 @@ std::string where_time_goes(const planner::TimeUse& time) {
   for (size_t part = 0; part < time.parts.size(); ++part) {
     const double percent = 100 * time.parts[part] / time.total();
     const bool is_wait = part == planner::TimeUse::tensor || part == planner::TimeUse::data ||
-                         part == planner::TimeUse::pipeline;
+                         part == planner::TimeUse::pipeline || part == planner::TimeUse::all_to_all;
     if (percent >= 0.05) {
       parts.push_back(
           fmt::format("{}{} {:.1f}%", planner::TimeUse::names[part], is_wait ? " waits" : "", percent));

@@ -73,6 +73,17 @@ RunHistory::Score logged_score(const JsonValue& record) {
           .perplexity = number("perplexity")};
 }
 
+// Empty unless it is a list of lists of numbers.
+std::vector<std::vector<double>> logged_loads(const JsonValue& record) {
+  const auto is_layer = [](const nlohmann::json& layer) {
+    return layer.is_array() && !layer.empty() && std::ranges::all_of(layer, &nlohmann::json::is_number);
+  };
+  const nlohmann::json& layers = record.raw();
+  return layers.is_array() && std::ranges::all_of(layers, is_layer)
+             ? layers.get<std::vector<std::vector<double>>>()
+             : std::vector<std::vector<double>>();
+}
+
 class HistoryReader {
  public:
   void take(std::string_view line) {
@@ -111,6 +122,14 @@ class HistoryReader {
     for (const auto& [name, value] : runtime::named_metrics_in(event.fields)) {
       history_.metrics[name].training[event.step] = value;
     }
+    if (auto loads = logged_loads(event.fields["expert_loads"]); !loads.empty()) {
+      // Only the last that is not undone will be shown, and a run seldom goes back further than this.
+      constexpr size_t most_kept = 100;
+      history_.expert_loads[event.step] = std::move(loads);
+      if (history_.expert_loads.size() > most_kept) {
+        history_.expert_loads.erase(history_.expert_loads.begin());
+      }
+    }
   }
 
   void take_evaluation(const runtime::LoggedEvent& event) {
@@ -140,6 +159,7 @@ class HistoryReader {
     }
     std::erase_if(history_.plans, is_later);
     std::erase_if(history_.saves, is_later);
+    std::erase_if(history_.expert_loads, is_later);
     if (!membership_.empty()) {
       history_.memberships.emplace(step, std::exchange(membership_, {}));
     }

@@ -59,6 +59,8 @@ struct RunHistory {
   std::map<int64_t, Choice> plans;
   std::map<int64_t, std::string> saves;
   std::multimap<int64_t, std::string> memberships;
+  /// By step, and then by layer and expert. Only some steps have them.
+  std::map<int64_t, std::vector<std::vector<double>>> expert_loads;
 
   int64_t replayed_steps = 0;
   int64_t damaged_lines = 0;

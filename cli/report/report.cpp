@@ -206,6 +206,25 @@ std::string evaluations(const RunHistory& history) {
                       : "<h2>Validation</h2>\n" + table({"After step", "Data", "Loss", "Perplexity"}, rows);
 }
 
+std::string expert_table(const RunHistory& history) {
+  if (history.expert_loads.empty()) {
+    return "";
+  }
+  const auto& [step, layers] = *history.expert_loads.rbegin();
+  std::vector<TableRow> rows;
+  for (const std::vector<double>& loads : layers) {
+    const auto [least, most] = std::ranges::minmax_element(loads);
+    const auto expert = [&](auto load) {
+      return fmt::format("{:.2f} (expert {})", *load, load - loads.begin());
+    };
+    rows.push_back({std::to_string(rows.size()), expert(most), expert(least),
+                    fmt::format("{} of {}", std::ranges::count(loads, 0), loads.size())});
+  }
+  return fmt::format("<h2>The experts' loads in step {}</h2>\n", format_count(step)) +
+         paragraph("A load of 1 is an even share of the tokens.") +
+         table({"Expert layer", "Highest load", "Lowest load", "Idle experts"}, rows);
+}
+
 std::string in_mebibytes(double bytes) { return fmt::format("{:.0f}\u00a0MiB", bytes / mebibyte); }
 
 // Those of the last decision that had any.
@@ -311,8 +330,8 @@ void write_report(const std::filesystem::path& output_dir) {
   withhold_from_new_files(
       withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));
   write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
-                       charts(history) + evaluations(history) + plans(history) + candidates(history) +
-                       memberships(history) + timelines(traced));
+                       charts(history) + evaluations(history) + expert_table(history) + plans(history) +
+                       candidates(history) + memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }
 

@@ -154,6 +154,9 @@ void write_configs_and_tokenizer(const SavedModel& saved, Precision precision, c
 void write_tensor(File& file, const models::HuggingFaceTensor& tensor, const std::vector<at::Tensor>& parts,
                   Precision precision) {
   at::Tensor stacked = parts.size() == 1 ? parts[0] : at::cat(parts);
+  if (const std::optional<Share>& matrix = tensor.matrix) {
+    stacked = stacked.reshape({matrix->parts, -1})[matrix->index];
+  }
   if (tensor.export_divisor != 1) {
     stacked = stacked.div(tensor.export_divisor);
   }
@@ -213,18 +216,25 @@ void write_shard(const SavedModel& saved, const std::vector<models::HuggingFaceT
   });
   // Each read parses the checkpoint's headers, which hold the tokenizer, so small tensors are read together.
   constexpr int64_t bytes_per_read = 32 * mebibyte;
+  std::vector<int> read;
+  std::vector<at::Tensor> values;
   for (const auto& group : split_by_size(tensors, saved.trained_spec(), precision, bytes_per_read)) {
     std::vector<int> parameters;
     for (const models::HuggingFaceTensor& tensor : group) {
-      parameters.insert(parameters.end(), tensor.parameters.begin(), tensor.parameters.end());
+      // The matrices of a stack of experts follow each other, and it is read once for them all.
+      if (!tensor.matrix || parameters.empty() || parameters.back() != tensor.parameters.front()) {
+        parameters.insert(parameters.end(), tensor.parameters.begin(), tensor.parameters.end());
+      }
     }
-    const std::vector<at::Tensor> parts = saved.read(parameters);
+    if (parameters != read) {
+      values.clear();
+      values = saved.read(read = parameters);
+    }
     on_first_rank(world, [&] {
-      auto next = parts.begin();
       for (const models::HuggingFaceTensor& tensor : group) {
-        const auto end = next + std::ssize(tensor.parameters);
-        write_tensor(*file, tensor, {next, end}, precision);
-        next = end;
+        const auto first =
+            values.begin() + (std::ranges::search(read, tensor.parameters).begin() - read.begin());
+        write_tensor(*file, tensor, {first, first + std::ssize(tensor.parameters)}, precision);
       }
     });
   }

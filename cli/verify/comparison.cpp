@@ -76,7 +76,8 @@ Differences compare(const ModelSpec& spec, const Record& expected, const Record&
   const auto tensors = [&](const parallel::Shards& a, const parallel::Shards& b) {
     return tensor_difference(spec, a, b);
   };
-  return {.loss = largest_difference(expected.losses, actual.losses, number_difference),
+  return {.loss = std::max(largest_difference(expected.losses, actual.losses, number_difference),
+                           largest_difference(expected.routing, actual.routing, number_difference)),
           .validation_loss =
               largest_difference(expected.validation_losses, actual.validation_losses, number_difference),
           .gradient = std::max(largest_difference(expected.gradients, actual.gradients, tensors),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "parallel/comm/agreement.h"
 #include "parallel/reshard.h"
@@ -74,9 +75,20 @@ void add_savings(parallel::Plan& plan, RandomKey key) {
   plan.sequence_parallel = key.with("sequence").below(2) == 0;
   plan.selective_recompute = key.with("selective").below(2) == 0;
   const int group = 2 + static_cast<int>(key.with("group").below(2));
-  if (plan.data % group == 0) {
+  if (plan.replicas() % group == 0) {
     plan.zero_group = group;
   }
+}
+
+// A third of the draws divide the sequences, if the model allows it.
+int random_context(const ModelSpec& spec, int ranks, RandomKey key) {
+  std::vector<int> degrees;
+  for (int degree = 2; degree <= ranks && spec.context_heads > 0; ++degree) {
+    if (ranks % degree == 0) {
+      degrees.push_back(degree);
+    }
+  }
+  return degrees.empty() || key.below(3) > 0 ? 1 : degrees[key.with("degree").below(std::ssize(degrees))];
 }
 
 // Follows one trial through its starts, carrying the record and the last state from each to the next.
@@ -108,6 +120,12 @@ class Recorder {
       }
       const runtime::Trainer::Outcome outcome = trainer.advance();
       record_.losses.push_back(outcome.step.loss);
+      if (!outcome.step.expert_loads.empty()) {
+        constexpr int routing_metrics = 3;
+        for (const auto& [name, value] : std::span(outcome.step.metrics).last(routing_metrics)) {
+          record_.routing.push_back(value);
+        }
+      }
       record_.grad_norms.push_back(outcome.step.grad_norm);
       if (const auto& validation = outcome.validation) {
         record_.validation_losses.push_back(validation->loss);
@@ -143,11 +161,19 @@ std::string to_string(const Trial& trial) {
 }
 
 parallel::Plan random_plan(const ModelSpec& spec, int ranks, int64_t batch, RandomKey key) {
-  std::vector<parallel::Plan> degrees = planner::possible_degrees(spec, {}, ranks);
+  std::vector<parallel::Plan> degrees =
+      planner::possible_degrees(spec, {.context = random_context(spec, ranks, key.with("context"))}, ranks);
+  // Half of an expert model's draws are among those with the replicas to divide it.
+  if (!spec.expert_layers.empty() && ranks > 1 && key.with("replicas").below(2) == 0) {
+    std::erase_if(degrees, [](const parallel::Plan& each) { return each.replicas() == 1; });
+  }
   // Stages of unequal degrees far outnumber the others, and get a third of the draws.
   const bool is_uneven = !degrees.back().stage_tensor.empty() && key.with("uneven").below(3) == 0;
   std::erase_if(degrees, [&](const parallel::Plan& each) { return each.stage_tensor.empty() == is_uneven; });
   parallel::Plan plan = degrees[key.with("degrees").below(std::ssize(degrees))];
+  if (!spec.expert_layers.empty() && plan.replicas() > 1 && key.with("experts").below(4) > 0) {
+    plan.expert = 2 + static_cast<int>(key.with("expert").below(plan.replicas() - 1));
+  }
   plan.zero = static_cast<int>(key.with("zero").below(4));
   plan.micro_batch = plan.sample_group + key.with("micro-batch").below(ceil_div(batch, plan.data));
   plan.recompute = static_cast<double>(key.with("recompute").below(3)) / 2;

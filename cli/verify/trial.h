@@ -29,6 +29,8 @@ Trial random_trial(const ModelSpec& spec, int ranks, int most_ranks, int64_t bat
 /// Whole tensors are on the host, laid out as one rank would hold them.
 struct Record {
   std::vector<double> losses;
+  /// If the model has experts: each step's load-balancing loss, and its highest and lowest load.
+  std::vector<double> routing;
   std::vector<double> grad_norms;
   std::vector<double> validation_losses;    ///< A classifier's are each followed by its accuracy.
   std::vector<parallel::Shards> gradients;  ///< By step. Frozen buckets have none.

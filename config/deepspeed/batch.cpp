@@ -37,8 +37,9 @@ int64_t ranks_per_replica(ConfigTranslator& translator) {
 }
 
 int64_t replicas_on(int ranks, ConfigTranslator& translator) {
-  const int64_t replicas =
-      ranks / ranks_per_replica(translator) / translator.integer("sequence_parallel_size", 1).value_or(1);
+  const int64_t context = translator.job_count("parallel.context")
+                              .value_or(translator.integer("sequence_parallel_size", 1).value_or(1));
+  const int64_t replicas = ranks / ranks_per_replica(translator) / context;
   return pinned_degree(translator, "parallel.data", "parallel.replica_batches")
       .value_or(std::max<int64_t>(1, replicas));
 }
@@ -220,8 +221,9 @@ void derive_global_batch(ConfigTranslator& translator, const BatchSizes& sizes,
 
 void translate_batch(ConfigTranslator& translator, const StartupInfo& startup_info) {
   if (translator.integer("sequence_parallel_size", 1) > 1) {
-    translator.notes.push_back(translator.subject("sequence_parallel_size") +
-                               " counts towards the batch size, but splits no sequence");
+    translator.notes.push_back(
+        translator.subject("sequence_parallel_size") +
+        " counts towards the batch size, but splits no sequence; parallel.context does");
   }
   if (translator.flag("elasticity.enabled") == true) {
     return translate_elasticity(translator, startup_info);

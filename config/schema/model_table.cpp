@@ -41,8 +41,8 @@ struct ModelValueReader {
   models::ModelValue operator()(const models::ModelKey::Choice& type) const {
     return present(section.choice(key, type.names));
   }
-  models::ModelValue operator()(const models::ModelKey::IntegerList& /*type*/) const {
-    return present(section.integers<int64_t>(key, 1));
+  models::ModelValue operator()(const models::ModelKey::IntegerList& type) const {
+    return present(section.integers<int64_t>(key, type.min));
   }
   models::ModelValue operator()(const models::ModelKey::RealList& /*type*/) const {
     return present(section.numbers(key, positive));

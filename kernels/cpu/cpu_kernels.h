@@ -29,6 +29,12 @@ class CpuKernels final : public Kernels {
                        GeluForm form) const override;
   Tensor glu(const Tensor& x, Gate gate) const override;
   Tensor glu_backward(const Tensor& dy, const Tensor& x, Gate gate) const override;
+  Tensor top_k(const Tensor& scores, int64_t count) const override;
+  Tensor weighted_glu(const Tensor& x, const Tensor& weights, Gate gate) const override;
+  WeightedGluGradients weighted_glu_backward(const Tensor& dy, const Tensor& x, const Tensor& weights,
+                                             Gate gate) const override;
+  void add_to_rows(const Tensor& sums, const Tensor& rows, const Tensor& terms) const override;
+  int64_t expert_chunk_rows() const override;
   Tensor dropout(const Tensor& x, const DropoutMask& mask, const Tensor& residual) const override;
   void rotate(const Tensor& qkv, const Tensor& cosines, const Tensor& sines,
               const AttentionOptions& options) const override;

@@ -88,6 +88,7 @@ class HeadBlock final : public Block {
 void build_decoder(Model& model, const ModelConfig& config, const DecoderConfig& decoder) {
   model.add_field("tokens", sequence_field(config.sequence));
   model.add_field("targets", sequence_field(config.sequence));
+  model.allow_context_parallelism(config.heads);
   const TokenTable table(model, config, {.width = decoder.embedding_size});
   model.add<EmbeddingBlock>("embedding", "embedding", config, decoder, table);
   for (int64_t index = 0; index < config.layers; ++index) {

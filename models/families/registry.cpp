@@ -22,6 +22,9 @@ std::vector<Family> built_in_families() {
   BRAID_FAMILY(gemma3_family);
   BRAID_FAMILY(phi3_family);
   BRAID_FAMILY(granite_family);
+  BRAID_FAMILY(mixtral_family);
+  BRAID_FAMILY(qwen3_moe_family);
+  BRAID_FAMILY(granite_moe_family);
   BRAID_FAMILY(bert_family);
   BRAID_FAMILY(roberta_family);
   BRAID_FAMILY(t5_family);

@@ -72,6 +72,21 @@ void ConfigMapper::optional_number(const std::string& key, double& setting, cons
   }
 }
 
+void ConfigMapper::indices(const std::string& key, std::vector<int64_t>& setting) {
+  if (!is_reading()) {
+    write(key, setting);
+    return;
+  }
+  const Json value = value_or(key, {});
+  const auto is_index = [](const Json& each) {
+    return each.is_number_integer() && each >= 0 && each <= max_size;
+  };
+  if (!value.is_null() && !(value.is_array() && std::ranges::all_of(value, is_index))) {
+    throw invalid(key, "a list of whole numbers from 0 up");
+  }
+  setting = value.is_null() ? std::vector<int64_t>() : value.get<std::vector<int64_t>>();
+}
+
 void ConfigMapper::numbers(const std::string& key, std::vector<double>& setting) {
   if (!is_reading()) {
     write(key, setting);

@@ -50,7 +50,9 @@ class ConfigMapper {
   void optional_number(const std::string& key, double& setting, const Json& fallback = {});
   /// A list of numbers above zero, which the file must have.
   void numbers(const std::string& key, std::vector<double>& setting);
-  /// A dropout rate.
+  /// A list of whole numbers from 0 up. Null stands for none.
+  void indices(const std::string& key, std::vector<int64_t>& setting);
+  /// A dropout rate, or another number from 0 to below 1.
   void rate(const std::string& key, double& setting, double fallback);
   void flag(const std::string& key, std::optional<bool>& setting, bool fallback);
   /// The flag `tie_word_embeddings`, which also says whether the files may leave out the output layer.

@@ -30,6 +30,17 @@ std::vector<std::string> with_alternatives(const std::string& name, const Tensor
   return all;
 }
 
+void add_expert_matrices(std::vector<HuggingFaceTensor>& tensors, int parameter, int64_t experts,
+                         const std::string& module, const std::vector<std::string>& matrices) {
+  const auto count = static_cast<int>(experts * std::ssize(matrices));
+  for (int index = 0; index < count; ++index) {
+    tensors.push_back({.name = fmt::format("{}.{}.{}.weight", module, index / matrices.size(),
+                                           matrices[index % matrices.size()]),
+                       .parameters = {parameter},
+                       .matrix = Share{index, count}});
+  }
+}
+
 std::vector<HuggingFaceTensor> imported_tensors(const Graph& graph) {
   std::vector<HuggingFaceTensor> tensors;
   std::map<std::string, size_t> places;
@@ -101,6 +112,11 @@ TensorNames tensor_names_of(const ModelConfig& config) {
 
 Shape HuggingFaceTensor::shape(const ModelSpec& spec) const {
   Shape stacked = spec.parameters[parameters.front()].shape;
+  if (spec.parameters[parameters.front()].has_experts) {
+    const int64_t rows = element_count(stacked) / stacked.back();
+    return matrix ? Shape{rows / matrix->parts, stacked.back()}
+                  : Shape{stacked[0], rows / stacked[0], stacked.back()};
+  }
   for (size_t part = 1; part < parameters.size(); ++part) {
     stacked[0] += spec.parameters[parameters[part]].shape[0];
   }
@@ -110,7 +126,9 @@ Shape HuggingFaceTensor::shape(const ModelSpec& spec) const {
   return stacked;
 }
 
-std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, const ModelSpec& spec) {
+std::vector<HuggingFaceTensor> hugging_face_tensors(
+    const ModelConfig& config, const ModelSpec& spec,
+    const std::function<bool(const std::string&)>& is_stored) {
   if (config.imported) {
     return imported_tensors(config.imported->graph);
   }
@@ -124,6 +142,16 @@ std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, c
     }
     const std::string name =
         is_renamed ? renamed_parameter(parameter.name, names, config.family) : parameter.name;
+    if (const auto experts = names.experts.find(parameter.name);
+        is_renamed && experts != names.experts.end()) {
+      const auto& [matrices, stacked] = experts->second;
+      if (is_stored && is_stored(stacked)) {
+        tensors.push_back({.name = stacked, .parameters = {index}});
+      } else {
+        add_expert_matrices(tensors, index, parameter.shape[0], name.substr(0, name.rfind('.')), matrices);
+      }
+      continue;
+    }
     if (tensors.empty() || tensors.back().name != name) {
       const auto divisor = names.export_divisors.find(name);
       tensors.push_back({.name = name,

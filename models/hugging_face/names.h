@@ -9,6 +9,12 @@ namespace braid::models {
 /// From Braid's names to transformers', without the ".weight" or ".bias".
 using ModuleNames = std::map<std::string, std::string>;
 
+/// How a stack of experts lies in files that have a tensor for each matrix: "MODULE.EXPERT.MATRIX.weight".
+struct ExpertNames {
+  std::vector<std::string> matrices;  ///< Each expert's, in the order of the stack.
+  std::string stacked;                ///< The name under which a file may hold the whole stack instead.
+};
+
 /// What a family declares. All the members after `modules` hold transformers' names.
 struct TensorNames {
   /// Consecutive parameters that map to one name, as q, k and v may, are stacked into one tensor.
@@ -25,6 +31,8 @@ struct TensorNames {
   std::map<std::string, std::string> copies;
   /// What an export divides a tensor by, to fold in a scale that transformers lacks.
   std::map<std::string, double> export_divisors;
+  /// By the name of Braid's parameter. A stack that is not here is one tensor.
+  std::map<std::string, ExpertNames> experts;
 
   /// Adds the `parts` of each of `count` layers. `ours` and `theirs` come before the layer's number.
   void add_layers(int64_t count, const std::string& ours, const std::string& theirs,
@@ -45,12 +53,16 @@ struct HuggingFaceTensor {
   bool is_transposed = false;
   bool is_copy = false;  ///< It is another tensor, which transformers also wants under this name.
   double export_divisor = 1;
+  std::optional<Share> matrix;  ///< If set, it is only this one of the matrices in a stack of experts.
 
   Shape shape(const ModelSpec& spec) const;
 };
 
-/// Each parameter is in exactly one that is not a copy. A family that transformers lacks keeps Braid's names,
-/// and an imported model has those of its `state_dict`.
-std::vector<HuggingFaceTensor> hugging_face_tensors(const ModelConfig& config, const ModelSpec& spec);
+/// Each element of a parameter is in exactly one that is not a copy. A family that transformers lacks keeps
+/// Braid's names, and an imported model has those of its `state_dict`. Experts are stacked if their family
+/// stores them so, or if `is_stored` knows the stack's name.
+std::vector<HuggingFaceTensor> hugging_face_tensors(
+    const ModelConfig& config, const ModelSpec& spec,
+    const std::function<bool(const std::string&)>& is_stored = {});
 
 }  // namespace braid::models

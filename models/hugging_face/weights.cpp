@@ -1,5 +1,6 @@
 #include "models/hugging_face/weights.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
@@ -141,7 +142,8 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
   const bool was_tied = !config.imported && ties_embeddings(folder);
   const TensorNames naming = tensor_names_of(config);
   std::set<std::string> known;
-  for (const HuggingFaceTensor& tensor : hugging_face_tensors(config, spec)) {
+  const auto is_stored = [&](const std::string& name) { return stored.contains(name); };
+  for (const HuggingFaceTensor& tensor : hugging_face_tensors(config, spec, is_stored)) {
     const std::vector<std::string> names = naming.spellings(tensor.name, was_tied);
     // These must all be equal.
     const std::vector<std::string> duplicates = naming.spellings(tensor.name, is_tied);
@@ -154,8 +156,7 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
           "{} has {} as {}, but Braid reads only F64, F32, BF16 and F16; take weights that are not quantized",
           folder.string(), tensor.name, other_types.at(tensor.name));
     }
-    const auto name =
-        std::ranges::find_if(names, [&](const std::string& each) { return stored.contains(each); });
+    const auto name = std::ranges::find_if(names, is_stored);
     if (name == names.end()) {
       throw bad_input("{} has no tensor {}, which the model needs; check any keys beside model.from",
                       folder.string(), tensor.name);
@@ -180,10 +181,10 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
       throw bad_input("{} has both {} and {}, which differ, but the model ties them{}", folder.string(),
                       *name, duplicate, is_output ? "; set model.tie_embeddings = false" : "");
     }
-    locate(tensor.parameters, {.file = file,
-                               .matrix = matrix,
-                               .is_transposed = tensor.is_transposed,
-                               .has_new_tokens = has_new_tokens});
+    locate(tensor, {.file = file,
+                    .matrix = matrix,
+                    .is_transposed = tensor.is_transposed,
+                    .has_new_tokens = has_new_tokens});
   }
   for (const auto& [name, file] : stored) {
     const bool is_buffer = config.imported ? config.imported->constants.contains(name) ||
@@ -196,10 +197,11 @@ HuggingFaceWeights::HuggingFaceWeights(const fs::path& folder, const ModelConfig
 }
 
 // `next` starts as the whole tensor. Unless that is transposed, each parameter is a run of its elements.
-void HuggingFaceWeights::locate(const std::vector<int>& stack, Location next) {
-  for (const int parameter : stack) {
+void HuggingFaceWeights::locate(const HuggingFaceTensor& tensor, Location next) {
+  for (const int parameter : tensor.parameters) {
     Shape shape = matrix_shape(spec_.parameters[parameter]);
-    locations_[parameter] = next;
+    shape[0] /= tensor.matrix.value_or(Share()).parts;
+    Location& location = locations_[parameter].emplace_back(next);
     if (next.is_transposed) {
       next.first_row += shape[0];
       continue;
@@ -207,19 +209,33 @@ void HuggingFaceWeights::locate(const std::vector<int>& stack, Location next) {
     if (next.has_new_tokens) {
       shape[0] = next.matrix.shape[0];
     }
-    locations_[parameter].matrix.shape = shape;
+    location.matrix.shape = shape;
     next.matrix.offset += element_count(shape) * element_bytes(next.matrix.type);
   }
 }
 
 int64_t HuggingFaceWeights::stored_rows(int parameter) const {
-  const Location& location = locations_[parameter];
-  return location.is_transposed ? spec_.parameters[parameter].shape[0] : location.matrix.shape[0];
+  const std::vector<Location>& runs = locations_[parameter];
+  return runs.front().is_transposed ? spec_.parameters[parameter].shape[0]
+                                    : runs.front().matrix.shape[0] * std::ssize(runs);
 }
 
 // `area` is in the parameter's own rows and columns.
 at::Tensor HuggingFaceWeights::read_stored(int parameter, parallel::Rectangle area) const {
-  const Location& location = locations_[parameter];
+  const std::vector<Location>& runs = locations_[parameter];
+  if (runs.size() == 1) {
+    return read_at(runs.front(), area);
+  }
+  const int64_t length = runs.front().matrix.shape[0];
+  std::vector<at::Tensor> parts;
+  for (int64_t first = area.rows.begin / length * length; first < area.rows.end; first += length) {
+    const Range rows = intersect(area.rows, {first, first + length});
+    parts.push_back(read_at(runs[first / length], {{rows.begin - first, rows.end - first}, area.columns}));
+  }
+  return at::cat(parts);
+}
+
+at::Tensor HuggingFaceWeights::read_at(const Location& location, parallel::Rectangle area) {
   area.rows = {area.rows.begin + location.first_row, area.rows.end + location.first_row};
   if (location.is_transposed) {
     std::swap(area.rows, area.columns);
@@ -234,7 +250,7 @@ at::Tensor HuggingFaceWeights::read_stored(int parameter, parallel::Rectangle ar
 at::Tensor HuggingFaceWeights::read(int parameter, parallel::Rectangle area) const {
   const Range rows = area.rows;
   const int64_t stored = stored_rows(parameter);
-  if (!locations_[parameter].has_new_tokens || rows.end <= std::min(stored, new_tokens_.begin)) {
+  if (!locations_[parameter].front().has_new_tokens || rows.end <= std::min(stored, new_tokens_.begin)) {
     return read_stored(parameter, area);
   }
   at::Tensor values =
@@ -255,7 +271,7 @@ const at::Tensor& HuggingFaceWeights::mean_row(int table) const {
     return mean;
   }
   const int64_t count = std::min(stored_rows(table), new_tokens_.begin);
-  const int64_t width = locations_[table].matrix.shape[1];
+  const int64_t width = locations_[table].front().matrix.shape[1];
   const int64_t rows_per_read = std::max<int64_t>(1, max_elements_per_read / width);
   const at::Tensor sum = at::zeros({width}, at::kDouble);
   for (int64_t row = 0; row < count; row += rows_per_read) {
@@ -268,9 +284,9 @@ const at::Tensor& HuggingFaceWeights::mean_row(int table) const {
 
 std::string HuggingFaceWeights::fingerprint() const {
   std::string samples;
-  for (const Location& location : locations_) {
-    if (location.file != nullptr) {
-      samples += sample_of(*location.file, location.matrix);
+  for (const std::vector<Location>& runs : locations_) {
+    if (!runs.empty()) {
+      samples += sample_of(*runs.front().file, runs.front().matrix);
     }
   }
   return checksum_of(samples);

@@ -43,7 +43,8 @@ class HuggingFaceWeights {
     bool has_new_tokens = false;
   };
 
-  void locate(const std::vector<int>& stack, Location next);
+  void locate(const HuggingFaceTensor& tensor, Location next);
+  static at::Tensor read_at(const Location& location, parallel::Rectangle area);
   int64_t stored_rows(int parameter) const;
   at::Tensor read_stored(int parameter, parallel::Rectangle area) const;
   at::Tensor read(int parameter, parallel::Rectangle area) const;
@@ -51,7 +52,8 @@ class HuggingFaceWeights {
 
   const ModelSpec& spec_;
   std::vector<std::unique_ptr<checkpoints::SafetensorsReader>> files_;
-  std::vector<Location> locations_;  // By parameter.
+  // By parameter: one, or one for each matrix of a stack of experts, which have equal runs of its rows.
+  std::vector<std::vector<Location>> locations_;
   std::vector<std::string> unused_;
   Range new_tokens_;
   mutable std::map<int, at::Tensor> mean_rows_;  // By parameter.

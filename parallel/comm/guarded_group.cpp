@@ -30,8 +30,22 @@ std::vector<int> GuardedGroup::declining_ranks(bool declines) {
 }
 
 void GuardedGroup::confirm() {
-  if (!declining_ranks(/*declines=*/false).empty()) {
-    throw TransferDeclined();
+  for (GuardedGroup* delegate : delegates_) {
+    delegate->confirm();
+  }
+  if (!delegates_.empty() || declining_ranks(/*declines=*/false).empty()) {
+    return;
+  }
+  if (outer_ != nullptr) {
+    outer_->decline();
+  }
+  throw TransferDeclined();
+}
+
+void GuardedGroup::decline() {
+  declining_ranks(/*declines=*/true);
+  if (outer_ != nullptr) {
+    outer_->decline();
   }
 }
 
@@ -51,18 +65,20 @@ Work GuardedGroup::all_gather(const at::Tensor& data) {
 }
 
 Work GuardedGroup::exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) {
+  if (partners_.empty()) {
+    confirm();
+    return group_.exchange(sends, receives);
+  }
   const std::vector<int> declining = declining_ranks(/*declines=*/false);
   if (declining.empty()) {
     return group_.exchange(sends, receives);
   }
-  if (!partners_.empty()) {
-    const auto with_the_others = [&](std::vector<Message> messages) {
-      std::erase_if(messages,
-                    [&](const Message& message) { return std::ranges::count(declining, message.peer) > 0; });
-      return messages;
-    };
-    group_.exchange(with_the_others(sends), with_the_others(receives)).wait();
-  }
+  const auto with_the_others = [&](std::vector<Message> messages) {
+    std::erase_if(messages,
+                  [&](const Message& message) { return std::ranges::count(declining, message.peer) > 0; });
+    return messages;
+  };
+  group_.exchange(with_the_others(sends), with_the_others(receives)).wait();
   throw TransferDeclined();
 }
 

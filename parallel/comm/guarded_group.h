@@ -26,9 +26,15 @@ class GuardedGroup final : public Communicator {
   /// their messages, whatever the others do. Without any, the whole group confirms.
   void set_partners(std::vector<int> partners) { partners_ = std::move(partners); }
 
+  /// For a rank that transfers in several groups within one action. This group is the inner one: a member
+  /// that declines in it, or learns that another has, then also declines in `outer`.
+  void pass_declines_to(GuardedGroup& outer) { outer_ = &outer; }
+  /// Makes each of its transfers confirmed in those groups in turn, instead of in this one.
+  void confirm_in(std::vector<GuardedGroup*> groups) { delegates_ = std::move(groups); }
+
   /// Confirms without a transfer.
   void confirm();
-  void decline() { declining_ranks(/*declines=*/true); }
+  void decline();
 
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }
@@ -46,6 +52,8 @@ class GuardedGroup final : public Communicator {
 
   Communicator& group_;
   std::vector<int> partners_;
+  GuardedGroup* outer_ = nullptr;
+  std::vector<GuardedGroup*> delegates_;
 };
 
 }  // namespace braid::parallel

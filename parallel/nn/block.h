@@ -25,6 +25,7 @@ class CostTracer;
 class KeyValueCache;
 struct PackedRow;
 struct Packing;
+struct RoutingTotals;
 
 /// All that a block may know while it runs on one micro-batch. It is cheap to copy, and a copy stays valid
 /// until that micro-batch's backward pass has ended. A block needs only `training` and the two functions; the
@@ -39,10 +40,24 @@ struct Context {
   Share tensor;
   /// Without one, collectives are skipped, as when timing a block.
   parallel::Communicator* tensor_group = nullptr;
+  /// Under context parallelism, the micro-batch is packed, and the block has only this part of its row.
+  Share context_part;
+  parallel::Communicator* context_group = nullptr;
+  /// Under expert parallelism, the part of each layer's experts that this rank has.
+  Share expert_part;
+  parallel::Communicator* expert_group = nullptr;
 
   bool training = false;
   RandomKey step_key;
   int64_t first_sample = 0;  ///< Where the micro-batch starts in the global batch.
+
+  /// If set, a mixture of experts adds its loads and its load-balancing loss here.
+  RoutingTotals* routing_totals = nullptr;
+  double balance_gradient = 0;  ///< That of one sample's load-balancing loss in one layer, before its weight.
+  bool is_padding = false;      ///< As in `MicroBatch`.
+  /// The data and the weights are dummies, as when a block is measured. Tokens then go to all experts evenly,
+  /// and a rank that shares its experts takes as many as its peers could ever send.
+  bool has_blank_data = false;
 
   /// If set, layers record their costs here and return tensors without data, instead of computing.
   CostTracer* trace = nullptr;

@@ -36,6 +36,7 @@ at::Tensor CostTracer::record(const Operation& operation) {
   const int64_t operand_bytes = input_bytes + bytes(operation.output);
   description_.flops += operation.flops;
   description_.frozen_flops += operation.frozen_flops;
+  description_.expert_flops += operation.expert_flops;
   description_.scores += operation.scores;
   if (operation.scores > 0) {
     description_.attention_flops += operation.flops;
@@ -76,10 +77,13 @@ at::Tensor CostTracer::record(const Operation& operation) {
 
 void CostTracer::record_collectives(const std::optional<Collective>& forward,
                                     const std::optional<Collective>& backward) {
-  if (tensor_.parts > 1 && forward) {
+  const auto runs = [&](const Collective& collective) {
+    return tensor_.parts > 1 || collective.axis != parallel::Axis::tensor;
+  };
+  if (forward && runs(*forward)) {
     description_.forward_collectives.push_back(*forward);
   }
-  if (tensor_.parts > 1 && backward) {
+  if (backward && runs(*backward)) {
     description_.backward_collectives.insert(description_.backward_collectives.begin(), *backward);
   }
 }

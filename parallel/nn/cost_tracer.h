@@ -31,6 +31,7 @@ struct Operation {
   int64_t deferred_bytes = 0;            ///< What the weight gradients that may be deferred need.
   double weight_flops = 0;               ///< Their arithmetic.
   double frozen_flops = 0;               ///< The part of `flops` whose weights take no gradient.
+  double expert_flops = 0;
   int kernel_calls = 1;
   int64_t streamed_bytes = 0;                    ///< Beyond one pass over all that is counted above.
   std::optional<Collective> adapter_collective;  ///< The last of backward.
@@ -47,7 +48,7 @@ class CostTracer {
   /// Counts an operation, and returns a placeholder for its output.
   at::Tensor record(const Operation& operation);
 
-  /// Counts collectives over the tensor group that belong to no layer.
+  /// Counts collectives that belong to no operation. Backward runs them in the reverse of the order of calls.
   void record_collectives(const std::optional<Collective>& forward,
                           const std::optional<Collective>& backward);
 

@@ -10,6 +10,8 @@ namespace braid {
 /// Where each token of a packed row comes from.
 struct PackedRow {
   kernels::Sequences sequences;
+  /// Where each sample's tokens start, and where the last one's end. Any after that are padding.
+  std::vector<int64_t> sample_starts;
   at::Tensor positions;  ///< [tokens]: its position within its sequence.
   /// [tokens, 2] of 32-bit integers: its sample in the global batch, and its position within that sample.
   /// Dropout is keyed by these.
@@ -33,6 +35,9 @@ struct MicroBatch {
   std::vector<int64_t> places;  ///< Its samples' in the global batch. They are consecutive unless packed.
   Values fields;                ///< If it is packed, those that have a `Stream` are [1, tokens].
   std::optional<Packing> packing;
+  /// It stands in for an empty one, so that its replica serves the experts that it holds. Nothing of it
+  /// counts.
+  bool is_padding = false;
 
   Shape shape_of(const ValueSpec& value) const;
   /// A copy whose tensors are each `move` of this one's.
@@ -47,11 +52,17 @@ struct LoadedSample {
 };
 
 /// On the host. Packed samples may be in any order, and others must be consecutive.
-MicroBatch collate(const ModelSpec& spec, const std::vector<LoadedSample>& samples);
+///
+/// Under context parallelism it packs any samples, and returns one part of their row. Every sequence is in
+/// that part's rows, if only with no tokens. A row with fewer tokens than there are parts is padded first.
+MicroBatch collate(const ModelSpec& spec, const std::vector<LoadedSample>& samples, Share context = {});
 
 /// Dummy data for measuring a block: each field is full of its `FieldSpec::blank`. Given `lengths`,
 /// it is packed.
 MicroBatch blank_micro_batch(const ModelSpec& spec, int64_t samples, const std::optional<Lengths>& lengths,
-                             at::Device device);
+                             at::Device device, Share context = {});
+
+/// The smallest that the model can run. See `MicroBatch::is_padding`.
+MicroBatch padding_micro_batch(const ModelSpec& spec, Share context);
 
 }  // namespace braid

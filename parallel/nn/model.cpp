@@ -41,7 +41,7 @@ BlockDescription extrapolate(BlockDescription one, const BlockDescription& two, 
   };
   using Costs = BlockDescription;
   for (const auto cost : {&Costs::flops, &Costs::attention_flops, &Costs::hiding_flops, &Costs::scores,
-                          &Costs::weight_flops, &Costs::frozen_flops}) {
+                          &Costs::weight_flops, &Costs::frozen_flops, &Costs::expert_flops}) {
     extend(one.*cost, two.*cost);
   }
   for (const auto cost : {&Costs::streamed_bytes, &Costs::input_bytes, &Costs::saved_bytes,
@@ -82,6 +82,11 @@ ParameterRef Scope::statistic(const std::string& name, Shape shape, float initia
   return declared;
 }
 
+int Scope::expert_layer(int64_t experts) const {
+  spec_->expert_layers.push_back({.name = name_, .experts = experts});
+  return static_cast<int>(spec_->expert_layers.size()) - 1;
+}
+
 Model::Model(Precision precision) : device_(&kernels::cpu_device()), kernels_(&device_->kernels(precision)) {
   spec_.precision = precision;
   spec_.describe = [this](int block, BlockShape shape) { return describe(block, shape); };
@@ -104,6 +109,9 @@ void Model::keep_samples_in_groups_of(int64_t samples) {
 void Model::check() const {
   if (!has_groups_ && std::ranges::any_of(spec_.parameters, &ParameterSpec::is_statistic)) {
     throw bad_input("the model has BatchNorm, so it must call keep_samples_in_groups_of");
+  }
+  if (has_groups_ && !spec_.expert_layers.empty()) {
+    throw bad_input("the model has both BatchNorm and a mixture of experts, which Braid cannot combine");
   }
   for (const BlockSpec& block : spec_.blocks) {
     if ((std::ranges::count(block.outputs, loss_value, &ValueSpec::name) > 0) !=
@@ -201,6 +209,7 @@ void Model::add_block(const std::string& name, const std::string& kind, std::uni
                           .divides_positions = block->divides_positions(),
                           .stream = stream_});
   blocks_.push_back(std::move(block));
+  parallel::separate_experts(spec_);
   TracedBlock traced = trace(spec_.block_count() - 1, {.samples = 2});
   spec_.blocks.back().outputs = std::move(traced.outputs);
   spec_.blocks.back().buckets = std::move(traced.buckets);
@@ -213,7 +222,9 @@ void Model::add_block(const std::string& name, const std::string& kind, std::uni
       continue;
     }
     throw bad_input(
-        "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use",
+        "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use, "
+        "and "
+        "so does a mixture of experts",
         name, layer);
   }
 }
@@ -264,9 +275,9 @@ Model::TracedBlock Model::trace(int block, BlockShape shape, const std::optional
 
 Model::TracedBlock Model::run_traced(int block, BlockShape shape,
                                      const std::optional<Lengths>& lengths) const {
-  const Parameters parameters(spec_, shape.tensor);
+  const Parameters parameters(spec_, shape.tensor, shape.expert);
   const MicroBatch data =
-      blank_micro_batch(spec_, shape.samples, lengths, is_plain(block) ? at::kCPU : at::kMeta);
+      blank_micro_batch(spec_, shape.samples, lengths, is_plain(block) ? at::kCPU : at::kMeta, shape.context);
   CostTracer trace(kernels(), parameters, spec_.precision, shape.tensor, is_plain(block));
   const std::vector<ValueSpec> live = spec_.live_values(block);
   const bool divides = shape.activation_memory.sequence_parallel && spec_.blocks[block].divides_positions;
@@ -292,6 +303,8 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape,
       .packing = data.packed(),
       .stream = spec_.blocks[block].stream,
       .tensor = shape.tensor,
+      .context_part = shape.context,
+      .expert_part = shape.expert,
       .training = true,
       .trace = &trace,
       .divided_positions = divides ? stream[1] : 0,
@@ -299,12 +312,12 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape,
   const Values outputs = blocks_[block]->forward(inputs, context);
   TracedBlock traced;
   for (const auto& [name, output] : outputs) {
-    check_output(name, output, lengths ? 1 : shape.samples, spec_.precision);
+    check_output(name, output, data.packing ? 1 : shape.samples, spec_.precision);
     traced.outputs.push_back({name, output.sizes().slice(std::min<int64_t>(1, output.dim())).vec(),
                               name == memory_value ? Stream::input : context.stream, output.dim() == 0});
   }
   for (const ValueSpec& expected : spec_.blocks[block].outputs) {
-    if (!divides && !lengths && std::ranges::count(traced.outputs, expected) == 0) {
+    if (!divides && !data.packing && std::ranges::count(traced.outputs, expected) == 0) {
       throw bad_input("its output \"{}\" changes shape; what a block divides, it must join again",
                       expected.name);
     }
@@ -336,8 +349,11 @@ BlockDescription Model::describe_packed(int block, BlockShape shape) const {
 }
 
 BlockDescription Model::describe_by_extrapolation(int block, BlockShape shape) const {
-  const BlockDescription two = describe(block, {2, shape.tensor});
-  BlockDescription costs = extrapolate(describe(block, {1, shape.tensor}), two, shape.samples);
+  const auto of = [&](int64_t samples) {
+    return describe(block, {.samples = samples, .tensor = shape.tensor, .expert = shape.expert});
+  };
+  const BlockDescription two = of(2);
+  BlockDescription costs = extrapolate(of(1), two, shape.samples);
   if (!spec_.lengths) {
     return costs;
   }
@@ -361,8 +377,11 @@ BlockDescription Model::describe(int block, BlockShape shape) const {
   }
   const std::scoped_lock lock(mutex_);
   const auto [entry, is_new] =
-      descriptions_.try_emplace({spec_.blocks[block].kind, shape.samples, shape.tensor.index,
-                                 shape.tensor.parts, shape.activation_memory});
+      descriptions_.try_emplace({spec_.blocks[block].kind,
+                                 shape.samples,
+                                 {shape.tensor.index, shape.tensor.parts, shape.context.index,
+                                  shape.context.parts, shape.expert.index, shape.expert.parts},
+                                 shape.activation_memory});
   if (is_new) {
     entry->second = spec_.lengths ? describe_packed(block, shape) : trace(block, shape).description;
   }

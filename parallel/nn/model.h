@@ -28,6 +28,8 @@ class Scope {
   /// A running mean that starts at `initial`. See `ParameterSpec::is_statistic`.
   ParameterRef statistic(const std::string& name, Shape shape, float initial,
                          std::optional<TensorSplit> split = {}) const;
+  /// Declares this scope a mixture of `experts`, and returns its index among the model's.
+  int expert_layer(int64_t experts) const;
   /// Adds a parameter to this scope's bucket as it is, without the scope's name before its own.
   ParameterRef declare(ParameterSpec parameter) const;
 
@@ -54,6 +56,9 @@ class Model {
   void add_field(const std::string& name, const FieldSpec& field);
   /// The blocks that are added from now on work on the positions of `Stream::decoder`.
   void start_decoder() { stream_ = Stream::decoder; }
+  /// For a decoder with this number of query heads: its blocks are made of the kit's layers, read only the
+  /// fields "tokens" and "targets", mix positions only in causal self-attention, and end in `predict_tokens`.
+  void allow_context_parallelism(int64_t heads) { spec_.context_heads = heads; }
   /// For a model with `BatchNorm`: the size of its groups.
   void keep_samples_in_groups_of(int64_t samples);
 
@@ -128,7 +133,8 @@ class Model {
   std::set<std::string> used_once_;
   std::vector<ParameterRef> linear_weights_;
   mutable std::mutex mutex_;
-  mutable std::map<std::tuple<std::string, int64_t, int, int, ActivationMemoryOptions>, BlockDescription>
+  mutable std::map<std::tuple<std::string, int64_t, std::array<int, 6>, ActivationMemoryOptions>,
+                   BlockDescription>
       descriptions_;
 };
 

@@ -21,6 +21,15 @@ int add_bucket_beside(ModelSpec& spec, int sibling, const std::string& suffix) {
   return added;
 }
 
+void move_parameters(ModelSpec& spec, int from, int to, bool ParameterSpec::* is_moved) {
+  const auto moves = [&](int index) { return spec.parameters[index].*is_moved; };
+  std::ranges::copy_if(spec.buckets[from].parameters, std::back_inserter(spec.buckets[to].parameters), moves);
+  std::erase_if(spec.buckets[from].parameters, moves);
+  for (const int index : spec.buckets[to].parameters) {
+    spec.parameters[index].bucket = to;
+  }
+}
+
 int add_factor(ModelSpec& spec, int bucket, ParameterSpec factor) {
   factor.bucket = bucket;
   factor.is_adapter = true;
@@ -119,6 +128,18 @@ void append_token_rows(ModelSpec& spec, ParameterRef table, Range ids) {
   spec.token_rows.push_back({.table = table, .rows = {rows}, .first = ids.begin});
 }
 
+void separate_experts(ModelSpec& spec) {
+  const auto has_experts = [&](int index) { return spec.parameters[index].has_experts; };
+  for (int bucket = spec.bucket_count() - 1; bucket >= 0; --bucket) {
+    if (!spec.buckets[bucket].has_experts &&
+        std::ranges::any_of(spec.buckets[bucket].parameters, has_experts)) {
+      const int added = add_bucket_beside(spec, bucket, ".experts");
+      spec.buckets[added].has_experts = true;
+      move_parameters(spec, bucket, added, &ParameterSpec::has_experts);
+    }
+  }
+}
+
 void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters) {
   for (const int index : parameters) {
     spec.parameters[index].is_frozen = true;
@@ -132,11 +153,8 @@ void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters) {
     }
     const int frozen = add_bucket_beside(spec, bucket, ".frozen");
     spec.buckets[frozen].is_frozen = true;
-    std::ranges::copy_if(members, std::back_inserter(spec.buckets[frozen].parameters), is_frozen);
-    std::erase_if(spec.buckets[bucket].parameters, is_frozen);
-    for (const int index : spec.buckets[frozen].parameters) {
-      spec.parameters[index].bucket = frozen;
-    }
+    spec.buckets[frozen].has_experts = spec.buckets[bucket].has_experts;
+    move_parameters(spec, bucket, frozen, &ParameterSpec::is_frozen);
   }
   distinguish_kinds(spec);
 }

@@ -17,4 +17,7 @@ void append_token_rows(ModelSpec& spec, ParameterRef table, Range ids);
 /// Marks the parameters as frozen, and splits each bucket that then has both roles in two.
 void freeze_parameters(ModelSpec& spec, const std::vector<int>& parameters);
 
+/// Moves the experts of each bucket that also has other parameters to a bucket of their own.
+void separate_experts(ModelSpec& spec);
+
 }  // namespace braid::parallel

@@ -7,20 +7,23 @@
 namespace braid {
 namespace {
 
-bool is_matrix(const ParameterSpec& parameter) { return parameter.shape.size() == 2; }
+bool is_matrix(const ParameterSpec& parameter) {
+  return parameter.shape.size() == 2 || parameter.has_experts;
+}
 
 }  // namespace
 
-Parameters::Parameters(const ModelSpec& spec, Share tensor)
+Parameters::Parameters(const ModelSpec& spec, Share tensor, Share expert)
     : spec_(&spec),
       tensor_(tensor),
+      expert_(expert),
       offsets_(spec.parameters.size()),
       buffers_(spec.buckets.size()),
       is_unwritten_(spec.parameters.size()) {
   for (int bucket = 0; bucket < spec.bucket_count(); ++bucket) {
     std::vector<Range>& runs = non_matrix_ranges_.emplace_back();
     int64_t start = 0;
-    for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, tensor)) {
+    for (const parallel::Piece& piece : parallel::bucket_pieces(spec, bucket, tensor, expert)) {
       offsets_[piece.parameter] = piece.offset;
       if (!is_matrix(spec.parameters[piece.parameter])) {
         continue;
@@ -35,7 +38,7 @@ Parameters::Parameters(const ModelSpec& spec, Share tensor)
 }
 
 Shape Parameters::shape(ParameterRef parameter) const {
-  Shape stacked = parallel::shard_shape(spec_->parameters[parameter.first], tensor_);
+  Shape stacked = parallel::shard_shape(spec_->parameters[parameter.first], tensor_, expert_);
   for (int i = 1; i < parameter.count; ++i) {
     stacked[0] += parallel::shard_shape(spec_->parameters[parameter.first + i], tensor_)[0];
   }

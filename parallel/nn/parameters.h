@@ -13,10 +13,10 @@ struct FlatBuffers {
   at::Tensor gradients;
 };
 
-/// One tensor rank's view of the parameters, as slices of their buckets' flat buffers.
+/// One rank's view of the parameters, as slices of their buckets' flat buffers.
 class Parameters {
  public:
-  Parameters(const ModelSpec& spec, Share tensor);
+  Parameters(const ModelSpec& spec, Share tensor, Share expert = {});
 
   const ModelSpec& spec() const { return *spec_; }
   FlatBuffers& buffers(int bucket) { return buffers_[bucket]; }
@@ -52,6 +52,7 @@ class Parameters {
 
   const ModelSpec* spec_;
   Share tensor_;
+  Share expert_;
   std::vector<int64_t> offsets_;
   std::vector<FlatBuffers> buffers_;
   // By bucket. The last run has no end, to take in any padding.

@@ -1,5 +1,7 @@
 #include "parallel/nn/sequence_parallel.h"
 
+#include "parallel/nn/layer_support.h"
+
 namespace braid {
 namespace {
 
@@ -44,6 +46,16 @@ PendingTensor reduce_scatter_positions(const Tensor& full, const Context& contex
           transfer = context.tensor_group->reduce_scatter(by_rank.view(-1))] {
     transfer.wait();
     return local.clone();
+  };
+}
+
+PendingTensor sum_tensor_ranks(const Tensor& full, const Context& context) {
+  if (context.divided_positions > 0) {
+    return reduce_scatter_positions(full, context);
+  }
+  return [full, transfer = sum_over_tensor_group(full, context)] {
+    transfer.wait();
+    return full;
   };
 }
 

@@ -19,7 +19,7 @@ void append_clipped(std::vector<Piece>& pieces, const Piece& whole, Range range,
   const Range part = intersect(range, {whole.offset, whole.offset + whole.area.size()});
   const int64_t width = whole.area.columns.size();
   for (int64_t at = part.begin; at < part.end;) {
-    const int64_t row = (at - whole.offset) / width;
+    const int64_t row = whole.area.rows.begin + (at - whole.offset) / width;
     const int64_t column = (at - whole.offset) % width;
     const int64_t columns = std::min(width - column, part.end - at);
     const int64_t rows = columns == width ? (part.end - at) / width : 1;
@@ -51,15 +51,18 @@ Rectangle matrix_of(const ParameterSpec& parameter) {
   return {{0, rows}, {0, element_count(parameter.shape) / rows}};
 }
 
-Shape shard_shape(const ParameterSpec& parameter, Share tensor) {
+Shape shard_shape(const ParameterSpec& parameter, Share tensor, Share expert) {
   Shape shape = parameter.shape;
+  if (parameter.has_experts) {
+    shape[0] = split(shape[0], expert).size();
+  }
   if (parameter.split) {
     shape[parameter.split->axis] = shard_along_axis(parameter, *parameter.split, tensor).size();
   }
   return shape;
 }
 
-std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor) {
+std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor, Share expert) {
   std::vector<Piece> pieces;
   for (const int index : spec.buckets[bucket].parameters) {
     const ParameterSpec& parameter = spec.parameters[index];
@@ -68,6 +71,9 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
       const Range along = shard_along_axis(parameter, *parameter.split, tensor);
       const int64_t inner = area.columns.size() / parameter.shape[parameter.split->axis];
       area.columns = {along.begin * inner, along.end * inner};
+    }
+    if (parameter.has_experts) {
+      area.rows = split(area.rows.size(), expert, area.rows.size() / parameter.shape[0]);
     }
     pieces.push_back({index, area});
   }
@@ -80,11 +86,14 @@ std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor
   return pieces;
 }
 
-int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor) {
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor, Share expert) {
   int64_t elements = 0;
   for (const int index : spec.buckets[bucket].parameters) {
     const ParameterSpec& parameter = spec.parameters[index];
-    const int64_t whole = element_count(parameter.shape);
+    int64_t whole = element_count(parameter.shape);
+    if (parameter.has_experts) {
+      whole = whole / parameter.shape[0] * split(parameter.shape[0], expert).size();
+    }
     const auto& rule = parameter.split;
     elements += rule ? whole / parameter.shape[rule->axis] * shard_along_axis(parameter, *rule, tensor).size()
                      : whole;
@@ -108,7 +117,8 @@ Layout::Layout(const ModelSpec& spec, Plan plan)
           if (stages_[bucket].empty() || stages_[bucket].back() != stage) {
             stages_[bucket].push_back(stage);
             sizes_[bucket].push_back(
-                padded_size(bucket_elements(spec, bucket, {0, plan_.tensor_of(stage)}), plan_.data));
+                padded_size(bucket_elements(spec, bucket, {0, plan_.tensor_of(stage)}, {0, plan_.expert}),
+                            replicas_of(bucket)));
           }
         }
       }
@@ -130,14 +140,19 @@ BucketLayout Layout::bucket(MeshCoordinate place, int bucket) const {
   if (!std::ranges::binary_search(stages_[bucket], place.stage)) {
     return {};
   }
+  const Share expert = divides_experts(bucket) ? mesh_.share(Axis::expert, place) : Share();
+  if (expert.index >= expert.parts) {
+    return {};
+  }
 
-  const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, mesh_.share(Axis::tensor, place));
+  const std::vector<Piece> shards = bucket_pieces(*spec_, bucket, mesh_.share(Axis::tensor, place), expert);
   BucketLayout layout{.size = size_of(place.stage, bucket)};
   // Replicas that hold the same shard each own a part of it.
+  const int replica = place.replica / expert.parts;
   const int parts = shards_of(bucket);
-  const int held = place.replica % parts;
-  const int owned = held * (plan_.data / parts) + place.replica / parts;
-  const Range share = split(layout.size, {owned, plan_.data});
+  const int held = replica % parts;
+  const int owned = held * (replicas_of(bucket) / parts) + replica / parts;
+  const Range share = split(layout.size, {owned, replicas_of(bucket)});
   layout.held = split(layout.size, {held, parts});
   for (const Piece& shard : shards) {
     if (!is_left_out_.empty() && is_left_out_[shard.parameter]) {
@@ -179,9 +194,9 @@ bool same_layout(const ModelSpec& spec, const Plan& a, const Plan& b) {
       std::ranges::any_of(spec.buckets, &BucketSpec::is_frozen)) {
     return false;
   }
-  return a.data == b.data && a.tensor == b.tensor && a.stage_tensor == b.stage_tensor &&
-         a.stage_blocks == b.stage_blocks && a.placement == b.placement && a.rank_order == b.rank_order &&
-         a.rounds() == b.rounds() && a.shards() == b.shards();
+  return a.replicas() == b.replicas() && a.expert == b.expert && a.tensor == b.tensor &&
+         a.stage_tensor == b.stage_tensor && a.stage_blocks == b.stage_blocks && a.placement == b.placement &&
+         a.rank_order == b.rank_order && a.rounds() == b.rounds() && a.shards() == b.shards();
 }
 
 }  // namespace braid::parallel

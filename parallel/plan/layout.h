@@ -2,6 +2,7 @@
 //
 // A parameter is viewed as a matrix: the dimensions before its split axis are the rows, and the rest are
 // the columns. A tensor-parallel shard is then one rectangle, and a ZeRO range of it is at most three.
+// Expert parallelism divides the rows.
 #pragma once
 
 #include <vector>
@@ -42,23 +43,24 @@ std::vector<PieceOverlap> overlaps(const std::vector<Piece>& sources, const std:
 /// The whole of a parameter, as a matrix.
 Rectangle matrix_of(const ParameterSpec& parameter);
 
-/// The shape of one tensor rank's shard of a parameter.
-Shape shard_shape(const ParameterSpec& parameter, Share tensor);
+/// The shape of one rank's shard of a parameter.
+Shape shard_shape(const ParameterSpec& parameter, Share tensor, Share expert = {});
 
 /// A tensor rank's shards of a bucket's parameters, back to back as they lie in its flat buffer.
 ///
 /// Parameters that are not split come first, and the buffer is equally long on every tensor rank. The order
 /// in which replicas sum an element depends on where it lies, and this keeps all copies of it bit for bit
 /// alike.
-std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor);
+std::vector<Piece> bucket_pieces(const ModelSpec& spec, int bucket, Share tensor, Share expert = {});
 
 /// How many elements those shards have together.
-int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor);
+int64_t bucket_elements(const ModelSpec& spec, int bucket, Share tensor, Share expert = {});
 
 /// The length of a flat buffer for this many elements, padded to divide among `replicas`.
 int64_t padded_size(int64_t elements, int replicas);
 
-/// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket.
+/// One rank's part of a bucket. All of it is empty if the rank's stage does not use the bucket, or the
+/// bucket has experts and the rank's replica is left over.
 struct BucketLayout {
   /// Of the flat buffers of working weights and gradients, padded to divide among replicas.
   int64_t size = 0;
@@ -89,7 +91,15 @@ class Layout {
   int64_t held_size_of(int stage, int bucket) const { return size_of(stage, bucket) / shards_of(bucket); }
   /// Into how many parts a bucket's state is divided. Only ZeRO-3 divides frozen weights.
   int shards_of(int bucket) const {
-    return spec_->buckets[bucket].is_frozen && plan_.zero < 3 ? 1 : plan_.shards();
+    if (spec_->buckets[bucket].is_frozen && plan_.zero < 3) {
+      return 1;
+    }
+    return divides_experts(bucket) ? plan_.expert_shards() : plan_.shards();
+  }
+  /// Whether replicas hold different experts of the bucket, and how many hold the same.
+  bool divides_experts(int bucket) const { return plan_.expert > 1 && spec_->buckets[bucket].has_experts; }
+  int replicas_of(int bucket) const {
+    return divides_experts(bucket) ? plan_.expert_replicas() : plan_.replicas();
   }
 
   /// Idle ranks have nothing.

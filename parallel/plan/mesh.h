@@ -8,15 +8,10 @@
 
 namespace braid::parallel {
 
-/// `shard` and `replicate` divide `data`: the replicas that share one copy of what ZeRO shards, and one
-/// replica of each such group.
-enum class Axis { tensor, data, shard, replicate };
-inline constexpr std::array all_axes = {Axis::tensor, Axis::data, Axis::shard, Axis::replicate};
-
 /// Where a rank sits. An idle rank's stage is past the last.
 struct MeshCoordinate {
   int stage = 0;
-  int replica = 0;
+  int replica = 0;  ///< Along `Axis::replicas`.
   int tensor = 0;
 };
 
@@ -33,10 +28,13 @@ class Mesh {
   int rank_at(MeshCoordinate place) const { return rank_in_row(position_of(place)); }
 
   /// The place's index along an axis, and the axis's degree. An idle rank is alone on every axis.
+  ///
+  /// Replicas that are left over by the expert degree hold no experts. They join the last expert group, with
+  /// indices from its degree on, and are alone on the other expert axes.
   Share share(Axis axis, MeshCoordinate place) const;
   /// The ranks that differ from `place` only along an axis.
   std::vector<int> group(Axis axis, MeshCoordinate place) const;
-  /// All of a stage's groups along an axis, one after another.
+  /// All of a stage's groups along an axis, one after another, without any such replicas.
   std::vector<int> all_groups(Axis axis, int stage) const;
 
   /// A replica's ranks, stage by stage, which exchange activations.
@@ -58,10 +56,14 @@ class Mesh {
 
   const Extent& extent(Axis axis, int stage) const { return stages_[stage].axes[static_cast<size_t>(axis)]; }
   int position_of(MeshCoordinate place) const {
-    return stages_[place.stage].first + place.replica * extent(Axis::data, place.stage).stride + place.tensor;
+    return stages_[place.stage].first + place.replica * extent(Axis::replicas, place.stage).stride +
+           place.tensor;
   }
   int rank_in_row(int position) const { return order_.empty() ? position : order_[position]; }
 
+  bool is_left_over(Axis axis, int replica) const;
+
+  int expert_holders_;  // The replicas before any that are left over.
   std::vector<Stage> stages_;
   std::vector<Range> runs_;
   std::vector<int> order_;  // The same ranks, one by one. Both are empty for 0, 1, 2…

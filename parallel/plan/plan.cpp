@@ -46,6 +46,11 @@ int Plan::ranks_per_replica() const {
                               : std::accumulate(stage_tensor.begin(), stage_tensor.end(), 0);
 }
 
+int Plan::expert_shard_degree() const {
+  return replicate_degree() > 1 ? std::gcd(expert_replicas(), std::max(1, shard_degree() / expert))
+                                : expert_replicas();
+}
+
 bool Plan::uses(int rank) const {
   return rank_order.empty() ? rank < ranks()
                             : std::ranges::any_of(rank_order, [&](Range run) { return run.contains(rank); });
@@ -124,6 +129,10 @@ void Plan::align_to_sample_groups() {
     share = std::min(batch, round_up(end, sample_group)) - aligned_end;
     aligned_end += share;
   }
+}
+
+int Plan::busiest_replica() const {
+  return static_cast<int>(std::ranges::max_element(replica_batches) - replica_batches.begin());
 }
 
 int64_t Plan::largest_share(int64_t batch) const {

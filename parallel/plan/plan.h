@@ -1,4 +1,4 @@
-// A parallelization plan: data, tensor and pipeline degrees, ZeRO stage, micro-batch size and recompute.
+// A parallelization plan: the parallel degrees, ZeRO stage, micro-batch size and recompute.
 #pragma once
 
 #include <array>
@@ -48,15 +48,26 @@ struct Plan {
 
   std::vector<int> stage_tensor;  ///< Each stage's tensor degree, if they are not all equal.
 
+  int context = 1;  ///< How many replicas share each micro-batch's positions.
+  int expert = 1;   ///< How many replicas share one copy of the experts.
+
   bool operator==(const Plan&) const = default;
 
   int tensor_of(int stage) const { return stage_tensor.empty() ? tensor : stage_tensor[stage]; }
   /// Sets `pipeline`, `tensor`, and `stage_tensor` if the degrees differ.
   void set_stage_tensor(std::vector<int> degrees);
 
+  /// The copies of the model. Each of the `data` shares of a batch goes to `context` consecutive ones, which
+  /// sum their gradients and shard their state as any others do.
+  int replicas() const { return data * context; }
+  /// How many of them hold each expert. If `expert` does not divide them, the last few hold no experts.
+  int expert_replicas() const { return replicas() / expert; }
+  /// Whether the ranks of a stage transfer to each other within a block.
+  bool has_block_collectives(int stage) const { return tensor_of(stage) > 1 || context > 1 || expert > 1; }
+
   int ranks_per_replica() const;
   /// How many ranks work. Any others of the job are idle. `Mesh` says where each one lies.
-  int ranks() const { return data * ranks_per_replica(); }
+  int ranks() const { return replicas() * ranks_per_replica(); }
   bool uses(int rank) const;
   /// Those that work, from the lowest to the highest.
   std::vector<int> working_ranks() const;
@@ -75,12 +86,17 @@ struct Plan {
   /// Sets `stage_recompute`, or only `recompute` if that says the same.
   void recompute_by_stage(const std::vector<int>& counts);
   /// The ZeRO stage that has any effect: a single replica has nothing to shard.
-  int effective_zero() const { return data > 1 ? zero : 0; }
+  int effective_zero() const { return replicas() > 1 ? zero : 0; }
   /// The degrees of `Axis::shard` and `Axis::replicate`.
-  int shard_degree() const { return zero > 0 && zero_group > 0 ? std::min(zero_group, data) : data; }
-  int replicate_degree() const { return data / shard_degree(); }
+  int shard_degree() const {
+    return zero > 0 && zero_group > 0 ? std::min(zero_group, replicas()) : replicas();
+  }
+  int replicate_degree() const { return replicas() / shard_degree(); }
+  /// That of `Axis::expert_shard`. Its groups span no more replicas than a shard group, or an expert group.
+  int expert_shard_degree() const;
   /// Into how many parts the master weights and moments are divided.
   int shards() const { return zero > 0 ? shard_degree() : 1; }
+  int expert_shards() const { return zero > 0 ? expert_shard_degree() : 1; }
   /// The options that have an effect on some stage, and on the given one.
   ActivationMemoryOptions activation_memory() const {
     return {sequence_parallel && tensor > 1, selective_recompute};
@@ -88,9 +104,19 @@ struct Plan {
   ActivationMemoryOptions activation_memory(int stage) const {
     return {sequence_parallel && tensor_of(stage) > 1, selective_recompute};
   }
+  /// A micro-batch on a stage's first rank, which has the largest part of everything.
+  BlockShape block_shape(int stage, int64_t samples) const {
+    return {.samples = samples,
+            .tensor = {0, tensor_of(stage)},
+            .activation_memory = activation_memory(stage),
+            .context = {0, context},
+            .expert = {0, expert}};
+  }
 
+  /// In the rest, `replica` is an index along `Axis::data`.
   /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
   Range samples_of(int replica, int64_t samples) const;
+  int busiest_replica() const;
   int64_t largest_share(int64_t batch) const;
   /// Moves the borders between `replica_batches` up to multiples of `sample_group`.
   void align_to_sample_groups();

@@ -39,6 +39,8 @@ struct PlanConstraints {
   std::optional<bool> sequence_parallel;
   std::optional<bool> selective_recompute;
   std::optional<std::vector<int>> stage_tensor;  ///< Without it, `tensor` pins every stage's degree.
+  std::optional<int> context;
+  std::optional<int> expert;
 
   /// For messages, each key as the user wrote it: "tensor" gives "job.toml:14: parallel.tensor".
   std::map<std::string, std::string> subjects;

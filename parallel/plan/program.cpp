@@ -290,7 +290,7 @@ class StageCompiler {
       if ((transient || has_copies) && hides_them) {
         finish_reductions();
       }
-      if (!adds_gradient(action.op) || plan_.data == 1) {
+      if (!adds_gradient(action.op) || plan_.replicas() == 1) {
         continue;
       }
       for (const int bucket : trained_buckets(action)) {
@@ -396,6 +396,13 @@ Collective bucket_collective(const Layout& layout, int stage, const Action& acti
   return {
       scatters ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
       (scatters ? size : layout.held_size_of(stage, action.bucket)) * element_bytes(master_of(precision))};
+}
+
+Axis bucket_axis(const Layout& layout, const Action& action) {
+  if (action.op == Op::reduce_across_replicas) {
+    return layout.divides_experts(action.bucket) ? Axis::expert_replicate : Axis::replicate;
+  }
+  return layout.divides_experts(action.bucket) ? Axis::expert_shard : Axis::shard;
 }
 
 std::string to_string(const Action& action, const ModelSpec& spec) {

@@ -87,7 +87,7 @@ Program compile(const Layout& layout, int micro_batches, Purpose purpose);
 Collective bucket_collective(const Layout& layout, int stage, const Action& action);
 
 /// The axis along which a gather or a reduction over replicas runs.
-inline Axis bucket_axis(Op op) { return op == Op::reduce_across_replicas ? Axis::replicate : Axis::shard; }
+Axis bucket_axis(const Layout& layout, const Action& action);
 
 /// "forward layer.3 micro-batch 2"
 std::string to_string(const Action& action, const ModelSpec& spec);

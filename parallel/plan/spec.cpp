@@ -70,6 +70,14 @@ bool ModelSpec::can_pack() const {
   return std::ranges::any_of(fields, [](const auto& field) { return field.second.stream.has_value(); });
 }
 
+int64_t ModelSpec::expert_count() const {
+  return expert_layers.empty() ? 0 : std::ranges::max(expert_layers, {}, &ExpertLayerSpec::experts).experts;
+}
+
+int64_t ModelSpec::longest_sample() const {
+  return lengths ? lengths->longest().input : fields.at("tokens").shape.front();
+}
+
 std::vector<ValueSpec> ModelSpec::live_values(int cut) const {
   std::set<std::string> wanted;
   for (int block = block_count() - 1; block >= cut; --block) {

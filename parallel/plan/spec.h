@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "parallel/plan/axis.h"
 #include "support/precision.h"
 #include "support/range.h"
 
@@ -50,6 +51,9 @@ struct ParameterSpec {
   bool is_frozen = false;
   /// It belongs to an `AdapterSpec` or a `TokenRowsSpec`, so the base model lacks it.
   bool is_adapter = false;
+  /// Its first dimension counts the experts of a mixture, which expert parallelism divides. Its `split` is
+  /// along a later one.
+  bool has_experts = false;
 
   /// Weight decay applies to matrices, not to biases and norms.
   bool decays() const { return shape.size() > 1; }
@@ -83,17 +87,26 @@ struct TokenRowsSpec {
 };
 
 /// Parameters that lie in one flat buffer, and are gathered and reduced together. A block's frozen and
-/// trained parameters are in different buckets, and a weight that several blocks share has its own.
+/// trained parameters are in different buckets, and its experts and a weight that several blocks share have
+/// their own.
 struct BucketSpec {
   std::string name;
   std::vector<int> parameters;  ///< In ascending order.
   bool is_frozen = false;       ///< As each of its parameters is.
+  bool has_experts = false;     ///< Likewise.
+};
+
+/// A mixture of experts.
+struct ExpertLayerSpec {
+  std::string name;
+  int64_t experts = 0;
 };
 
 /// The rows of tokens that a text model works on. An encoder-decoder's `input` is its encoder's. `targets`
-/// are those positions of the last row that have a target.
-enum class Stream { input, decoder, targets };
-inline constexpr size_t stream_count = 3;
+/// are those positions of the last row that have a target. Under context parallelism `input` is a rank's part
+/// of `whole_input`.
+enum class Stream { input, decoder, targets, whole_input };
+inline constexpr size_t stream_count = 4;
 
 class LengthProfile;
 
@@ -132,11 +145,12 @@ struct BlockSpec {
   Stream stream = Stream::input;  ///< That of its `hidden_value`.
 };
 
-enum class CollectiveKind { all_reduce, reduce_scatter, all_gather, exchange };
+enum class CollectiveKind { all_reduce, reduce_scatter, all_gather, exchange, all_to_all };
 
 struct Collective {
   CollectiveKind kind = CollectiveKind::all_reduce;
-  int64_t bytes = 0;  ///< Of the whole buffer.
+  int64_t bytes = 0;  ///< Of the whole buffer. An all-to-all's are those that a rank is expected to send.
+  parallel::Axis axis = parallel::Axis::tensor;  ///< Of a block's own.
 
   bool operator==(const Collective&) const = default;
 };
@@ -154,6 +168,8 @@ struct BlockShape {
   int64_t samples = 1;
   Share tensor;
   ActivationMemoryOptions activation_memory;
+  Share context;
+  Share expert;
 };
 
 /// What a block costs one rank for one micro-batch.
@@ -167,12 +183,13 @@ struct BlockDescription {
   int64_t input_bytes = 0;
   int64_t saved_bytes = 0;    ///< Kept from forward to backward, the block's inputs included.
   int64_t scratch_bytes = 0;  ///< The most that either pass needs on top of that.
-  std::vector<Collective> forward_collectives;  ///< Over the tensor group, in order.
+  std::vector<Collective> forward_collectives;  ///< In order.
   std::vector<Collective> backward_collectives;
   double weight_flops = 0;       ///< Those of backward that may be deferred: its linear weights' gradients.
   int64_t deferred_bytes = 0;    ///< What they need, which is kept until then.
   int64_t recomputed_bytes = 0;  ///< Read and written by selective recompute.
   double frozen_flops = 0;       ///< The part of `flops` whose weights are frozen, and so take no gradient.
+  double expert_flops = 0;  ///< The part that is this rank's experts', if all experts are chosen equally.
 
   double backward_flops() const { return 2 * flops - frozen_flops; }
 };
@@ -199,6 +216,9 @@ struct ModelSpec {
   std::vector<BlockSpec> blocks;
   std::vector<AdapterSpec> adapters;  ///< In the order of their weights.
   std::vector<TokenRowsSpec> token_rows;
+  std::vector<ExpertLayerSpec> expert_layers;
+  /// The number of query heads, if the model supports context parallelism. Otherwise zero.
+  int64_t context_heads = 0;
   /// Of packed samples, it gives the time of average ones, and the memory of the most that fit.
   std::function<BlockDescription(int block, BlockShape shape)> describe;
   /// If set, a micro-batch's samples are packed into one row, with no padding.
@@ -220,6 +240,10 @@ struct ModelSpec {
   std::vector<std::string> metric_names() const;
   /// Whether its blocks can run on packed samples.
   bool can_pack() const;
+  /// The most that any layer has. Zero for a dense model.
+  int64_t expert_count() const;
+  /// The most tokens that a sample may have, if the model supports context parallelism.
+  int64_t longest_sample() const;
 
   /// The type of a bucket's weights in the training state: that of master weights, unless it is frozen.
   Precision state_precision(int bucket) const {

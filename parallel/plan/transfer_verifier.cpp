@@ -45,7 +45,8 @@ class Network {
         queues_(ranks_.back() + 1) {
     for (const int rank : ranks_) {
       const MeshCoordinate place = mesh_.place_of(rank);
-      const std::vector<Range> batches = plan_.micro_batches(place.replica, samples, program.micro_batches);
+      const std::vector<Range> batches =
+          plan_.micro_batches(mesh_.share(Axis::data, place).index, samples, program.micro_batches);
       for (const Action& action : program.stages.at(place.stage).actions) {
         enqueue(place, action, batches);
       }
@@ -70,15 +71,18 @@ class Network {
   }
 
  private:
+  // A replica that shares experts runs a micro-batch of padding in place of an empty one.
+  int64_t samples_to_run(Range batch) const { return batch.empty() && plan_.expert > 1 ? 1 : batch.size(); }
+
   void enqueue(MeshCoordinate place, const Action& action, const std::vector<Range>& batches) {
     if (runs_block(action.op)) {
-      enqueue_block(place, action, batches.at(action.micro_batch).size());
+      enqueue_block(place, action, samples_to_run(batches.at(action.micro_batch)));
     } else if (action.op == Op::exchange) {
       enqueue_exchange(place, action, batches);
     } else if (action.op == Op::reduce_tied_gradients) {
       enqueue_tied_reduction(place, action);
     } else if (starts_transfer(action.op)) {
-      enqueue_collective(place, action, mesh_.group(bucket_axis(action.op), place),
+      enqueue_collective(place, action, mesh_.group(bucket_axis(layout_, action), place),
                          bucket_collective(layout_, place.stage, action));
     }
   }
@@ -92,17 +96,24 @@ class Network {
   }
 
   void enqueue_block(MeshCoordinate place, const Action& action, int64_t samples) {
-    const Share tensor = mesh_.share(Axis::tensor, place);
-    if (samples == 0 || tensor.parts == 1) {
+    if (samples == 0 || !plan_.has_block_collectives(place.stage)) {
       return;
     }
-    const std::vector<int> group = mesh_.group(Axis::tensor, place);
     if (const auto arrived = incomplete_.extract({mesh_.rank_at(place), action.micro_batch})) {
-      enqueue_collective(place, action, group, {CollectiveKind::all_gather, arrived.mapped()});
+      enqueue_collective(place, action, mesh_.group(Axis::tensor, place),
+                         {CollectiveKind::all_gather, arrived.mapped()});
     }
-    for (const Collective& collective :
-         collectives_of(action, {samples, tensor, plan_.activation_memory(place.stage)})) {
-      enqueue_collective(place, action, group, collective);
+    const BlockShape shape{.samples = samples,
+                           .tensor = mesh_.share(Axis::tensor, place),
+                           .activation_memory = plan_.activation_memory(place.stage),
+                           .context = mesh_.share(Axis::context, place),
+                           .expert = mesh_.share(Axis::expert, place)};
+    for (Collective& collective : collectives_of(action, shape)) {
+      // Each member of an all-to-all has its own sizes.
+      if (collective.kind == CollectiveKind::all_to_all) {
+        collective.bytes = 0;
+      }
+      enqueue_collective(place, action, mesh_.group(collective.axis, place), collective);
     }
   }
 
@@ -110,7 +121,7 @@ class Network {
     const int rank = mesh_.rank_at(place);
     Transfer transfer{.action = &action, .group = nullptr};
     for (const PipelineTransfer& p2p : action.p2p_transfers) {
-      const int64_t samples = batches.at(p2p.micro_batch).size();
+      const int64_t samples = samples_to_run(batches.at(p2p.micro_batch));
       if (samples == 0) {
         continue;
       }

@@ -90,9 +90,9 @@ class Dataflow {
   }
 
   bool is_reduced(const Bucket& bucket) const {
-    return bucket.gradient == (zero_ >= 2                ? Gradient::closed
-                               : layout_.plan().data > 1 ? Gradient::reduced
-                                                         : Gradient::open);
+    return bucket.gradient == (zero_ >= 2                      ? Gradient::closed
+                               : layout_.plan().replicas() > 1 ? Gradient::reduced
+                                                               : Gradient::open);
   }
 
   void run(const Action& action) {

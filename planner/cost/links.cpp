@@ -1,6 +1,7 @@
 #include "planner/cost/links.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace braid::planner {
@@ -86,6 +87,36 @@ GroupLinks links_along(const Profile& profile, std::span<const int> ranks, int s
   return links;
 }
 
+// Adds what one group sends between zones, if each rank sends one byte in all, to `bytes` by pair of zones.
+void add_zone_bytes(const Profile& profile, std::span<const int> group, std::vector<double>& bytes) {
+  const int zones = profile.zone_count();
+  std::vector<double> members(zones);
+  for (const int rank : group) {
+    ++members[profile.node_of(rank).zone];
+  }
+  for (int pair = 0; pair < zones * zones; ++pair) {
+    if (pair / zones != pair % zones) {
+      bytes[pair] += members[pair / zones] * members[pair % zones] / static_cast<double>(group.size() - 1);
+    }
+  }
+}
+
+void add_zone_links(GroupLinks& links, const Profile& profile, std::span<const int> ranks) {
+  const int zones = profile.zone_count();
+  std::vector<double> bytes(static_cast<size_t>(zones) * zones);
+  for (size_t first = 0; first < ranks.size(); first += links.size) {
+    add_zone_bytes(profile, ranks.subspan(first, links.size), bytes);
+  }
+  for (int pair = 0; pair < zones * zones; ++pair) {
+    if (bytes[pair] > 0) {
+      const ZoneLink& link = profile.zone_links[pair / zones][pair % zones];
+      links.latency = std::max(links.latency, link.speed.latency);
+      links.seconds_per_byte = std::max(links.seconds_per_byte, bytes[pair] / link.speed.bytes_per_second);
+      links.crossings += ZoneTraffic{.bytes = 1, .cost = link.price_per_byte} * bytes[pair];
+    }
+  }
+}
+
 }  // namespace
 
 double ring_trips(CollectiveKind kind, int size) {
@@ -109,6 +140,37 @@ double GroupLinks::seconds(const Profile& profile, Collective collective) const 
 
 GroupLinks ring_links(const Profile& profile, std::span<const int> ranks, int size) {
   return links_along(profile, ranks, size, size);
+}
+
+GroupLinks all_to_all_links(const Profile& profile, std::span<const int> ranks, int size) {
+  GroupLinks links{.size = size};
+  std::vector<int> members(profile.nodes.size());  // Of one group, by node.
+  std::vector<double> leaving(profile.nodes.size());
+  for (size_t first = 0; first < ranks.size() && size > 1; first += size) {
+    const std::span<const int> group = ranks.subspan(first, size);
+    for (const int rank : group) {
+      ++members[profile.ranks[rank].node];
+    }
+    for (const int rank : group) {
+      const int index = profile.ranks[rank].node;
+      const NodeProfile& node = profile.nodes[index];
+      const double staying = static_cast<double>(members[index] - 1) / (size - 1);
+      leaving[index] += 1 - staying;
+      links.leaves_node |= members[index] < size;
+      links.latency = std::max(links.latency, (members[index] < size ? node.network : node.inside).latency);
+      links.seconds_per_byte = std::max({links.seconds_per_byte, staying / node.inside.bytes_per_second,
+                                         leaving[index] / node.network.bytes_per_second});
+    }
+    for (const int rank : group) {
+      members[profile.ranks[rank].node] = 0;
+    }
+  }
+  if (profile.zone_count() > 1 && size > 1) {
+    add_zone_links(links, profile, ranks);
+  }
+  // Its messages travel side by side, so its latency grows far more slowly than a ring's.
+  links.latency *= 1 + std::log2(size);
+  return links;
 }
 
 GroupLinks p2p_links(const Profile& profile, std::span<const int> ranks) {

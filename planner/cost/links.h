@@ -1,4 +1,4 @@
-// The time of ring collectives and of point-to-point transfers.
+// The time of ring collectives, all-to-alls and point-to-point transfers.
 #pragma once
 
 #include <span>
@@ -37,6 +37,10 @@ struct GroupLinks {
 
 /// `ranks` holds the groups one after another, each of `size` ranks.
 GroupLinks ring_links(const Profile& profile, std::span<const int> ranks, int size);
+
+/// The same for groups in which each rank sends an equal part of its buffer to every other. They leave no
+/// `load`, as a block waits for them.
+GroupLinks all_to_all_links(const Profile& profile, std::span<const int> ranks, int size);
 
 /// `ranks` holds pairs, in each of which the first sends to the second.
 GroupLinks p2p_links(const Profile& profile, std::span<const int> ranks);

@@ -27,11 +27,12 @@ int64_t held_frozen_elements(const parallel::Layout& layout, int stage) {
   return elements;
 }
 
-// Before ZeRO divides them.
-WeightCount weights_on(const parallel::Layout& layout, int stage) {
-  const int shards = layout.plan().shards();
-  return {.trained = layout.held_elements(stage) * shards,
-          .frozen = held_frozen_elements(layout, stage) * (layout.plan().zero == 3 ? shards : 1)};
+RankWeights weights_on(const parallel::Layout& layout, int stage) {
+  RankWeights weights;
+  for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {
+    weights.add(layout.spec().buckets[bucket], layout.size_of(stage, bucket));
+  }
+  return weights;
 }
 
 // Follows the first rank of a tensor group, which has the largest shards, with `share` samples in a step.
@@ -43,8 +44,7 @@ class MemorySimulation {
         stage_(stage),
         zero_(layout.plan().effective_zero()),
         samples_(layout.plan().largest_micro_batch(workload.batch(), share)),
-        blocks_(workload.describe(samples_, layout.plan().tensor_of(stage),
-                                  layout.plan().activation_memory(stage))),
+        blocks_(workload.describe(layout.plan().block_shape(stage, samples_))),
         now_(persistent_memory(workload, layout.plan(), weights_on(layout, stage), share)) {}
 
   MemoryUse peak_of(const parallel::StageProgram& program) && {
@@ -112,7 +112,9 @@ class MemorySimulation {
       for (const parallel::PipelineTransfer& p2p : action.p2p_transfers) {
         const int64_t joined = workload_.joined_bytes(p2p.cut, layout_.plan().activation_memory());
         bytes += workload_.at_capacity(
-            joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor_of(stage_), samples_);
+                     joined + (workload_.live_bytes(p2p.cut) - joined) / layout_.plan().tensor_of(stage_),
+                     samples_) /
+                 layout_.plan().context;
       }
       if (action.op == parallel::Op::reduce_tied_gradients &&
           !parallel::has_one_tensor_degree(layout_, action.bucket)) {
@@ -162,12 +164,13 @@ std::string to_string(const MemoryUse& use) {
       use.offloaded > 0 ? fmt::format("; and {} on the host", format_bytes(use.offloaded)) : "");
 }
 
-MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, WeightCount weights,
+MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, RankWeights weights,
                             int64_t share) {
   const int zero = plan.effective_zero();
-  const int64_t elements = weights.trained;
-  const int64_t frozen = zero == 3 ? weights.frozen / plan.shards() : weights.frozen;
-  const int64_t held = elements / plan.shards();
+  const int64_t elements = weights.total().trained;
+  const WeightCount sharded = weights.sharded(plan);
+  const int64_t frozen = zero == 3 ? sharded.frozen : weights.total().frozen;
+  const int64_t held = sharded.trained;
   const int64_t master = workload.master_bytes();
   // Working weights of the master's own type are the same memory as the master.
   const int64_t working = zero == 3 ? 0 : workload.working_bytes() == master ? elements - held : elements;
@@ -177,6 +180,18 @@ MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan
           .optimizer = resident * master * workload.moments(),
           .buffers = batches_in_memory * share * workload.spec().sample_bytes,
           .offloaded = plan.offload ? held * master * workload.moments() : 0};
+}
+
+int64_t least_persistent_bytes(const Workload& workload, const parallel::PlanConstraints& constraints,
+                               const parallel::Plan& degrees, int tensor) {
+  const parallel::Plan plan{.data = degrees.replicas(),
+                            .zero = constraints.zero.value_or(parallel::highest_zero_stage),
+                            .offload = constraints.offload.value_or(false),
+                            .expert = degrees.replicas()};
+  const auto [dense, experts] = workload.elements({0, workload.spec().block_count()}, tensor);
+  const RankWeights weights{.dense = dense / degrees.pipeline,
+                            .experts = experts / degrees.pipeline / plan.expert};
+  return persistent_memory(workload, plan, weights, 0).total();
 }
 
 std::vector<MemoryUse> step_memory(const Workload& workload, const Profile& profile,

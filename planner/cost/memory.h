@@ -1,6 +1,7 @@
 // The memory model: a rank's peak in a step, and in a switch of plans.
 #pragma once
 
+#include "parallel/plan/plan_fields.h"
 #include "parallel/plan/program.h"
 #include "planner/cost/topology.h"
 
@@ -39,8 +40,12 @@ struct MemoryUse {
 std::string to_string(const MemoryUse& use);
 
 /// The memory that persists between steps on a rank that has these weights and takes `share` samples.
-MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, WeightCount weights,
+MemoryUse persistent_memory(const Workload& workload, const parallel::Plan& plan, RankWeights weights,
                             int64_t share);
+
+/// A lower bound of that for any plan with these degrees, and this mean tensor degree.
+int64_t least_persistent_bytes(const Workload& workload, const parallel::PlanConstraints& constraints,
+                               const parallel::Plan& degrees, int tensor);
 
 /// The peak of each of the topology's stage slots, found by simulating the program that the executor would
 /// run.

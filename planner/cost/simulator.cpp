@@ -162,7 +162,8 @@ class Simulation {
       if (seconds > 0) {
         // A block's own collectives join the back of the queue, so it stops at the first until that is empty.
         const bool is_held_up = parallel::runs_block(action.op) &&
-                                layout_.plan().tensor_of(worker.stage) > 1 && worker.transfer() != nullptr;
+                                layout_.plan().has_block_collectives(worker.stage) &&
+                                worker.transfer() != nullptr;
         if (is_held_up && worker.done > 0) {
           return;
         }
@@ -221,7 +222,7 @@ class Simulation {
   }
 
   double transfer_seconds(const Worker& worker, const parallel::Action& action) const {
-    return topology_.links_for(action.op, worker.stage)
+    return topology_.links_for(layout_, action, worker.stage)
         .seconds(profile_, largest_bucket_collective(layout_, worker.stage, action));
   }
 
@@ -279,12 +280,15 @@ class Simulation {
       const double own = seconds_of(worker, action);
       // With cores to itself, a block runs over only as far as the queue has held it up.
       if (profile_.cores.empty()) {
-        worker.time.parts[layout_.plan().data > 1 ? TimeUse::data : TimeUse::pipeline] +=
+        worker.time.parts[layout_.plan().replicas() > 1 ? TimeUse::data : TimeUse::pipeline] +=
             std::max(0.0, seconds - own);
         seconds = own;
       }
       worker.time.parts[TimeUse::tensor] += seconds * waiting / own;
-      seconds *= 1 - waiting / own;
+      const double exchanging =
+          action.op == parallel::Op::backward ? block.all_to_all.backward : block.all_to_all.forward;
+      worker.time.parts[TimeUse::all_to_all] += seconds * exchanging / own;
+      seconds *= 1 - (waiting + exchanging) / own;
       part = action.op == parallel::Op::recompute ? TimeUse::recompute : TimeUse::compute;
     } else if (action.op == parallel::Op::allocate_gradient || action.op == parallel::Op::weight_gradient) {
       part = TimeUse::compute;
@@ -331,7 +335,7 @@ class Simulation {
       return;
     }
     start({Task::collective, index, 0}, transfer_seconds(worker, action),
-          topology_.links_for(action.op, worker.stage).load);
+          topology_.links_for(layout_, action, worker.stage).load);
   }
 
   void open_p2p(int index, const parallel::PipelineTransfer& p2p) {

@@ -12,10 +12,12 @@ namespace braid::planner {
 
 /// Where a step's time goes on the rank that computes most.
 struct TimeUse {
-  enum Part { compute, recompute, tensor, data, pipeline, update };
-  static constexpr std::array names = {"compute", "recompute", "tensor", "data", "pipeline", "update"};
+  enum Part { compute, recompute, tensor, data, pipeline, update, all_to_all };
+  static constexpr std::array names = {"compute",  "recompute", "tensor",    "data",
+                                       "pipeline", "update",    "all_to_all"};
 
   /// The parts named after an axis are spent waiting: for its transfers, or for other ranks along it.
+  /// `all_to_all` is that of the context and expert axes.
   std::array<double, names.size()> parts{};
 
   double total() const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "support/random.h"
@@ -24,6 +25,15 @@ constexpr int device_bits = 60;
 // others.
 constexpr int most_replicas_simulated_apart = 16;
 
+void add_devices(TensorGroup& tensor_group, const Profile& profile, const std::vector<int>& ranks) {
+  for (const int rank : ranks) {
+    const int device = profile.ranks[rank].device;
+    if (std::ranges::count(tensor_group.devices, device) == 0) {
+      tensor_group.devices.push_back(device);
+    }
+  }
+}
+
 // Lists a plan's ranks in the order of each kind of group.
 class RankGrid {
  public:
@@ -31,6 +41,20 @@ class RankGrid {
       : profile_(profile), plan_(plan), mesh_(plan) {}
 
   const parallel::Mesh& mesh() const { return mesh_; }
+
+  // What all of a stage's tensor groups have in common.
+  TensorGroup shared_by(int stage) const {
+    TensorGroup shared{.activation_memory = plan_.activation_memory(stage)};
+    for (const auto& [axis, links] : {std::pair(parallel::Axis::context, &shared.context_links),
+                                      std::pair(parallel::Axis::expert, &shared.expert_links)}) {
+      if (const int degree = mesh_.degree(axis, stage); degree > 1) {
+        const std::vector<int> ranks = mesh_.all_groups(axis, stage);
+        *links = all_to_all_links(profile_, ranks, degree);
+        add_devices(shared, profile_, ranks);
+      }
+    }
+    return shared;
+  }
 
   // The tensor groups of some replicas.
   std::vector<int> on_stage(const std::vector<int>& replicas, int stage) const {
@@ -63,10 +87,10 @@ class RankGrid {
   }
 
   std::vector<std::vector<int>> replica_classes() const {
-    const bool combines = profile_.cores.empty() || plan_.data > most_replicas_simulated_apart;
+    const bool combines = profile_.cores.empty() || plan_.replicas() > most_replicas_simulated_apart;
     std::vector<std::vector<int>> replica_classes;
     std::map<uint64_t, size_t> numbers;
-    for (int replica = 0; replica < plan_.data; ++replica) {
+    for (int replica = 0; replica < plan_.replicas(); ++replica) {
       const auto [number, is_new] =
           numbers.try_emplace(combines ? signature(replica) : replica, replica_classes.size());
       if (is_new) {
@@ -107,16 +131,10 @@ class RankGrid {
   parallel::Mesh mesh_;
 };
 
-TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks, const parallel::Plan& plan,
-                            int stage) {
-  TensorGroup tensor_group{.links = ring_links(profile, ranks, plan.tensor_of(stage)),
-                           .activation_memory = plan.activation_memory(stage)};
-  for (const int rank : ranks) {
-    const int device = profile.ranks[rank].device;
-    if (std::ranges::count(tensor_group.devices, device) == 0) {
-      tensor_group.devices.push_back(device);
-    }
-  }
+TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& ranks, int degree,
+                            TensorGroup tensor_group) {
+  tensor_group.links = ring_links(profile, ranks, degree);
+  add_devices(tensor_group, profile, ranks);
   tensor_group.smallest_device = std::ranges::min(tensor_group.devices, {}, [&](int device) {
     return profile.devices[device].memory_bytes - profile.devices[device].process_bytes;
   });
@@ -124,8 +142,14 @@ TensorGroup tensor_group_of(const Profile& profile, const std::vector<int>& rank
 }
 
 bool are_alike(const TensorGroup& a, const TensorGroup& b) {
-  return a.devices == b.devices && a.links.size == b.links.size && a.links.latency == b.links.latency &&
-         a.links.seconds_per_byte == b.links.seconds_per_byte && a.links.leaves_node == b.links.leaves_node;
+  const auto have_same = [&](GroupLinks TensorGroup::* links) {
+    const auto key = [&](const GroupLinks& each) {
+      return std::tuple(each.size, each.latency, each.seconds_per_byte, each.leaves_node);
+    };
+    return key(a.*links) == key(b.*links);
+  };
+  return a.devices == b.devices && have_same(&TensorGroup::links) && have_same(&TensorGroup::context_links) &&
+         have_same(&TensorGroup::expert_links);
 }
 
 // Renumbers the resources, so that those loaded alike become one, and those that cannot run short vanish.
@@ -153,30 +177,55 @@ int merge_resources(const std::vector<Load*>& loads) {
   return static_cast<int>(users.size());
 }
 
+// A block's collectives between replicas, and what the busiest rank's experts take beyond an even load.
+double all_to_all_seconds(const Workload& workload, const Profile& profile, const TensorGroup& tensor_group,
+                          const std::vector<Collective>& collectives, double expert_seconds) {
+  const int degree = tensor_group.expert_links.size;
+  const double imbalance = degree > 1 ? workload.expert_imbalance(degree) : 1;
+  double seconds = (imbalance - 1) * expert_seconds;
+  for (Collective collective : collectives) {
+    if (collective.axis == parallel::Axis::expert) {
+      collective.bytes = std::llround(imbalance * static_cast<double>(collective.bytes));
+    }
+    if (collective.axis != parallel::Axis::tensor) {
+      seconds += tensor_group.links_along(collective.axis).seconds(profile, collective);
+    }
+  }
+  return seconds;
+}
+
+bool is_over_tensor_group(const Collective& collective) { return collective.axis == parallel::Axis::tensor; }
+
 BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profile,
                                  const TensorGroup& tensor_group, int kind, int64_t samples) {
   BlockSeconds seconds;
   if (samples == 0) {
     return seconds;
   }
-  const BlockDescription& block =
-      workload.describe(samples, tensor_group.links.size, tensor_group.activation_memory)[kind];
+  const BlockDescription& block = workload.describe(tensor_group.shape(samples))[kind];
+  // Blocks are measured whole, so this many samples have as many tokens.
+  const int64_t measured_samples = ceil_div(samples, tensor_group.context_links.size);
   for (const int device : tensor_group.devices) {
     const PassSeconds own = profile.devices[device].block_seconds(
-        workload.spec(), workload.example_of(kind), {samples, {0, tensor_group.links.size}}, block);
+        workload.spec(), workload.example_of(kind), {measured_samples, {0, tensor_group.links.size}}, block);
     seconds.compute = {std::max(seconds.compute.forward, own.forward),
                        std::max(seconds.compute.backward, own.backward),
                        std::max(seconds.compute.weights, own.weights)};
   }
-  for (const Collective& collective : block.forward_collectives) {
+  const double expert_share = block.expert_flops > 0 ? block.expert_flops / block.flops : 0;
+  seconds.all_to_all.forward = all_to_all_seconds(workload, profile, tensor_group, block.forward_collectives,
+                                                  expert_share * seconds.compute.forward);
+  for (const Collective& collective : block.forward_collectives | std::views::filter(is_over_tensor_group)) {
     seconds.tensor.forward += tensor_group.links.seconds(profile, collective);
   }
   if (!workload.has_backward(kind)) {
     seconds.compute = {.forward = seconds.compute.forward};
     return seconds;
   }
+  seconds.all_to_all.backward = all_to_all_seconds(
+      workload, profile, tensor_group, block.backward_collectives, expert_share * seconds.compute.backward);
   double latency = 0;
-  for (const Collective& collective : block.backward_collectives) {
+  for (const Collective& collective : block.backward_collectives | std::views::filter(is_over_tensor_group)) {
     seconds.tensor.backward += tensor_group.links.seconds(profile, collective);
     latency += tensor_group.links.seconds(profile, {collective.kind, 0});
   }
@@ -193,6 +242,13 @@ BlockSeconds whole_block_seconds(const Workload& workload, const Profile& profil
 
 }  // namespace
 
+const GroupLinks& TensorGroup::links_along(parallel::Axis axis) const {
+  if (axis == parallel::Axis::tensor) {
+    return links;
+  }
+  return axis == parallel::Axis::context ? context_links : expert_links;
+}
+
 std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile& profile,
                                         const TensorGroup& tensor_group, double samples) {
   const auto fewer = static_cast<int64_t>(samples);
@@ -208,7 +264,8 @@ std::vector<BlockSeconds> block_seconds(const Workload& workload, const Profile&
       continue;
     }
     const BlockSeconds more = whole_block_seconds(workload, profile, tensor_group, kind, fewer + 1);
-    kinds[kind] = {mix(kinds[kind].compute, more.compute), mix(kinds[kind].tensor, more.tensor)};
+    kinds[kind] = {mix(kinds[kind].compute, more.compute), mix(kinds[kind].tensor, more.tensor),
+                   mix(kinds[kind].all_to_all, more.all_to_all)};
   }
   return kinds;
 }
@@ -224,10 +281,14 @@ PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
   const RankGrid grid(profile, plan);
   const int last = plan.pipeline - 1;
   replica_classes = grid.replica_classes();
+  std::vector<TensorGroup> shared(plan.pipeline);
+  for (int stage = 0; stage <= last; ++stage) {
+    shared[stage] = grid.shared_by(stage);
+  }
   for (const std::vector<int>& replicas : replica_classes) {
     for (int stage = 0; stage <= last; ++stage) {
       const std::vector<int> ranks = grid.on_stage(replicas, stage);
-      TensorGroup tensor_group = tensor_group_of(profile, ranks, plan, stage);
+      TensorGroup tensor_group = tensor_group_of(profile, ranks, plan.tensor_of(stage), shared[stage]);
       const auto known = std::ranges::find_if(
           tensor_groups, [&](const TensorGroup& s) { return are_alike(s, tensor_group); });
       StageSlot& slot =
@@ -256,8 +317,12 @@ PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
     if (plan.replicate_degree() > 1) {
       replicate_groups.push_back(links_along(parallel::Axis::replicate));
     }
+    if (plan.expert > 1) {
+      expert_shard_groups.push_back(links_along(parallel::Axis::expert_shard));
+      expert_replicate_groups.push_back(links_along(parallel::Axis::expert_replicate));
+    }
   }
-  std::vector<int> replicas(plan.data);
+  std::vector<int> replicas(plan.replicas());
   std::iota(replicas.begin(), replicas.end(), 0);
   if (last > 0) {
     tied_weights = ring_links(profile, grid.lanes(replicas, 0, last), 2);
@@ -268,11 +333,10 @@ PlanTopology::PlanTopology(const Profile& profile, const parallel::Plan& plan) {
   for (StageSlot& slot : slots) {
     loads.insert(loads.end(), {&slot.cores, &slot.forward.load, &slot.backward.load});
   }
-  for (GroupLinks& links : shard_groups) {
-    loads.push_back(&links.load);
-  }
-  for (GroupLinks& links : replicate_groups) {
-    loads.push_back(&links.load);
+  for (auto* by_stage : {&shard_groups, &replicate_groups, &expert_shard_groups, &expert_replicate_groups}) {
+    for (GroupLinks& links : *by_stage) {
+      loads.push_back(&links.load);
+    }
   }
   resources = merge_resources(loads);
 
@@ -300,18 +364,29 @@ double PlanTopology::p2p_seconds(const Profile& profile, int replica_class, int 
   const auto stages = static_cast<int>(shard_groups.size());
   const TensorGroup& receivers = tensor_group(replica_class, (stage + (backward ? stages - 1 : 1)) % stages);
   const int lanes = std::min(tensor_group(replica_class, stage).links.size, receivers.links.size);
-  const double sending = links.seconds(profile, {CollectiveKind::exchange, bytes / lanes});
+  const int context = receivers.context_links.size;
+  const double sending = links.seconds(profile, {CollectiveKind::exchange, bytes / lanes / context});
   if (joined_bytes == 0) {
     return sending;
   }
-  return sending + receivers.links.seconds(profile, {CollectiveKind::all_gather, joined_bytes});
+  return sending + receivers.links.seconds(profile, {CollectiveKind::all_gather, joined_bytes / context});
 }
 
-const GroupLinks& PlanTopology::links_for(parallel::Op op, int stage) const {
-  if (op == parallel::Op::reduce_tied_gradients) {
+const GroupLinks& PlanTopology::links_for(const parallel::Layout& layout, const parallel::Action& action,
+                                          int stage) const {
+  if (action.op == parallel::Op::reduce_tied_gradients) {
     return tied_weights;
   }
-  return (parallel::bucket_axis(op) == parallel::Axis::replicate ? replicate_groups : shard_groups)[stage];
+  switch (parallel::bucket_axis(layout, action)) {
+    case parallel::Axis::replicate:
+      return replicate_groups[stage];
+    case parallel::Axis::expert_shard:
+      return expert_shard_groups[stage];
+    case parallel::Axis::expert_replicate:
+      return expert_replicate_groups[stage];
+    default:
+      return shard_groups[stage];
+  }
 }
 
 Collective largest_bucket_collective(const parallel::Layout& layout, int stage,
@@ -324,12 +399,15 @@ Collective largest_bucket_collective(const parallel::Layout& layout, int stage,
 }
 
 int64_t PlanTopology::share_of(int replica_class, const parallel::Plan& plan, int64_t batch) const {
+  if (plan.expert > 1) {
+    return plan.largest_share(batch);
+  }
   if (plan.replica_batches.empty()) {
-    return plan.samples_of(replica_classes[replica_class].front(), batch).size();
+    return plan.samples_of(replica_classes[replica_class].front() / plan.context, batch).size();
   }
   int64_t most = 0;
   for (const int replica : replica_classes[replica_class]) {
-    most = std::max(most, plan.replica_batches[replica]);
+    most = std::max(most, plan.replica_batches[replica / plan.context]);
   }
   return most;
 }

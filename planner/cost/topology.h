@@ -10,12 +10,24 @@ namespace braid::planner {
 /// All ranks synchronize on the gradient's norm before the update, and again after it.
 inline constexpr int syncs_per_step = 2;
 
-/// What a tensor group computes with. Its slowest device sets its speed.
+/// What a tensor group computes with. Its slowest device sets its speed. Under context or expert parallelism
+/// the replicas wait for each other in every layer, so it then has the devices of the whole stage.
 struct TensorGroup {
   std::vector<int> devices;
   int smallest_device = 0;  ///< The one with the least memory for tensors.
   GroupLinks links;
   ActivationMemoryOptions activation_memory;
+  GroupLinks context_links;
+  GroupLinks expert_links;
+
+  const GroupLinks& links_along(parallel::Axis axis) const;
+  BlockShape shape(int64_t samples) const {
+    return {.samples = samples,
+            .tensor = {0, links.size},
+            .activation_memory = activation_memory,
+            .context = {0, context_links.size},
+            .expert = {0, expert_links.size}};
+  }
 };
 
 /// One block for one micro-batch on a tensor group.
@@ -23,9 +35,10 @@ struct BlockSeconds {
   PassSeconds compute;
   /// Waiting for the tensor group's collectives. Here `weights` is what those gradients hide.
   PassSeconds tensor;
+  PassSeconds all_to_all;  ///< Waiting for those between replicas, and for the busiest rank's experts.
 
-  double forward() const { return compute.forward + tensor.forward; }
-  double backward() const { return compute.backward + tensor.backward; }
+  double forward() const { return compute.forward + tensor.forward + all_to_all.forward; }
+  double backward() const { return compute.backward + tensor.backward + all_to_all.backward; }
   double backward_without_weights() const { return backward() - compute.weights + tensor.weights; }
 };
 
@@ -65,15 +78,19 @@ struct PlanTopology {
   double p2p_seconds(const Profile& profile, int replica_class, int stage, bool backward, int64_t bytes,
                      int64_t joined_bytes) const;
   /// Those of a stage's gather or reduction.
-  const GroupLinks& links_for(parallel::Op op, int stage) const;
-  /// The samples of the class's busiest replica.
+  const GroupLinks& links_for(const parallel::Layout& layout, const parallel::Action& action,
+                              int stage) const;
+  /// The samples of the class's busiest replica, or of any if they share experts, as all may be sent its
+  /// tokens.
   int64_t share_of(int replica_class, const parallel::Plan& plan, int64_t batch) const;
 
   std::vector<std::vector<int>> replica_classes;  ///< Each one's replicas.
   std::vector<TensorGroup> tensor_groups;
   std::vector<StageSlot> slots;
-  std::vector<GroupLinks> shard_groups;      ///< By stage.
-  std::vector<GroupLinks> replicate_groups;  ///< By stage, if there are several shard groups.
+  std::vector<GroupLinks> shard_groups;         ///< By stage.
+  std::vector<GroupLinks> replicate_groups;     ///< By stage, if there are several shard groups.
+  std::vector<GroupLinks> expert_shard_groups;  ///< The same two for experts, if replicas divide them.
+  std::vector<GroupLinks> expert_replicate_groups;
   GroupLinks tied_weights;  ///< From the first stage to the last, which share any tied weight.
   double sync_seconds = 0;  ///< For all ranks to share a few numbers.
   int resources = 0;        ///< Those that can run short, counting once any that are loaded alike.

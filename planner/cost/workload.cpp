@@ -1,10 +1,16 @@
 #include "planner/cost/workload.h"
 
+#include <cmath>
+#include <numeric>
+
 #include "parallel/plan/layout.h"
 #include "parallel/plan/length_profile.h"
 
 namespace braid::planner {
 namespace {
+
+// The standard deviation of the experts' loads that is assumed until they have been measured.
+constexpr double usual_load_deviation = 0.3;
 
 // What it would have saved exists only while it runs.
 void drop_backward(BlockDescription& block) {
@@ -59,18 +65,44 @@ double Workload::imbalance(int64_t share) const {
   return spec_->lengths ? spec_->lengths->imbalance(share, batch_) : 1;
 }
 
-const std::vector<BlockDescription>& Workload::describe(int64_t samples, int tensor,
-                                                        ActivationMemoryOptions activation_memory) const {
+void Workload::set_expert_loads(std::vector<std::vector<double>> loads) {
+  expert_loads_ = std::move(loads);
+  expert_imbalances_.clear();
+}
+
+double Workload::expert_imbalance(int degree) const {
+  const auto [entry, is_new] = expert_imbalances_.try_emplace(degree, 0);
+  double& imbalance = entry->second;
+  if (!is_new) {
+    return imbalance;
+  }
+  if (expert_loads_.empty()) {
+    // The largest of N normal values lies about √(2 ln N) deviations above their mean.
+    const auto per_rank = static_cast<double>(ceil_div(std::max<int64_t>(1, spec_->expert_count()), degree));
+    imbalance = 1 + usual_load_deviation * std::sqrt(2 * std::log(degree) / per_rank);
+  }
+  for (const std::vector<double>& loads : expert_loads_) {
+    double busiest = 0;
+    for (int rank = 0; rank < degree; ++rank) {
+      const Range own = split(std::ssize(loads), {rank, degree});
+      busiest = std::max(busiest, std::reduce(loads.begin() + own.begin, loads.begin() + own.end));
+    }
+    imbalance +=
+        busiest / static_cast<double>(ceil_div(std::ssize(loads), degree) * std::ssize(expert_loads_));
+  }
+  return imbalance;
+}
+
+const std::vector<BlockDescription>& Workload::describe(const BlockShape& shape) const {
   // The key packs the shape and a bit for each option into one number, as this is the search's hottest
   // look-up.
-  const int ways =
-      (activation_memory.sequence_parallel ? 2 : 0) + (activation_memory.selective_recompute ? 1 : 0);
+  const int ways = (shape.activation_memory.sequence_parallel ? 2 : 0) +
+                   (shape.activation_memory.selective_recompute ? 1 : 0);
   std::vector<BlockDescription>& blocks =
-      descriptions_[4 * (samples * (parallel::rank_limit + 1) + tensor) + ways];
+      descriptions_[{shape.context.parts, shape.expert.parts}]
+                   [4 * (shape.samples * (parallel::rank_limit + 1) + shape.tensor.parts) + ways];
   for (int kind = static_cast<int>(blocks.size()); kind < kind_count(); ++kind) {
-    blocks.push_back(samples == 0
-                         ? BlockDescription()
-                         : spec_->describe(examples_[kind], {samples, {0, tensor}, activation_memory}));
+    blocks.push_back(shape.samples == 0 ? BlockDescription() : spec_->describe(examples_[kind], shape));
     if (!has_backward(kind)) {
       drop_backward(blocks.back());
     }
@@ -78,16 +110,15 @@ const std::vector<BlockDescription>& Workload::describe(int64_t samples, int ten
   return blocks;
 }
 
-WeightCount Workload::elements(Range blocks, int tensor) const {
-  Elements& counts = elements_[tensor];
+RankWeights Workload::elements(Range blocks, int tensor, int expert) const {
+  Elements& counts = elements_[int64_t{expert} * (parallel::rank_limit + 1) + tensor];
   if (counts.before.empty()) {
     counts.before.emplace_back();
     for (const BlockSpec& block : spec_->blocks) {
       counts.before.push_back(counts.before.back());
       for (const int bucket : block.buckets) {
-        const int64_t count = parallel::bucket_elements(*spec_, bucket, {0, tensor});
-        const WeightCount size =
-            spec_->buckets[bucket].is_frozen ? WeightCount{.frozen = count} : WeightCount{.trained = count};
+        RankWeights size;
+        size.add(spec_->buckets[bucket], parallel::bucket_elements(*spec_, bucket, {0, tensor}, {0, expert}));
         if (users_[bucket].size() > 1) {
           counts.tied[bucket] = size;
         }
@@ -97,7 +128,7 @@ WeightCount Workload::elements(Range blocks, int tensor) const {
       }
     }
   }
-  WeightCount total = counts.before[blocks.end] - counts.before[blocks.begin];
+  RankWeights total = counts.before[blocks.end] - counts.before[blocks.begin];
   for (const auto& [bucket, size] : counts.tied) {
     if (std::ranges::any_of(users_[bucket], [&](int block) { return blocks.contains(block); })) {
       total = total + size;

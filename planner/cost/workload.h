@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "parallel/plan/spec.h"
+#include "parallel/plan/plan.h"
 
 namespace braid::planner {
 
@@ -16,6 +16,27 @@ struct WeightCount {
   WeightCount operator+(WeightCount other) const { return {trained + other.trained, frozen + other.frozen}; }
   WeightCount operator-(WeightCount other) const { return {trained - other.trained, frozen - other.frozen}; }
   WeightCount operator/(int64_t parts) const { return {trained / parts, frozen / parts}; }
+};
+
+/// The weights that one rank has, before ZeRO divides them. Fewer replicas hold the same experts than hold
+/// the same other weights.
+struct RankWeights {
+  WeightCount dense;
+  WeightCount experts;
+
+  WeightCount total() const { return dense + experts; }
+  /// What is left to a rank of whatever the plan's ZeRO stage shards.
+  WeightCount sharded(const parallel::Plan& plan) const {
+    return dense / plan.shards() + experts / plan.expert_shards();
+  }
+
+  RankWeights operator+(RankWeights other) const { return {dense + other.dense, experts + other.experts}; }
+  RankWeights operator-(RankWeights other) const { return {dense - other.dense, experts - other.experts}; }
+  /// Adds `count` weights of the bucket's kind.
+  void add(const BucketSpec& bucket, int64_t count) {
+    WeightCount& kind = bucket.has_experts ? experts : dense;
+    (bucket.is_frozen ? kind.frozen : kind.trained) += count;
+  }
 };
 
 /// A job as the planner sees it. It remembers its answers about the model, as a search asks for them again
@@ -56,12 +77,17 @@ class Workload {
     return total;
   }
 
-  /// Each kind of block on the first rank of a tensor group, which has the largest shards. One without a
+  /// Each kind of block on the first rank along every axis, which has the largest shards. One without a
   /// backward pass saves nothing.
-  const std::vector<BlockDescription>& describe(int64_t samples, int tensor,
-                                                ActivationMemoryOptions activation_memory = {}) const;
+  const std::vector<BlockDescription>& describe(const BlockShape& shape) const;
   /// The weights that such a rank has for some blocks. A tied weight counts once.
-  WeightCount elements(Range blocks, int tensor) const;
+  RankWeights elements(Range blocks, int tensor, int expert = 1) const;
+
+  /// By layer and expert, how often it has been chosen, as a multiple of the layer's mean.
+  void set_expert_loads(std::vector<std::vector<double>> loads);
+  /// How many times more work the busiest of `degree` ranks' experts have than `describe` says, in the mean
+  /// over the layers. Until loads are set, it is that of a model that trains with a load-balancing loss.
+  double expert_imbalance(int degree) const;
   /// The most bytes that a micro-batch of `samples` may have, given those of an average sample.
   int64_t at_capacity(int64_t sample_bytes, int64_t samples) const;
   /// As `LengthProfile::imbalance`.
@@ -75,8 +101,8 @@ class Workload {
 
  private:
   struct Elements {
-    std::vector<WeightCount> before;  // By block, in the buckets that one block has to itself.
-    std::map<int, WeightCount> tied;  // By bucket.
+    std::vector<RankWeights> before;  // By block, in the buckets that one block has to itself.
+    std::map<int, RankWeights> tied;  // By bucket.
   };
 
   const ModelSpec* spec_;
@@ -89,8 +115,12 @@ class Workload {
   std::vector<std::vector<int>> users_;   // By bucket: its blocks.
   std::vector<int64_t> live_bytes_;
   std::vector<int64_t> divided_bytes_;
-  mutable std::unordered_map<int64_t, std::vector<BlockDescription>> descriptions_;
-  mutable std::unordered_map<int, Elements> elements_;
+  std::vector<std::vector<double>> expert_loads_;
+  // By the context and expert degrees, and then by the rest of the shape.
+  mutable std::map<std::pair<int, int>, std::unordered_map<int64_t, std::vector<BlockDescription>>>
+      descriptions_;
+  mutable std::unordered_map<int64_t, Elements> elements_;
+  mutable std::map<int, double> expert_imbalances_;
 };
 
 }  // namespace braid::planner

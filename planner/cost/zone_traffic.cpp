@@ -16,22 +16,30 @@ ZoneTraffic activation_traffic(const Workload& workload, const PlanTopology& top
     if (p2p.outgoing) {
       const int lanes = std::min(plan.tensor_of(stage), plan.tensor_of(p2p.peer_stage));
       traffic += (p2p.gradient ? slot.backward : slot.forward).crossings *
-                 (static_cast<double>(share * workload.live_bytes(p2p.cut)) / lanes);
+                 (static_cast<double>(share * workload.live_bytes(p2p.cut)) / lanes / plan.context);
     }
   }
-  if (parallel::runs_block(action.op) && slot.tensor_crossings.bytes > 0) {
-    const BlockDescription& block = workload.describe(
-        1, plan.tensor_of(stage), plan.activation_memory(stage))[workload.kind_of(action.block)];
-    for (const Collective& collective :
-         action.op == parallel::Op::backward ? block.backward_collectives : block.forward_collectives) {
-      traffic += slot.tensor_crossings * (ring_trips(collective.kind, plan.tensor_of(stage)) *
-                                          static_cast<double>(share * collective.bytes));
+  if (!parallel::runs_block(action.op)) {
+    return traffic;
+  }
+  const BlockDescription& block =
+      workload.describe(plan.block_shape(stage, 1))[workload.kind_of(action.block)];
+  for (const Collective& collective :
+       action.op == parallel::Op::backward ? block.backward_collectives : block.forward_collectives) {
+    const GroupLinks& links = topology.tensor_group(replica_class, stage).links_along(collective.axis);
+    const double bytes =
+        ring_trips(collective.kind, links.size) * static_cast<double>(share * collective.bytes);
+    // The links between replicas are those of the whole stage.
+    if (collective.axis == parallel::Axis::tensor) {
+      traffic += slot.tensor_crossings * bytes;
+    } else if (replica_class == 0) {
+      traffic += links.crossings * bytes;
     }
   }
   return traffic;
 }
 
-// Of weights and gradients, in a step of so many micro-batches.
+// Of weights and gradients, in a step of this many micro-batches.
 ZoneTraffic bucket_traffic(const PlanTopology& topology, const parallel::Layout& layout, int micro_batches) {
   const parallel::Program program = parallel::compile(layout, micro_batches, parallel::Purpose::train);
   ZoneTraffic traffic;
@@ -41,7 +49,7 @@ ZoneTraffic bucket_traffic(const PlanTopology& topology, const parallel::Layout&
                                       stage != layout.stages_of(action.bucket).front();
       if (parallel::starts_transfer(action.op) && action.op != parallel::Op::exchange &&
           !is_counted_earlier) {
-        const GroupLinks& links = topology.links_for(action.op, stage);
+        const GroupLinks& links = topology.links_for(layout, action, stage);
         const Collective collective = largest_bucket_collective(layout, stage, action);
         traffic += links.crossings *
                    (ring_trips(collective.kind, links.size) * static_cast<double>(collective.bytes));

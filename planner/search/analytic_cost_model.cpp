@@ -44,8 +44,7 @@ AnalyticCostModel::AnalyticCostModel(const Workload& workload, const Profile& pr
       if (replica_class.blocks[group] != nullptr) {
         continue;
       }
-      replica_class.blocks[group] =
-          &workload.describe(largest, plan_.tensor_of(stage), plan_.activation_memory(stage));
+      replica_class.blocks[group] = &workload.describe(plan_.block_shape(stage, largest));
       replica_class.seconds[group] = block_seconds(workload, profile, topology.tensor_groups[group],
                                                    static_cast<double>(share) / micro_batches_);
     }
@@ -79,7 +78,8 @@ int64_t AnalyticCostModel::bytes(int replica_class, int stage, Range blocks, int
   int64_t running = 0;
   for (const int64_t block : {blocks.begin, std::max(blocks.begin, blocks.end - 2), blocks.end - 1}) {
     const BlockDescription& own = kinds[workload_.kind_of(block)];
-    const auto [trained, frozen] = zero >= 2 ? workload_.elements({block, block + 1}, tensor) : WeightCount();
+    const auto [trained, frozen] =
+        zero >= 2 ? workload_.elements({block, block + 1}, tensor, plan_.expert).total() : WeightCount();
     const int64_t transient = trained * workload_.master_bytes() + (trained + frozen) * gathered_bytes;
     running = std::max(running, kept_before(block) + own.saved_bytes + own.scratch_bytes + transient);
   }
@@ -89,10 +89,11 @@ int64_t AnalyticCostModel::bytes(int replica_class, int stage, Range blocks, int
     const int64_t layers_end = std::min<int64_t>(blocks.end, workload_.spec().block_count() - 1);
     waiting = std::max(0, chunks - rounds - 1) * kept_before(layers_end) / rounds;
   }
-  const int64_t tensors = persistent_memory(workload_, plan_, workload_.elements(blocks, tensor),
-                                            replica_classes_[replica_class].share)
-                              .total() +
-                          waiting + running;
+  const int64_t tensors =
+      persistent_memory(workload_, plan_, workload_.elements(blocks, tensor, plan_.expert),
+                        replica_classes_[replica_class].share)
+          .total() +
+      waiting + running;
   return tensors + allocator_slack(tensors) + reserve_;
 }
 
@@ -144,18 +145,27 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
                                   workload_.sum({first_layer, first_layer + recomputed}, recompute_of));
 
   const int zero = plan_.effective_zero();
-  const WeightCount weights = workload_.elements(blocks, plan_.tensor_of(stage));
-  const double elements = part * static_cast<double>(weights.trained);
-  const double gathered = elements + (zero == 3 ? part * static_cast<double>(weights.frozen) : 0);
+  const RankWeights weights = workload_.elements(blocks, plan_.tensor_of(stage), plan_.expert);
   const double buckets = std::max(1.0, part * static_cast<double>(blocks.size()));
-  const auto all_buckets = [&](CollectiveKind kind, double count, int64_t width) {
-    const auto each = static_cast<int64_t>(count * static_cast<double>(width) / buckets);
-    return each == 0 ? 0 : buckets * topology_.shard_groups[stage].seconds(profile_, {kind, each});
+  double reduce = 0;
+  double gather = 0;
+  const auto add_transfers = [&](WeightCount count, const GroupLinks& links) {
+    const auto all_buckets = [&](CollectiveKind kind, int64_t bytes) {
+      const auto each = static_cast<int64_t>(part * static_cast<double>(bytes) / buckets);
+      return each == 0 ? 0 : buckets * links.seconds(profile_, {kind, each});
+    };
+    reduce += all_buckets(zero > 0 ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
+                          count.trained * workload_.master_bytes());
+    if (zero > 0) {
+      gather += all_buckets(CollectiveKind::all_gather,
+                            (count.trained + (zero == 3 ? count.frozen : 0)) * workload_.working_bytes());
+    }
   };
-  const double reduce = all_buckets(zero > 0 ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
-                                    elements, workload_.master_bytes());
-  const double gather =
-      zero > 0 ? all_buckets(CollectiveKind::all_gather, gathered, workload_.working_bytes()) : 0;
+  add_transfers(plan_.expert > 1 ? weights.dense : weights.total(), topology_.shard_groups[stage]);
+  if (plan_.expert > 1) {
+    add_transfers(weights.experts, topology_.expert_shard_groups[stage]);
+  }
+  const double held = part * static_cast<double>(weights.sharded(plan_).trained);
 
   const DeviceProfile& device = profile_.devices[topology_.tensor_groups[slot.tensor_group].smallest_device];
   const auto exposed = [&](double transfer, double compute) {
@@ -178,9 +188,9 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
     }
   }
   if (plan_.replicate_degree() > 1) {
-    const auto held = static_cast<int64_t>(elements) * workload_.master_bytes() / plan_.shards();
+    const int64_t bytes = static_cast<int64_t>(held) * workload_.master_bytes();
     times.once += exposed(
-        topology_.replicate_groups[stage].seconds(profile_, {CollectiveKind::all_reduce, held}), backward);
+        topology_.replicate_groups[stage].seconds(profile_, {CollectiveKind::all_reduce, bytes}), backward);
   }
   const int64_t cut = part < 1 ? blocks.end / 2 : blocks.end;
   const int64_t crossing = workload_.live_bytes(cut) * replica_classes_[replica_class].share / micro_batches_;
@@ -188,7 +198,7 @@ AnalyticCostModel::StageSeconds AnalyticCostModel::stage_seconds(int replica_cla
                          replica_classes_[replica_class].share / micro_batches_;
   times.p2p = topology_.p2p_seconds(profile_, replica_class, stage, false, crossing, joined);
   const double offloaded = plan_.offload ? static_cast<double>(workload_.offload_bytes()) : 0;
-  times.update = elements / plan_.shards() * device.slowdown *
+  times.update = held * device.slowdown *
                  (static_cast<double>(workload_.update_bytes()) / device.rates.update_bytes +
                   offloaded / device.rates.host_bytes);
   return times;
@@ -232,12 +242,14 @@ std::optional<double> AnalyticCostModel::ideal_seconds() const {
   }
   // Whatever the cuts, the stages hold all the weights between them, and each layer's activations at least
   // once. They are smallest at the highest tensor degree.
-  const std::vector<BlockDescription>& kinds = workload_.describe(
-      split(replica_classes_.front().share, {0, micro_batches_}, plan_.sample_group).size(), plan_.tensor,
-      plan_.activation_memory());
+  BlockShape shape = plan_.block_shape(
+      0, split(replica_classes_.front().share, {0, micro_batches_}, plan_.sample_group).size());
+  shape.tensor.parts = plan_.tensor;
+  shape.activation_memory = plan_.activation_memory();
+  const std::vector<BlockDescription>& kinds = workload_.describe(shape);
   const Range layers = parallel::layers_among(all, workload_.spec().block_count());
   auto room = static_cast<double>(
-      -persistent_memory(workload_, plan_, workload_.elements(all, plan_.tensor), 0).total());
+      -persistent_memory(workload_, plan_, workload_.elements(all, plan_.tensor, plan_.expert), 0).total());
   for (int stage = 0; stage <= last; ++stage) {
     const DeviceProfile& device = profile_.devices[topology_.tensor_group(0, stage).smallest_device];
     room += static_cast<double>(device.memory_bytes - device.process_bytes);

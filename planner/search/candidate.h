@@ -26,7 +26,8 @@ struct Candidate {
 
 /// A search keeps the best plan of each: its degrees and its ZeRO stage.
 inline auto family_of(const parallel::Plan& plan) {
-  return std::tuple(plan.stage_tensor, plan.pipeline, plan.tensor, plan.data, plan.zero);
+  return std::tuple(plan.stage_tensor, plan.pipeline, plan.tensor, plan.data, plan.zero, plan.context,
+                    plan.expert);
 }
 
 /// `slots` is the plan's memory, from `step_memory`.

@@ -38,6 +38,24 @@ void check_against_model(const ModelSpec& spec, const parallel::PlanConstraints&
   }
 }
 
+void check_context_and_expert(const ModelSpec& spec, const parallel::PlanConstraints& constraints) {
+  if (constraints.context > 1 && spec.context_heads == 0) {
+    throw bad_input(
+        "{} is {}, but only the built-in decoders, such as llama, can divide a sequence; remove it",
+        constraints.subject("context"), constraints.context.value_or(0));
+  }
+  const int expert = constraints.expert.value_or(1);
+  if (expert > 1 && spec.expert_layers.empty()) {
+    throw bad_input("{} is {}, but the model has no mixture of experts that ranks can divide; remove it",
+                    constraints.subject("expert"), expert);
+  }
+  if (const int64_t replicas = int64_t{constraints.data.value_or(expert)} * constraints.context.value_or(1);
+      expert > replicas) {
+    throw bad_input("{} is {}, but the plan has {} (data x context); use {} or fewer",
+                    constraints.subject("expert"), expert, counted(replicas, "replica"), replicas);
+  }
+}
+
 void check_stage_tensor(const ModelSpec& spec, const parallel::PlanConstraints& constraints) {
   if (!constraints.stage_tensor) {
     return;
@@ -76,7 +94,7 @@ void add_compositions(std::vector<std::vector<int>>& all, std::vector<int>& degr
   }
 }
 
-// The stages' tensor degrees to try for a replica of so many ranks, out of the job's `all_ranks`.
+// The stages' tensor degrees to try for a replica of this many ranks, out of the job's `all_ranks`.
 std::vector<std::vector<int>> stage_degrees(const ModelSpec& spec,
                                             const parallel::PlanConstraints& constraints, int ranks,
                                             int all_ranks) {
@@ -131,18 +149,19 @@ void check_shares(int64_t batch, const parallel::PlanConstraints& constraints) {
   }
 }
 
-bool zero_group_suits(const parallel::PlanConstraints& constraints, int replicas) {
+bool zero_group_suits(const parallel::PlanConstraints& constraints, int64_t replicas) {
   const int group = constraints.zero == 0 ? 0 : constraints.zero_group.value_or(0);
   return group == 0 || group >= replicas || replicas % group == 0;
 }
 
 void check_zero_group(const parallel::PlanConstraints& constraints) {
-  if (!constraints.data || zero_group_suits(constraints, *constraints.data)) {
+  const int64_t replicas = int64_t{constraints.data.value_or(0)} * constraints.context.value_or(1);
+  if (!constraints.data || zero_group_suits(constraints, replicas)) {
     return;
   }
   throw bad_input("{} is {}, but the plan has {}; give a number that divides them, or 0 for all",
                   constraints.subject("zero_group"), constraints.zero_group.value_or(0),
-                  counted(*constraints.data, "replica"));
+                  counted(replicas, "replica"));
 }
 
 void check_groups(int64_t group, int64_t batch, const parallel::PlanConstraints& constraints) {
@@ -168,6 +187,7 @@ void check_groups(int64_t group, int64_t batch, const parallel::PlanConstraints&
 
 void check_constraints(const ModelSpec& spec, int64_t batch, const parallel::PlanConstraints& constraints) {
   check_against_model(spec, constraints);
+  check_context_and_expert(spec, constraints);
   check_stage_tensor(spec, constraints);
   check_recompute(spec, constraints);
   check_shares(batch, constraints);
@@ -182,7 +202,14 @@ Error no_degrees_error(const ModelSpec& spec, const parallel::PlanConstraints& c
   if (const std::vector<parallel::Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {
     return bad_input("{} is {}, but a plan for {} has {}; give a number that divides them, or 0 for all",
                      constraints.subject("zero_group"), constraints.zero_group.value_or(0),
-                     counted(ranks, "rank"), counted(plans.front().data, "replica"));
+                     counted(ranks, "rank"), counted(plans.front().replicas(), "replica"));
+  }
+  ungrouped.expert.reset();
+  if (const std::vector<parallel::Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {
+    const int most = std::ranges::max(plans, {}, &parallel::Plan::replicas).replicas();
+    return bad_input("{} is {}, but a plan for {} has at most {}; use {} or fewer, or start more ranks",
+                     constraints.subject("expert"), constraints.expert.value_or(0), counted(ranks, "rank"),
+                     counted(most, "replica"), most);
   }
   std::vector<std::string> pinned;
   int64_t product = 1;
@@ -195,6 +222,10 @@ Error no_degrees_error(const ModelSpec& spec, const parallel::PlanConstraints& c
   }
   if (constraints.replica_batches && !constraints.data) {
     note("replica_batches", *constraints.replica_batches, std::ssize(*constraints.replica_batches));
+  }
+  const bool has_context = constraints.context > 1;
+  if (has_context) {
+    note("context", constraints.context.value_or(1), constraints.context.value_or(1));
   }
   if (const auto& degrees = constraints.stage_tensor) {
     note("stage_tensor", *degrees, std::accumulate(degrees->begin(), degrees->end(), int64_t{0}));
@@ -211,10 +242,11 @@ Error no_degrees_error(const ModelSpec& spec, const parallel::PlanConstraints& c
   }
   std::string rule =
       fmt::format("the model's heads and {} blocks cannot be split over the rest", spec.block_count());
+  const std::string replicas = has_context ? "data x context" : "data";
   if (constraints.stage_tensor) {
-    rule = "data x the sum of stage_tensor must equal that";
-  } else if (pinned.size() == 3 || ranks % product != 0) {
-    rule = "data x tensor x pipeline must equal that";
+    rule = replicas + " x the sum of stage_tensor must equal that";
+  } else if (pinned.size() == (has_context ? 4 : 3) || ranks % product != 0) {
+    rule = replicas + " x tensor x pipeline must equal that";
   }
   return bad_input("{}, but {} has {}, and {}; start {}, or leave the degrees to the planner",
                    fmt::join(pinned, " and "), holder, counted(ranks, "rank"), rule,
@@ -230,7 +262,9 @@ bool allows_degrees(const parallel::PlanConstraints& constraints, const parallel
   } else if (constraints.tensor && !degrees.stage_tensor.empty()) {
     return false;
   }
-  return zero_group_suits(constraints, degrees.data) &&
+  return zero_group_suits(constraints, degrees.replicas()) &&
+         constraints.context.value_or(1) == degrees.context &&
+         constraints.expert.value_or(1) <= degrees.replicas() &&
          constraints.data.value_or(degrees.data) == degrees.data &&
          constraints.tensor.value_or(degrees.tensor) == degrees.tensor &&
          constraints.pipeline.value_or(degrees.pipeline) == degrees.pipeline &&
@@ -240,24 +274,26 @@ bool allows_degrees(const parallel::PlanConstraints& constraints, const parallel
 
 std::vector<parallel::Plan> possible_degrees(const ModelSpec& spec,
                                              const parallel::PlanConstraints& constraints, int ranks) {
+  const int context = constraints.context.value_or(1);
   std::vector<parallel::Plan> plans;
   for (int tensor = 1, most = parallel::largest_tensor_degree(spec, ranks); tensor <= most; ++tensor) {
     for (int pipeline = 1; pipeline <= std::min(ranks / tensor, spec.block_count()); ++pipeline) {
-      const parallel::Plan plan{.data = ranks / tensor / pipeline,
+      const parallel::Plan plan{.data = ranks / tensor / pipeline / context,
                                 .tensor = tensor,
                                 .pipeline = pipeline,
-                                .sample_group = spec.sample_group};
+                                .sample_group = spec.sample_group,
+                                .context = context};
       if (plan.ranks() == ranks && allows_degrees(constraints, plan)) {
         plans.push_back(plan);
       }
     }
   }
-  for (int data = 1; data <= ranks; ++data) {
-    if (ranks % data != 0) {
+  for (int data = 1; data <= ranks / context; ++data) {
+    if (ranks % (data * context) != 0) {
       continue;
     }
-    for (std::vector<int>& degrees : stage_degrees(spec, constraints, ranks / data, ranks)) {
-      parallel::Plan plan{.data = data, .sample_group = spec.sample_group};
+    for (std::vector<int>& degrees : stage_degrees(spec, constraints, ranks / data / context, ranks)) {
+      parallel::Plan plan{.data = data, .sample_group = spec.sample_group, .context = context};
       plan.set_stage_tensor(std::move(degrees));
       if (!plan.stage_tensor.empty() && plan.ranks() == ranks && plan.pipeline <= spec.block_count() &&
           allows_degrees(constraints, plan)) {

@@ -13,7 +13,13 @@ namespace {
 // The least that any device takes for a sample, by tensor degree.
 class SampleSeconds {
  public:
-  SampleSeconds(const Workload& workload, const Profile& profile) : workload_(workload), profile_(profile) {
+  // Experts run most efficiently with the fewest on each rank. All-to-alls count as free.
+  SampleSeconds(const Workload& workload, const Profile& profile, int context)
+      : workload_(workload), profile_(profile), context_(context) {
+    for (int degree = 2; degree <= std::min<int64_t>(workload.spec().expert_count(), profile.rank_count());
+         ++degree) {
+      expert_ = workload.spec().expert_count() % degree == 0 ? degree : expert_;
+    }
     std::vector<int> sizes(profile.nodes.size());
     for (const Profile::Rank& rank : profile.ranks) {
       largest_node_ = std::max(largest_node_, ++sizes[rank.node]);
@@ -38,11 +44,17 @@ class SampleSeconds {
     TensorGroup tensor_group{
         .links = {.size = tensor,
                   .leaves_node = leaves_node,
-                  .seconds_per_byte = 1 / (leaves_node ? network_ : std::max(inside_, network_))}};
+                  .seconds_per_byte = 1 / (leaves_node ? network_ : std::max(inside_, network_))},
+        .context_links = {.size = context_},
+        .expert_links = {.size = expert_}};
     for (int device = 0; device < std::ssize(profile_.devices); ++device) {
       tensor_group.devices = {device};
-      least = std::min(
-          least, model_seconds(workload_, profile_, tensor_group, samples) / static_cast<double>(samples));
+      const auto kinds = block_seconds(workload_, profile_, tensor_group, static_cast<double>(samples));
+      const double seconds = workload_.sum({0, workload_.spec().block_count()}, [&](int kind) {
+        const BlockSeconds& block = kinds[kind];
+        return block.compute.forward + block.tensor.forward + block.compute.backward + block.tensor.backward;
+      });
+      least = std::min(least, seconds / static_cast<double>(samples));
     }
     return known_[{tensor, samples}] = least;
   }
@@ -50,6 +62,8 @@ class SampleSeconds {
  private:
   const Workload& workload_;
   const Profile& profile_;
+  int context_;
+  int expert_ = 1;
   int largest_node_ = 0;
   double inside_ = 0;
   double network_ = 0;
@@ -70,18 +84,17 @@ std::vector<double> best_totals(std::vector<double> values, Order order) {
 // False only if the fullest rank needs more than `room` for tensors under every plan of these degrees.
 bool might_fit(const Workload& workload, const parallel::PlanConstraints& constraints,
                const parallel::Plan& degrees, int64_t room) {
-  const parallel::Plan plan{.data = degrees.data,
-                            .zero = constraints.zero.value_or(parallel::highest_zero_stage),
-                            .offload = constraints.offload.value_or(false)};
-  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, degrees.tensor);
-  if (persistent_memory(workload, plan, elements / degrees.pipeline, 0).total() > room) {
+  if (least_persistent_bytes(workload, constraints, degrees, degrees.tensor) > room) {
     return false;
   }
   const ActivationMemoryOptions lowest_memory{
       .sequence_parallel = degrees.tensor > 1 && constraints.sequence_parallel.value_or(true),
       .selective_recompute = constraints.selective_recompute.value_or(true)};
   const auto overflows = [&](int kind, ActivationMemoryOptions activation_memory) {
-    return workload.describe(1, degrees.tensor, activation_memory)[kind].scratch_bytes > room;
+    const BlockShape shape{.tensor = {0, degrees.tensor},
+                           .activation_memory = activation_memory,
+                           .context = {0, degrees.context}};
+    return workload.describe(shape)[kind].scratch_bytes > room;
   };
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
     if (overflows(kind, {}) && overflows(kind, lowest_memory)) {
@@ -107,7 +120,7 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem) {
   speeds = best_totals(std::move(speeds), std::greater<>());
   prices = best_totals(std::move(prices), std::less<>());
 
-  SampleSeconds sample_seconds(problem.workload, profile);
+  SampleSeconds sample_seconds(problem.workload, profile, problem.constraints.context.value_or(1));
   std::vector<LowerBound> bounds;
   for (const SearchSpace::Degrees& choice : problem.space.degrees()) {
     const parallel::Plan& degrees = choice.plan;
@@ -126,8 +139,8 @@ std::vector<LowerBound> sorted_lower_bounds(const Problem& problem) {
       rank_seconds = std::min(rank_seconds, degree * sample_seconds(degree, largest));
     }
     const double samples =
-        std::max(static_cast<double>(share),
-                 static_cast<double>(batch) * degrees.ranks_per_replica() / speeds[degrees.ranks()]);
+        std::max(static_cast<double>(share), static_cast<double>(batch) * degrees.context *
+                                                 degrees.ranks_per_replica() / speeds[degrees.ranks()]);
     const bool has_full_bubble = is_uniform && !problem.vary &&
                                  problem.constraints.schedule.value_or(parallel::Schedule::one_f_one_b) ==
                                      parallel::Schedule::one_f_one_b;

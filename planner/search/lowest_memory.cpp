@@ -39,18 +39,15 @@ void add_lowest_memory_guesses(std::vector<Guess>& guesses, const Problem& probl
 int64_t likely_bytes(const Problem& problem, const parallel::Plan& degrees) {
   const Workload& workload = problem.workload;
   const int tensor = degrees.ranks_per_replica() / degrees.pipeline;  // The mean.
-  const WeightCount elements = workload.elements({0, workload.spec().block_count()}, tensor);
-  const parallel::Plan plan{.data = degrees.data,
-                            .zero = problem.constraints.zero.value_or(parallel::highest_zero_stage),
-                            .offload = problem.constraints.offload.value_or(false)};
   int64_t running = 0;
   for (int kind = 0; kind < workload.kind_count(); ++kind) {
-    const BlockDescription& block = workload.describe(1, tensor)[kind];
+    const BlockDescription& block =
+        workload.describe({.tensor = {0, tensor}, .context = {0, degrees.context}})[kind];
     const int64_t own =
-        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, tensor).trained;
+        workload.elements({workload.example_of(kind), workload.example_of(kind) + 1}, tensor).dense.trained;
     running = std::max(running, block.saved_bytes + block.scratch_bytes + own * workload.master_bytes());
   }
-  return running + persistent_memory(workload, plan, elements / degrees.pipeline, 0).total();
+  return running + least_persistent_bytes(workload, problem.constraints, degrees, tensor);
 }
 
 }  // namespace

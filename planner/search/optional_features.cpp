@@ -35,10 +35,10 @@ bool use_selective_recompute(parallel::Plan& plan) { return plan.selective_recom
 bool shard_within(parallel::Plan& plan, const std::function<int(int rank)>& place_of) {
   const parallel::Mesh mesh(plan);
   int group = 1;
-  while (group < plan.data && place_of(mesh.rank_at({0, group, 0})) == place_of(mesh.rank_at({}))) {
+  while (group < plan.replicas() && place_of(mesh.rank_at({0, group, 0})) == place_of(mesh.rank_at({}))) {
     ++group;
   }
-  if (group == 1 || group == plan.data || plan.data % group != 0) {
+  if (group == 1 || group == plan.replicas() || plan.replicas() % group != 0) {
     return false;
   }
   plan.zero_group = group;

@@ -140,9 +140,10 @@ std::vector<int> RankOrders::inside_nodes(const std::vector<int>& order, const p
   }
   std::map<int, size_t> first_with_room;  // By degree.
   std::vector<int> ranks;
-  for (int group = 0; group < plan.data * plan.pipeline; ++group) {
-    const int degree = plan.tensor_of(
-        plan.placement == parallel::RankPlacement::data_first ? group / plan.data : group % plan.pipeline);
+  for (int group = 0; group < plan.replicas() * plan.pipeline; ++group) {
+    const int degree =
+        plan.tensor_of(plan.placement == parallel::RankPlacement::data_first ? group / plan.replicas()
+                                                                             : group % plan.pipeline);
     size_t& node = first_with_room[degree];
     while (node < unused.size() && unused[node].size() < degree) {
       ++node;
@@ -179,7 +180,7 @@ std::vector<std::vector<Range>> RankOrders::for_plan(const parallel::Plan& plan)
       offer(parallel::runs_of(inside_nodes(orders_[index], plan)));
     }
     // Among replicas alone, order matters only in how often their ring crosses between zones.
-    if (plan.data == profile_.rank_count() && profile_.zone_count() == 1) {
+    if (plan.replicas() == profile_.rank_count() && profile_.zone_count() == 1) {
       break;
     }
   }

@@ -100,7 +100,7 @@ class Search {
  private:
   enum class Phase { expand, cut, simulate };
   using Family = decltype(family_of({}));
-  using PlanClass = std::array<int, 5>;
+  using PlanClass = std::array<int, 6>;
 
   struct Underestimate {
     double time = 1;
@@ -122,8 +122,12 @@ class Search {
   // zones.
   static PlanClass error_class_of(const SearchNode& node) {
     const parallel::Plan& plan = node.plan;
-    return {plan.pipeline, plan.tensor, static_cast<int>(plan.placement), std::max(1, plan.effective_zero()),
-            node.topology->spans_zones ? 1 : 0};
+    return {plan.pipeline,
+            plan.tensor,
+            static_cast<int>(plan.placement),
+            std::max(1, plan.effective_zero()),
+            node.topology->spans_zones ? 1 : 0,
+            plan.expert};
   }
 
   // It also leaves the best degrees in the history.
@@ -213,7 +217,8 @@ class Search {
         degrees_of_[family_of(family)] = &degrees;
       }
       const auto topology = std::make_shared<const PlanTopology>(problem_.profile, plan);
-      spend(Phase::expand, topology_effort.of(plan.ranks()) + static_cast<double>(topology->slots.size()));
+      spend(Phase::expand, topology_effort.of(plan.ranks() * (plan.context > 1 || plan.expert > 1 ? 2 : 1)) +
+                               static_cast<double>(topology->slots.size()));
       for (const std::vector<int64_t>& shares : choices_.shares(plan, *topology)) {
         plan.replica_batches = shares;
         least = std::min(least, expand_micro_batches({plan, topology}));

@@ -1,6 +1,7 @@
 #include "planner/search/search_space.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -20,6 +21,12 @@ constexpr int64_t few_samples = 64;
 constexpr double replica_count_step = 0.9;
 constexpr double micro_batch_step = 1.5;
 constexpr int64_t largest_small_micro_batch = 8;
+
+// Up to this, any context or expert degree that divides the ranks is tried.
+constexpr int small_degree = 8;
+
+// With fewer tokens of a sample on each rank, tensor parallelism and recompute save memory more cheaply.
+constexpr int64_t least_context_tokens = 4096;
 
 // Large enough to hide a GPU's overheads.
 constexpr int64_t typical_micro_batch = 4;
@@ -52,6 +59,26 @@ std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& s
     next_ends.emplace(static_cast<double>(++shares[replica] + 1) / speeds[replica], replica);
   }
   return shares;
+}
+
+std::vector<int> context_degrees(const ModelSpec& spec, const parallel::PlanConstraints& constraints,
+                                 int ranks, bool if_nothing_fits) {
+  const bool pins_other_degrees =
+      (constraints.data || constraints.replica_batches) &&
+      (constraints.stage_tensor ||
+       (constraints.tensor && (constraints.pipeline || constraints.stage_blocks)));
+  std::vector<int> degrees;
+  if (constraints.context || pins_other_degrees) {
+    return degrees;
+  }
+  for (int degree = 2; degree <= std::min<int64_t>(ranks, spec.context_heads); ++degree) {
+    const bool is_usual =
+        std::has_single_bit(static_cast<unsigned>(degree)) || (degree <= small_degree && ranks % degree == 0);
+    if (is_usual && (if_nothing_fits || spec.longest_sample() >= degree * least_context_tokens)) {
+      degrees.push_back(degree);
+    }
+  }
+  return degrees;
 }
 
 SearchSpace::SearchSpace(const Workload& workload, const Profile& profile,
@@ -99,7 +126,10 @@ void SearchSpace::list_uniform_degrees() {
       }
       bool is_widest = true;
       for (const int data : replica_counts(tensor * pipeline)) {
-        const parallel::Plan plan{.data = data, .tensor = tensor, .pipeline = pipeline};
+        const parallel::Plan plan{.data = data,
+                                  .tensor = tensor,
+                                  .pipeline = pipeline,
+                                  .context = constraints_.context.value_or(1)};
         if (allows_degrees(constraints_, plan)) {
           degrees_.push_back({.plan = plan, .is_widest = std::exchange(is_widest, false)});
         }
@@ -117,7 +147,7 @@ void SearchSpace::list_stage_degrees(std::optional<int> ranks) {
     }
   };
   if (constraints_.stage_tensor) {
-    parallel::Plan plan;
+    parallel::Plan plan{.context = constraints_.context.value_or(1)};
     plan.set_stage_tensor(*constraints_.stage_tensor);
     for (const int data : ranks ? std::vector<int>() : replica_counts(plan.ranks_per_replica())) {
       plan.data = data;
@@ -141,6 +171,7 @@ void SearchSpace::list_stage_degrees(std::optional<int> ranks) {
 // From the most down. Among many, a number is worth trying if it fills the devices of a kind, or if no
 // smaller one gives the busiest replica the same share; of the latter, one in every tenth or so is enough.
 std::vector<int> SearchSpace::replica_counts(int group) const {
+  group *= constraints_.context.value_or(1);
   const int most = profile_.rank_count() / group;
   const int pinned = constraints_.replica_batches ? static_cast<int>(constraints_.replica_batches->size())
                                                   : constraints_.data.value_or(0);
@@ -170,24 +201,40 @@ std::vector<int> SearchSpace::replica_counts(int group) const {
   return counts;
 }
 
+// Only those that leave no replica without experts, and among many, only those that give all the same number.
+std::vector<int> SearchSpace::expert_degrees(const parallel::Plan& plan) const {
+  std::vector degrees{constraints_.expert.value_or(1)};
+  const int64_t experts = constraints_.expert || is_one_plan_ ? 0 : workload_.spec().expert_count();
+  for (int degree = 2; degree <= std::min<int64_t>(plan.replicas(), experts); ++degree) {
+    if (plan.replicas() % degree == 0 &&
+        (experts % degree == 0 || degree <= small_degree || degree == plan.replicas())) {
+      degrees.push_back(degree);
+    }
+  }
+  return degrees;
+}
+
 std::vector<parallel::Plan> SearchSpace::placements(const Degrees& degrees) const {
   parallel::Plan plan = degrees.plan;
   plan.sample_group = workload_.spec().sample_group;
   constraints_.set_options(plan);
   std::vector ways{constraints_.placement.value_or(parallel::RankPlacement::data_first)};
-  if (!constraints_.placement && plan.data > 1 && plan.pipeline > 1 && !is_one_plan_ && !degrees.has_order &&
-      (profile_.nodes.size() > 1 || profile_.devices.size() > 1)) {
+  if (!constraints_.placement && plan.replicas() > 1 && plan.pipeline > 1 && !is_one_plan_ &&
+      !degrees.has_order && (profile_.nodes.size() > 1 || profile_.devices.size() > 1)) {
     ways.push_back(parallel::RankPlacement::pipeline_first);
   }
   const bool is_order_fixed = constraints_.rank_order || is_one_plan_ || degrees.has_order;
   std::vector<parallel::Plan> plans;
   for (const parallel::RankPlacement way : ways) {
     plan.placement = way;
-    for (std::vector<Range>& order :
+    for (const std::vector<Range>& order :
          is_order_fixed ? std::vector(1, constraints_.rank_order.value_or(degrees.plan.rank_order))
                         : orders_.for_plan(plan)) {
-      plans.push_back(plan);
-      plans.back().rank_order = std::move(order);
+      for (const int expert : expert_degrees(plan)) {
+        plans.push_back(plan);
+        plans.back().rank_order = order;
+        plans.back().expert = expert;
+      }
     }
   }
   return plans;
@@ -198,7 +245,8 @@ std::vector<std::vector<int64_t>> SearchSpace::shares(const parallel::Plan& plan
   if (constraints_.replica_batches) {
     return {*constraints_.replica_batches};
   }
-  if (is_one_plan_ || topology.replica_class_count() == 1 || topology.tensor_groups.size() == 1) {
+  if (is_one_plan_ || plan.context > 1 || plan.expert > 1 || topology.replica_class_count() == 1 ||
+      topology.tensor_groups.size() == 1) {
     return {{}};
   }
   const int64_t samples = std::min(typical_micro_batch, plan.largest_share(workload_.batch()));
@@ -258,10 +306,10 @@ std::vector<int> SearchSpace::zero_stages(const parallel::Plan& plan) const {
   if (constraints_.zero) {
     return {*constraints_.zero};
   }
-  if (plan.zero_group > 0 && plan.zero_group < plan.data) {
+  if (plan.zero_group > 0 && plan.zero_group < plan.replicas()) {
     return {1, 2, 3};
   }
-  return plan.data > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
+  return plan.replicas() > 1 ? std::vector{0, 1, 2, 3} : std::vector{0};
 }
 
 std::optional<std::vector<int>> SearchSpace::fixed_cuts(const parallel::Plan& plan) const {

@@ -27,7 +27,7 @@ class SearchSpace {
   /// pinned is even, or off.
   bool is_one_plan() const { return is_one_plan_; }
 
-  /// Plans of these degrees that differ in which ranks they put where.
+  /// Plans of these degrees that differ in which ranks they put where, or in their expert degree.
   std::vector<parallel::Plan> placements(const Degrees& degrees) const;
   /// For `Plan::replica_batches`: equal shares, and if some replicas are faster, shares in proportion.
   std::vector<std::vector<int64_t>> shares(const parallel::Plan& plan, const PlanTopology& topology) const;
@@ -44,6 +44,7 @@ class SearchSpace {
   void list_uniform_degrees();
   void list_stage_degrees(std::optional<int> ranks);
   std::vector<int> replica_counts(int group) const;
+  std::vector<int> expert_degrees(const parallel::Plan& plan) const;
 
   const Workload& workload_;
   const Profile& profile_;
@@ -54,6 +55,11 @@ class SearchSpace {
   std::vector<Degrees> degrees_;
   bool is_one_plan_ = false;
 };
+
+/// The context degrees above 1 that are worth a search of their own on this many ranks, from the least up.
+/// Short sequences are divided only `if_nothing_fits` otherwise.
+std::vector<int> context_degrees(const ModelSpec& spec, const parallel::PlanConstraints& constraints,
+                                 int ranks, bool if_nothing_fits);
 
 /// Divides `batch` samples so that the replica to finish last, at these speeds, finishes as early as it can.
 std::vector<int64_t> shares_by_speed(int64_t batch, const std::vector<double>& speeds);

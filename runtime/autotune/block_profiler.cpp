@@ -55,6 +55,7 @@ planner::PassSeconds time_block(const Model& model, int block, BlockShape shape,
                         .stream = spec.blocks[block].stream,
                         .tensor = shape.tensor,
                         .training = true,
+                        .has_blank_data = true,
                         .constants = &constants};
 
   Values values;

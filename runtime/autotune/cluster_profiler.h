@@ -55,6 +55,11 @@ class ClusterProfiler {
   bool has_stragglers() const { return std::ranges::max(slowdowns_) > 1; }
   bool has_suspects() const { return std::ranges::count(is_suspect_, true) > 0; }
 
+  /// From now on, plans are priced for these loads of the experts.
+  void set_expert_loads(std::vector<std::vector<double>> loads) {
+    workload_.set_expert_loads(std::move(loads));
+  }
+
   /// Notes what the processes take outside tensors, which grows with each new plan.
   void measure_processes(bool has_run);
 

@@ -6,6 +6,7 @@
 
 #include "kernels/device.h"
 #include "parallel/comm/agreement.h"
+#include "parallel/comm/all_to_all.h"
 #include "planner/network_survey.h"
 #include "planner/profiling.h"
 #include "support/statistics.h"
@@ -75,7 +76,8 @@ class TransferTimer {
         if (group_) {
           data = at::zeros({round_up(bytes / element_bytes(Precision::fp32), group_->size())},
                            at::device(device_.id()).dtype(at::kFloat));
-          inbox = kind == CollectiveKind::exchange ? data.clone() : data;
+          const bool is_in_place = kind != CollectiveKind::exchange && kind != CollectiveKind::all_to_all;
+          inbox = is_in_place ? data : data.clone();
         }
       });
     } catch (const parallel::RankOutOfMemory&) {
@@ -100,6 +102,9 @@ class TransferTimer {
   parallel::Work start(CollectiveKind kind, const at::Tensor& data, const at::Tensor& inbox) const {
     if (kind == CollectiveKind::all_reduce) {
       return group_->all_reduce(data);
+    }
+    if (kind == CollectiveKind::all_to_all) {
+      return all_to_all(*group_, data.chunk(group_->size()), inbox.chunk(group_->size()));
     }
     if (kind == CollectiveKind::reduce_scatter) {
       return group_->reduce_scatter(data);
@@ -181,7 +186,9 @@ void measure_collectives(planner::Profile& profile, const std::vector<parallel::
     for (const std::vector<int>& group : groups) {
       ranks.insert(ranks.end(), group.begin(), group.end());
     }
-    const planner::GroupLinks links = planner::ring_links(profile, ranks, degree);
+    const planner::GroupLinks links = kinds.front() == CollectiveKind::all_to_all
+                                          ? planner::all_to_all_links(profile, ranks, degree)
+                                          : planner::ring_links(profile, ranks, degree);
     std::erase_if(kinds,
                   [&](CollectiveKind kind) { return profile.collectives.contains(links.route(kind)); });
     if (links.size == 1 || kinds.empty() || largest_of(world, {whole.seconds()})[0] > budget.seconds) {
@@ -205,6 +212,8 @@ void measure_collectives(planner::Profile& profile, const std::vector<parallel::
     }
     measure(mesh, parallel::Axis::shard, plan.shard_degree(), plan.zero == 0 ? summed : halves);
     measure(mesh, parallel::Axis::replicate, plan.replicate_degree(), summed);
+    measure(mesh, parallel::Axis::context, plan.context, {CollectiveKind::all_to_all});
+    measure(mesh, parallel::Axis::expert, plan.expert, {CollectiveKind::all_to_all});
   }
 }
 

@@ -60,15 +60,19 @@ class NullCommunicator final : public parallel::Communicator {
 
 // A step's first few micro-batches, each as large as any may be.
 data::Batch largest_batch(const ModelSpec& spec, const parallel::Plan& plan, int rank, int64_t batch) {
-  const int replica = parallel::Mesh(plan).place_of(rank).replica;
+  const parallel::Mesh mesh(plan);
+  const Share context = mesh.share(parallel::Axis::context, mesh.place_of(rank));
+  // Replicas that share experts may be sent the tokens of the one that has the most.
+  const int replica =
+      plan.expert > 1 ? plan.busiest_replica() : mesh.share(parallel::Axis::data, mesh.place_of(rank)).index;
   const int64_t largest = plan.largest_micro_batch(batch, plan.samples_of(replica, batch).size());
   const bool is_packed = spec.lengths && largest > 0;
   const std::vector<Range> planned = plan.micro_batches(replica, batch, plan.micro_batch_count(batch));
   data::Batch blank{.targets = 1};
   for (int index = 0; index < parallel::micro_batches_to_peak(spec, plan, batch); ++index) {
     blank.micro_batches.push_back(
-        is_packed ? blank_micro_batch(spec, largest, spec.lengths->largest(largest), at::kCPU)
-                  : blank_micro_batch(spec, largest > 0 ? planned[index].size() : 0, {}, at::kCPU));
+        is_packed ? blank_micro_batch(spec, largest, spec.lengths->largest(largest), at::kCPU, context)
+                  : blank_micro_batch(spec, largest > 0 ? planned[index].size() : 0, {}, at::kCPU, context));
   }
   return blank;
 }
@@ -89,7 +93,8 @@ void run_to_peak(const Model& model, const parallel::Plan& plan, int rank, int64
   Buffers buffers(layout, rank, master);
   const Tensor loss = at::zeros({}, at::device(model.device().id()).dtype(at::kDouble));
   Executor(model, layout, buffers, PlanGroups(layout, world))
-      .run(parallel::compile(layout, blank.micro_batch_count(), parallel::Purpose::train), blank, loss, {});
+      .run(parallel::compile(layout, blank.micro_batch_count(), parallel::Purpose::train), blank, loss,
+           {.has_blank_data = true});
 }
 
 }  // namespace

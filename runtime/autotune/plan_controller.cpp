@@ -181,6 +181,10 @@ planner::Decision PlanController::decide() {
   }
   profiler_.measure_processes(/*has_run=*/true);
   const Need need = std::exchange(need_, Need::nothing);
+  // Trials compare their steps with predictions that must not change in between.
+  if (need != Need::proposed_plan) {
+    profiler_.set_expert_loads(expert_loads_);
+  }
   if (std::exchange(profile_after_, std::nullopt)) {
     // Early steps are still preparing kernels and touching memory, so the fastest is the most like later
     // ones.

@@ -37,6 +37,8 @@ class PlanController {
   /// than an average one counts as the time that an average one would have taken. On rank 0, it returns the
   /// median step since the last decision, once there have been enough steps to check its prediction.
   std::optional<double> observe(double seconds, double work, std::optional<double> update_seconds);
+  /// Records a step's loads of the experts, by layer. The next profile or check of the ranks uses the latest.
+  void observe_expert_loads(const std::vector<std::vector<double>>& loads) { expert_loads_ = loads; }
   /// Hides the next step's time, as a save will run beside it.
   void ignore_next_step() { skips_next_step_ = true; }
   /// Whether `observe` needs the update's time, for which the caller must wait for a GPU.
@@ -87,6 +89,7 @@ class PlanController {
   std::optional<int64_t> profile_after_;
   std::vector<double> first_steps_;
   std::vector<double> first_updates_;  // This rank's, for each element.
+  std::vector<std::vector<double>> expert_loads_;
   bool is_learning_ = false;
   bool skips_next_step_ = false;
   int64_t steps_beside_saves_ = 0;

@@ -24,7 +24,8 @@ void resize_storage(const Tensor& tensor, size_t bytes) {
 Buffers::Buffers(const parallel::Layout& layout, int rank, parallel::Shards& master)
     : zero_(layout.plan().effective_zero()),
       master_(master),
-      parameters_(layout.spec(), layout.mesh().share(parallel::Axis::tensor, layout.mesh().place_of(rank))),
+      parameters_(layout.spec(), layout.mesh().share(parallel::Axis::tensor, layout.mesh().place_of(rank)),
+                  layout.mesh().share(parallel::Axis::expert, layout.mesh().place_of(rank))),
       gradients_(master.size()) {
   const at::ScalarType working = kernels::scalar_type(layout.spec().precision);
   for (int bucket = 0; bucket < layout.spec().bucket_count(); ++bucket) {

@@ -110,12 +110,14 @@ PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters 
   const double scale = result.loss_scale.value_or(1);
   const std::vector<std::string> metrics = layout_.spec().metric_names();
   const at::Tensor totals = zeros_on_device(2 + std::ssize(metrics));
+  RoutingTotals routing = zero_routing_totals();
   training_ = &program_for(parallel::Purpose::train, batch.micro_batch_count());
   run(*training_, batch, totals[0],
       {.key = RandomKey(progress.seed).with("dropout").with(result.step),
        .loss_scale = scale,
        .timer = timer,
-       .on_results = NamedSums(metrics, totals.slice(0, 2))});
+       .on_results = NamedSums(metrics, totals.slice(0, 2)),
+       .routing_totals = &routing});
   if (timer != nullptr) {
     timer->start_next();
   }
@@ -125,6 +127,9 @@ PendingStep Engine::forward_backward(const data::Mix& data, StepHyperparameters 
   result.loss = sums[0] / static_cast<double>(std::max<int64_t>(1, batch.targets));
   result.grad_norm = std::sqrt(sums[1]) / scale;
   result.metrics = means_of(metrics, std::span(sums).subspan(2), batch.targets);
+  if (routing.counts.defined()) {
+    report_routing(routing, result);
+  }
   Update update = update_for(result, hyperparameters);
   is_guarded_ = false;
 
@@ -209,7 +214,7 @@ void Engine::run(const parallel::Program& program, const data::Batch& batch, con
   if (!is_guarded_) {
     return executor_.run(program, batch, loss, options);
   }
-  StepGuard guard(layout_.mesh());
+  StepGuard guard(layout_.mesh(), executor_.groups());
   options.guard = &guard;
   executor_.run(program, batch, loss, options);
   require_memory(world_, guard.has_run_out());
@@ -333,6 +338,29 @@ std::vector<double> Engine::sum_over_ranks(const at::Tensor& numbers) {
   const at::Tensor on_host = numbers.cpu();
   const auto* first = on_host.const_data_ptr<double>();
   return sum_of(world_, {first, first + on_host.numel()});
+}
+
+// They are undefined if the model has no experts.
+RoutingTotals Engine::zero_routing_totals() const {
+  RoutingTotals totals;
+  if (const ModelSpec& spec = layout_.spec(); !spec.expert_layers.empty()) {
+    totals.balance_loss = zeros_on_device(1)[0];
+    allocating([&] {
+      totals.counts = at::zeros({std::ssize(spec.expert_layers), spec.expert_count()}, at::kDouble);
+    });
+  }
+  return totals;
+}
+
+void Engine::report_routing(const RoutingTotals& totals, StepResult& result) {
+  const double balance_loss = sum_over_ranks(totals.balance_loss).front() /
+                              static_cast<double>(result.samples * totals.counts.size(0));
+  world_.all_reduce(totals.counts).wait();
+  result.expert_loads = expert_loads(layout_.spec(), totals.counts);
+  const auto [least, most] = load_range(result.expert_loads);
+  result.metrics.insert(
+      result.metrics.end(),
+      {{"balance_loss", balance_loss}, {"max_expert_load", most}, {"min_expert_load", least}});
 }
 
 void Engine::add_owned_squares(const at::Tensor& sum) const {

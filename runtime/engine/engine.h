@@ -1,6 +1,8 @@
 #pragma once
 
+#include "parallel/nn/routing_totals.h"
 #include "runtime/engine/executor.h"
+#include "runtime/engine/expert_metrics.h"
 #include "runtime/engine/references.h"
 #include "runtime/engine/updater.h"
 #include "support/error.h"
@@ -29,6 +31,7 @@ struct StepResult {
   NamedMetrics metrics;
   /// The part of `seconds` that DPO's reference took, which only a first epoch needs.
   double reference_seconds = 0;
+  ExpertLoads expert_loads;
 };
 
 /// The means over the targets of some samples.
@@ -115,6 +118,8 @@ class Engine {
   void allocating(const std::function<void()>& work) const;
   at::Tensor zeros_on_device(int64_t count) const;
   std::vector<double> sum_over_ranks(const at::Tensor& numbers);
+  RoutingTotals zero_routing_totals() const;
+  void report_routing(const RoutingTotals& totals, StepResult& result);
   void add_owned_squares(const at::Tensor& sum) const;
   void check_overflow(StepResult& result, parallel::Progress& progress) const;
   Update update_for(const StepResult& result, StepHyperparameters hyperparameters);

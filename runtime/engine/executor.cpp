@@ -49,6 +49,10 @@ void Executor::run(const parallel::Program& program, const data::Batch& batch, c
     if (parallel::starts_transfer(action.op)) {
       transfers_[action.transfer].start = &action;
     }
+    // A replica that the expert degree leaves over has no part in the experts' buckets.
+    if (action.bucket >= 0 && buffers_.layout_of(action.bucket).size == 0) {
+      continue;
+    }
     mark_action(parallel::to_string(
         action.op == parallel::Op::await ? *transfers_[action.transfer].start : action, model_.spec()));
     if (options.guard != nullptr) {
@@ -86,7 +90,8 @@ parallel::Communicator* Executor::group_for(const parallel::Action& action) cons
   if (action.op == parallel::Op::reduce_tied_gradients) {
     return groups_.tied.at(action.bucket).get();
   }
-  return parallel::starts_transfer(action.op) ? &groups_.along(parallel::bucket_axis(action.op)) : nullptr;
+  return parallel::starts_transfer(action.op) ? &groups_.along(parallel::bucket_axis(layout_, action))
+                                              : nullptr;
 }
 
 parallel::Communicator& Executor::guarded(parallel::Communicator& group) const {
@@ -144,7 +149,7 @@ void Executor::run_block(const parallel::Action& action, InFlight& micro) {
   for (const at::Tensor& value : std::exchange(micro.incomplete, {})) {
     guarded(groups_.along(parallel::Axis::tensor)).all_gather(value).wait();
   }
-  const Context context = context_for(action.block, micro);
+  const Context context = context_for(action, micro);
 
   // The stream is in parts only between blocks that divide positions. Its gradient takes the same form.
   const bool backward = action.op == parallel::Op::backward;
@@ -213,14 +218,19 @@ void Executor::run_pass(const parallel::Action& action, InFlight& micro, const C
 void Executor::take_loss(InFlight& micro) {
   const Values results = std::exchange(micro.values, {});
   const at::Tensor& loss = results.at(loss_value);
-  // Every rank of a tensor group has worked out the same loss.
-  if (place_.tensor == 0) {
+  // Every rank of a tensor group has worked out the same loss, and under DPO so has every context rank.
+  const bool is_copy = place_.tensor > 0 || (model_.spec().dpo_beta &&
+                                             layout_.mesh().share(parallel::Axis::context, place_).index > 0);
+  if (!is_copy && !micro.data->is_padding) {
     micro.loss = loss;
+    if (options_.on_results) {
+      options_.on_results(*micro.data, results);
+    }
   }
-  if (place_.tensor == 0 && options_.on_results) {
-    options_.on_results(*micro.data, results);
-  }
-  const double weight = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
+  const double weight =
+      micro.data->is_padding
+          ? 0
+          : options_.loss_scale / static_cast<double>(std::max<int64_t>(1, batch_->targets));
   if (training_) {
     micro.gradients[loss_value] = at::full({}, weight, loss_.options()).to(loss.scalar_type());
   }
@@ -280,7 +290,13 @@ at::Tensor Executor::part_that_crosses(const parallel::PipelineTransfer& p2p, co
   return values.at(value.name).contiguous().view(-1).slice(0, mine.begin, mine.end);
 }
 
-Context Executor::context_for(int block, InFlight& micro) {
+// Null if the rank is alone on that axis.
+parallel::Communicator* Executor::block_group(parallel::Axis axis) const {
+  return layout_.mesh().degree(axis, place_.stage) > 1 ? &guarded(groups_.along(axis)) : nullptr;
+}
+
+Context Executor::context_for(const parallel::Action& action, InFlight& micro) {
+  const int block = action.block;
   if (!micro.on_device) {
     micro.on_device = micro.data->moved([&](const at::Tensor& data) { return model_.device().upload(data); });
   }
@@ -290,16 +306,26 @@ Context Executor::context_for(int block, InFlight& micro) {
   const bool is_plain = dynamic_cast<const PlainBlock*>(&model_.block(block)) != nullptr;
   // A plain block may give a linear layer a weight as its input, and ZeRO-3 frees that after backward.
   const bool may_postpone = !is_plain || plan_.effective_zero() < 3;
+  const bool counts_routing = place_.tensor == 0 && action.op != parallel::Op::recompute;
+  const int64_t balance_terms = batch_->samples * std::ssize(model_.spec().expert_layers);
   return {.kernels = &model_.kernels(),
           .parameters = &buffers_.parameters(),
           .fields = &data.fields,
           .packing = data.packed(),
           .stream = spec.stream,
           .tensor = tensor_,
-          .tensor_group = tensor_.parts > 1 ? &guarded(groups_.along(parallel::Axis::tensor)) : nullptr,
+          .tensor_group = block_group(parallel::Axis::tensor),
+          .context_part = layout_.mesh().share(parallel::Axis::context, place_),
+          .context_group = block_group(parallel::Axis::context),
+          .expert_part = layout_.mesh().share(parallel::Axis::expert, place_),
+          .expert_group = block_group(parallel::Axis::expert),
           .training = training_,
           .step_key = options_.key,
           .first_sample = data.places.front(),
+          .routing_totals = counts_routing ? options_.routing_totals : nullptr,
+          .balance_gradient = options_.loss_scale / static_cast<double>(std::max<int64_t>(1, balance_terms)),
+          .is_padding = data.is_padding,
+          .has_blank_data = options_.has_blank_data,
           .uses_adapters = options_.uses_adapters,
           .divided_positions = divides ? data.shape_of(spec.outputs.front())[1] : 0,
           .selective_recompute = plan_.selective_recompute && !is_plain,

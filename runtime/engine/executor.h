@@ -25,6 +25,8 @@ class Executor {
     bool uses_adapters = true;
     /// If set, one rank calls it for each micro-batch, with what the last block has left beside the loss.
     std::function<void(const MicroBatch&, const Values&)> on_results;
+    RoutingTotals* routing_totals = nullptr;  ///< If set, one rank adds each micro-batch's routing to it.
+    bool has_blank_data = false;              ///< As in `Context`.
     /// If set on all ranks, running out of memory abandons the run, and the guard then says so.
     StepGuard* guard = nullptr;
   };
@@ -34,6 +36,8 @@ class Executor {
   /// GPU.
   void run(const parallel::Program& program, const data::Batch& batch, const at::Tensor& loss,
            const Options& options);
+
+  const PlanGroups& groups() const { return groups_; }
 
  private:
   // A micro-batch on its way through this stage.
@@ -67,7 +71,8 @@ class Executor {
   parallel::Work exchange(const parallel::Action& action, parallel::Communicator& group);
   at::Tensor part_that_crosses(const parallel::PipelineTransfer& p2p, const ValueSpec& value,
                                InFlight& micro);
-  Context context_for(int block, InFlight& micro);
+  parallel::Communicator* block_group(parallel::Axis axis) const;
+  Context context_for(const parallel::Action& action, InFlight& micro);
 
   const Model& model_;
   const parallel::Layout& layout_;

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "parallel/comm/agreement.h"
 #include "parallel/plan/stage_transfers.h"
@@ -60,6 +61,13 @@ void try_exchange(parallel::Communicator& group, const std::vector<int>& receive
   group.exchange(with(receivers, 0), with(senders, group.size())).wait();
 }
 
+void try_all_to_all(parallel::Communicator& group, const at::Tensor& zeros) {
+  std::vector<int> peers(group.size());
+  std::iota(peers.begin(), peers.end(), 0);
+  std::erase(peers, group.rank());
+  try_exchange(group, peers, peers, zeros);
+}
+
 // The ranks of the stage in one `direction` that a rank may exchange activations with. Only an interleaved
 // pipeline goes from its last stage to its first.
 std::vector<int> neighbours(const parallel::Layout& layout, parallel::MeshCoordinate place, int direction) {
@@ -107,8 +115,17 @@ PlanGroups::PlanGroups(const parallel::Layout& layout, parallel::Communicator& w
   if (!layout.plan().uses(world.rank())) {
     return;
   }
-  for (const parallel::Axis axis :
-       {parallel::Axis::tensor, parallel::Axis::shard, parallel::Axis::replicate}) {
+  using enum parallel::Axis;
+  std::vector used{tensor, shard, replicate};
+  if (layout.plan().context > 1) {
+    used.push_back(context);
+  }
+  if (layout.plan().expert > 1) {
+    used.insert(used.end(), {expert, expert_shard, expert_replicate});
+    // Only a guarded step uses this one, and only on the host.
+    axes[replicas] = world.on_channel(parallel::Channel::training)->subgroup(mesh.group(replicas, place));
+  }
+  for (const parallel::Axis axis : used) {
     axes[axis] = world.subgroup(mesh.group(axis, place));
   }
   pipeline =
@@ -144,6 +161,17 @@ void PlanGroups::warm_up(const parallel::Layout& layout, const kernels::Device& 
     try_collectives(along(parallel::Axis::tensor), /*sums_whole=*/true, /*has_halves=*/true, some);
     try_collectives(along(parallel::Axis::shard), plan.zero == 0, plan.zero > 0, some);
     try_collectives(along(parallel::Axis::replicate), /*sums_whole=*/true, /*has_halves=*/false, some);
+    if (plan.context > 1) {
+      try_all_to_all(along(parallel::Axis::context), some);
+      try_collectives(along(parallel::Axis::context), layout.spec().dpo_beta.has_value(),
+                      /*has_halves=*/false, some);
+    }
+    if (plan.expert > 1) {
+      try_all_to_all(along(parallel::Axis::expert), some);
+      try_collectives(along(parallel::Axis::expert_shard), plan.zero == 0, plan.zero > 0, some);
+      try_collectives(along(parallel::Axis::expert_replicate), /*sums_whole=*/true, /*has_halves=*/false,
+                      some);
+    }
     for (const int direction : {1, -1}) {
       try_exchange(*pipeline, neighbours(layout, place, direction), neighbours(layout, place, -direction),
                    some);

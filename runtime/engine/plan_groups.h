@@ -17,6 +17,11 @@ struct PlanGroups {
   bool is_idle() const { return !pipeline; }
   parallel::Communicator& along(parallel::Axis axis) const { return *axes.at(axis); }
 
+  /// Null if the plan has no such group. It has those of the context and expert axes only if it uses them.
+  parallel::Communicator* find(parallel::Axis axis) const {
+    return axes.contains(axis) ? &along(axis) : nullptr;
+  }
+
   /// NCCL allocates for each algorithm and each peer at its first use, which would be at the peak of a
   /// backward pass. This makes each kind of transfer that the plan has, at sizes up to its largest.
   /// Collective over `world`, and throws `RankOutOfMemory` if a rank has no room for that.

@@ -44,6 +44,9 @@ void References::add(const std::vector<data::Draw>& draws, const std::vector<dou
 
 void References::attach_to(data::Batch& batch, const std::vector<data::Draw>& draws) const {
   for (MicroBatch& micro : batch.micro_batches) {
+    if (micro.is_padding) {
+      continue;
+    }
     std::vector<double> values;
     for (const int64_t place : micro.places) {
       std::ranges::copy(table_of(*draws[place].data).at(draws[place].index), std::back_inserter(values));

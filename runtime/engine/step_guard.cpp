@@ -6,6 +6,24 @@
 
 namespace braid::runtime {
 
+// A block's transfers between replicas are confirmed in the tensor group first, and then among all the
+// replicas that depend on each other. So whichever transfer comes next, a rank declines in the same way.
+StepGuard::StepGuard(const parallel::Mesh& mesh, const PlanGroups& groups) : mesh_(mesh) {
+  using enum parallel::Axis;
+  parallel::Communicator* coupled = groups.find(groups.find(expert) != nullptr ? replicas : context);
+  if (coupled == nullptr) {
+    return;
+  }
+  parallel::GuardedGroup& outer = coupled_.emplace(*coupled);
+  parallel::GuardedGroup& inner = guarded(groups.along(tensor));
+  inner.pass_declines_to(outer);
+  for (const parallel::Axis axis : {context, expert}) {
+    if (parallel::Communicator* group = groups.find(axis)) {
+      guarded(*group).confirm_in({&inner, &outer});
+    }
+  }
+}
+
 // A rank that withdraws declines once in each block. Its tensor group meets that at the block's next
 // collective, or else in the confirmation that ends the block.
 void StepGuard::attempt(const parallel::Action& action, parallel::Communicator* group,
@@ -18,6 +36,9 @@ void StepGuard::attempt(const parallel::Action& action, parallel::Communicator* 
       if (!parallel::runs_out_of_memory(perform)) {
         if (group != nullptr && parallel::runs_block(action.op)) {
           guarded(*group).confirm();
+          if (coupled_) {
+            coupled_->confirm();
+          }
         }
         return;
       }

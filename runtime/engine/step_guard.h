@@ -5,6 +5,7 @@
 
 #include "parallel/comm/guarded_group.h"
 #include "parallel/plan/program.h"
+#include "runtime/engine/plan_groups.h"
 
 namespace braid::runtime {
 
@@ -13,7 +14,8 @@ namespace braid::runtime {
 /// needs no memory, and reaches every rank that would otherwise wait for it.
 class StepGuard {
  public:
-  explicit StepGuard(const parallel::Mesh& mesh) : mesh_(mesh) {}
+  /// The arguments must outlive it.
+  StepGuard(const parallel::Mesh& mesh, const PlanGroups& groups);
 
   /// What the program's actions must use in place of `group`.
   parallel::GuardedGroup& guarded(parallel::Communicator& group) {
@@ -32,6 +34,7 @@ class StepGuard {
 
   const parallel::Mesh& mesh_;
   std::map<parallel::Communicator*, parallel::GuardedGroup> groups_;
+  std::optional<parallel::GuardedGroup> coupled_;  // The replicas that transfer to each other within blocks.
   bool has_withdrawn_ = false;
   bool has_run_out_ = false;
 };

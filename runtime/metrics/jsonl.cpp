@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "support/signals.h"
 
@@ -23,6 +24,13 @@ void add_named_metrics(planner::Json& record, const NamedMetrics& metrics) {
   for (const auto& [name, value] : metrics) {
     record[is_standard_key(name) ? "model_" + name : name] = value;
   }
+}
+
+ExpertLoads rounded_loads(ExpertLoads loads) {
+  for (double& load : loads | std::views::join) {
+    load = std::round(load * 1000) / 1000;
+  }
+  return loads;
 }
 
 planner::Json score_json(const Score& score, std::optional<double> perplexity) {
@@ -106,6 +114,11 @@ planner::Json record_of(const StepFinished& event) {
     record["input_tokens"] = result.input_tokens;
   }
   add_named_metrics(record, result.metrics);
+  // A large model has thousands of them.
+  constexpr int64_t steps_between_loads = 50;
+  if (!result.expert_loads.empty() && (result.step == 1 || result.step % steps_between_loads == 0)) {
+    record["expert_loads"] = rounded_loads(result.expert_loads);
+  }
   if (result.loss_scale) {
     record.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});
   }

@@ -112,6 +112,21 @@ def train(runner: Runner) -> str:
     return "losses differ from the CPU's by " + ", ".join(distances)
 
 
+def axes(runner: Runner) -> str:
+    """A mixture of experts on long sequences. Two GPUs divide both the experts and the sequences."""
+    ranks = min(runner.gpus, 2)
+    job = {"model.family": "mixtral", "model.layers": 1, "model.sequence": 1024, "model.dropout": 0}
+    job |= {"train.batch": 2, "train.steps": STEPS, "train.loss_scale": 1024, "data.validation": 0}
+    on_cpu = {"train.device": "cpu", "train.precision": "fp32"}
+    expected = losses_of(runner.train(DEMO, "axes-reference", job | on_cpu))
+    job |= {"train.device": "cuda", "parallel.context": ranks, "parallel.expert": ranks}
+    distances = []
+    for precision in ["fp32", "bf16" if runner.has_bf16 else "fp16"]:
+        events = runner.train(DEMO, f"axes-{precision}", job | {"train.precision": precision}, ranks)
+        distances.append(f"{precision} {distance(losses_of(events), expected, precision):.0e}")
+    return f"with context and expert degrees of {ranks}, losses differ from the CPU's by " + ", ".join(distances)
+
+
 def resume(runner: Runner) -> str:
     demo_losses(runner, "resumed", "cpu", "fp32", ranks=2, steps=STEPS // 4)
     demo_losses(runner, "resumed", "cuda", "auto", steps=3 * STEPS // 4)

@@ -39,6 +39,16 @@ def lora(runner: Runner) -> str:
     return against_pytorch(runner, "lora-gpu", rounds=1, steps=4)
 
 
+def experts(runner: Runner) -> str:
+    if importlib.util.find_spec("transformers") is None:
+        raise NotRun("it needs transformers beside PyTorch")
+    return against_pytorch(runner, "experts-gpu", rounds=1, steps=3)
+
+
+def long(runner: Runner) -> str:
+    return against_pytorch(runner, "long-gpu", rounds=1, steps=3)
+
+
 def threads(runner: Runner) -> str:
     """It needs no GPU, but a machine that has one has many cores too."""
     cores = len(os.sched_getaffinity(0))

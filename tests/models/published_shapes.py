@@ -9,6 +9,7 @@ SIZES = (
 )
 TIED = dict(tie_word_embeddings=True)
 GRANITE = TIED | dict(vocab_size=49159)
+GRANITE_MOE = TIED | dict(vocab_size=49152)
 SMALL_GEMMA_3 = dict(vocab_size=262144)
 
 # Each has its `model_type`, those sizes, and any other keys that change its number of weights.
@@ -33,4 +34,10 @@ PUBLISHED = {
     "phi-4-mini": ("phi3", (32, 3072, 24, 8, 8192), TIED | dict(vocab_size=200064)),
     "granite-3.3-2b": ("granite", (40, 2048, 32, 8, 8192), GRANITE),
     "granite-3.3-8b": ("granite", (40, 4096, 32, 8, 12800), GRANITE),
+    "mixtral-8x7b": ("mixtral", (32, 4096, 32, 8, 14336), {}),
+    "mixtral-8x22b": ("mixtral", (56, 6144, 48, 8, 16384), {}),
+    "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 32, 4, 6144), dict(head_dim=128)),
+    "qwen3-235b-a22b": ("qwen3_moe", (94, 4096, 64, 4, 12288), dict(head_dim=128, moe_intermediate_size=1536)),
+    "granite-3.1-1b-a400m": ("granitemoe", (24, 1024, 16, 8, 512), GRANITE_MOE | dict(num_local_experts=32)),
+    "granite-3.1-3b-a800m": ("granitemoe", (32, 1536, 24, 8, 512), GRANITE_MOE | dict(num_local_experts=40)),
 }

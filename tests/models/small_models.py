@@ -32,6 +32,11 @@ GEMMA_3 = GEMMA | dict(
         sliding_attention=dict(rope_type="default", rope_theta=30.0),
     ),
 )
+GRANITE = GROUPED | dict(
+    attention_multiplier=0.6, embedding_multiplier=3.0, residual_multiplier=0.4, logits_scaling=0.7
+)
+# Braid's load-balancing loss is not transformers', so test_experts.py has it.
+EXPERTS = dict(num_local_experts=5, num_experts_per_tok=2, router_aux_loss_coef=0.0)
 T5 = dict(vocab_size=272, d_model=48, d_kv=5, d_ff=70, num_layers=2, num_decoder_layers=3, num_heads=6)
 SMALL = {
     "gpt2": ("GPT2LMHeadModel", SHAPE | dict(bos_token_id=0, eos_token_id=0)),
@@ -71,13 +76,15 @@ SMALL = {
             rope_parameters=LONGROPE | dict(partial_rotary_factor=0.5), original_max_position_embeddings=32
         ),
     ),
-    "granite": (
-        "GraniteForCausalLM",
+    "granite": ("GraniteForCausalLM", GRANITE),
+    "mixtral": ("MixtralForCausalLM", GROUPED | EXPERTS | dict(sliding_window=9)),
+    "qwen3-moe": (
+        "Qwen3MoeForCausalLM",
         GROUPED
-        | dict(
-            attention_multiplier=0.6, embedding_multiplier=3.0, residual_multiplier=0.4, logits_scaling=0.7
-        ),
+        | dict(head_dim=10, num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])
+        | dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=19, router_aux_loss_coef=0.0),
     ),
+    "granitemoe": ("GraniteMoeForCausalLM", GRANITE | EXPERTS | dict(tie_word_embeddings=True)),
     "bert-untied": ("BertForMaskedLM", WIDE | dict(tie_word_embeddings=False)),
     "roberta": ("RobertaForMaskedLM", WIDE),
     "t5": ("T5ForConditionalGeneration", T5 | dict(decoder_start_token_id=0)),

@@ -269,7 +269,7 @@ def test_a_chat_has_transformers_ids_and_its_export_stops_at_the_end_of_a_turn(
     assert backend.token_to_id(end_of_turn) in (ends if isinstance(ends, list) else [ends])
 
 
-QUICK_PRESETS = ("qwen3-0.6b", "gemma-2-2b", "gemma-3-270m", "phi-4-mini", "granite-3.3-2b")
+QUICK_PRESETS = ("qwen3-0.6b", "gemma-2-2b", "gemma-3-270m", "phi-4-mini", "granite-3.3-2b", "qwen3-30b-a3b")
 CLUSTER = '[[nodes]]\ndevice = "H100"\ncount = 2\ndevices = 8\nnetwork = "400Gbit/s"\n'
 
 

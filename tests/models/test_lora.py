@@ -51,6 +51,9 @@ def job_on(job, folder):
         long_case("gemma2", {}),
         long_case("gemma3", {}),
         long_case("granite", {}),
+        ("mixtral", dict(target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])),
+        long_case("qwen3-moe", dict(target_modules=["q_proj", "v_proj"])),
+        long_case("granitemoe", dict(target_modules=["q_proj", "o_proj"])),
     ],
 )
 def test_loss_and_every_adapter_gradient_equal_pefts(job, name, options):

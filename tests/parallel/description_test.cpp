@@ -19,29 +19,44 @@ namespace {
 
 using at::Tensor;
 
+// All of a rank's groups record into one list. The sizes of an all-to-all depend on the data, so it has none.
 class RecordingGroup final : public Communicator {
  public:
-  int rank() const override { return 0; }
-  int size() const override { return 3; }
-  Work all_reduce(const Tensor& data) override { return record(CollectiveKind::all_reduce, data); }
-  Work reduce_scatter(const Tensor& data) override { return record(CollectiveKind::reduce_scatter, data); }
-  Work all_gather(const Tensor& data) override { return record(CollectiveKind::all_gather, data); }
-  Work exchange(const std::vector<Message>& sends, const std::vector<Message>& /*receives*/) override {
-    return record(CollectiveKind::exchange, sends.at(0).data);
+  RecordingGroup(Axis axis, Share member, std::vector<Collective>& seen)
+      : axis_(axis), member_(member), seen_(seen) {}
+
+  int rank() const override { return member_.index; }
+  int size() const override { return member_.parts; }
+  Work all_reduce(const Tensor& data) override { return record(CollectiveKind::all_reduce, data.nbytes()); }
+  Work reduce_scatter(const Tensor& data) override {
+    return record(CollectiveKind::reduce_scatter, data.nbytes());
+  }
+  Work all_gather(const Tensor& data) override { return record(CollectiveKind::all_gather, data.nbytes()); }
+  Work exchange(const std::vector<Message>& /*sends*/, const std::vector<Message>& /*receives*/) override {
+    return record(CollectiveKind::all_to_all, 0);
   }
   std::unique_ptr<Communicator> subgroup(const std::vector<int>& /*ranks*/) override { return nullptr; }
   std::unique_ptr<Communicator> on_channel(Channel /*channel*/) override { return nullptr; }
 
-  std::vector<Collective> take() { return std::exchange(seen_, {}); }
+  Communicator* unless_alone() { return member_.parts > 1 ? this : nullptr; }
 
  private:
-  Work record(CollectiveKind kind, const Tensor& data) {
-    seen_.push_back({kind, static_cast<int64_t>(data.nbytes())});
+  Work record(CollectiveKind kind, size_t bytes) {
+    seen_.push_back({kind, static_cast<int64_t>(bytes), axis_});
     return {};
   }
 
-  std::vector<Collective> seen_;
+  Axis axis_;
+  Share member_;
+  std::vector<Collective>& seen_;
 };
+
+std::vector<Collective> without_all_to_all_sizes(std::vector<Collective> collectives) {
+  for (Collective& collective : collectives) {
+    collective.bytes = collective.kind == CollectiveKind::all_to_all ? 0 : collective.bytes;
+  }
+  return collectives;
+}
 
 class CountingKernels final : public kernels::Kernels {
  public:
@@ -74,16 +89,19 @@ struct Observed {
 Observed run_block(const Model& model, int block, BlockShape shape, const kernels::Kernels& kernels,
                    Until until) {
   const ModelSpec& spec = model.spec();
-  Parameters parameters(spec, shape.tensor);
+  Parameters parameters(spec, shape.tensor, shape.expert);
   for (const int bucket : spec.blocks[block].buckets) {
-    const int64_t size = bucket_elements(spec, bucket, shape.tensor);
+    const int64_t size = bucket_elements(spec, bucket, shape.tensor, shape.expert);
     parameters.buffers(bucket) = {at::full({size}, 0.01, kernels::scalar_type(spec.precision)),
                                   at::zeros({size}, kernels::scalar_type(master_of(spec.precision)))};
   }
-  RecordingGroup group;
+  std::vector<Collective> seen;
+  RecordingGroup tensor_group(Axis::tensor, shape.tensor, seen);
+  RecordingGroup context_group(Axis::context, shape.context, seen);
+  RecordingGroup expert_group(Axis::expert, shape.expert, seen);
   const MicroBatch data = blank_micro_batch(
       spec, shape.samples, spec.lengths ? std::optional(spec.lengths->largest(shape.samples)) : std::nullopt,
-      at::kCPU);
+      at::kCPU, shape.context);
   DeferredWeightGradients deferred;
   Context context{.kernels = &kernels,
                   .parameters = &parameters,
@@ -91,8 +109,13 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
                   .packing = data.packed(),
                   .stream = spec.blocks[block].stream,
                   .tensor = shape.tensor,
-                  .tensor_group = shape.tensor.parts > 1 ? &group : nullptr,
-                  .training = true};
+                  .tensor_group = tensor_group.unless_alone(),
+                  .context_part = shape.context,
+                  .context_group = context_group.unless_alone(),
+                  .expert_part = shape.expert,
+                  .expert_group = expert_group.unless_alone(),
+                  .training = true,
+                  .has_blank_data = true};
   context.selective_recompute = shape.activation_memory.selective_recompute;
   context.deferred = &deferred;
   Values constants;
@@ -110,7 +133,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
     kernels::memory_pool::reset_peak();
   }
   BlockGraph graph = BlockGraph::record(model.block(block), values, context);
-  Observed observed{.forward_collectives = group.take()};
+  Observed observed{.forward_collectives = std::exchange(seen, {})};
 
   // A plan has these once, and not for each block and micro-batch.
   for (const auto& [name, constant] : constants) {
@@ -133,7 +156,7 @@ Observed run_block(const Model& model, int block, BlockShape shape, const kernel
       observed.deferred_bytes = kernels::memory_pool::usage().used_bytes - before;
     }
   }
-  observed.backward_collectives = group.take();
+  observed.backward_collectives = std::exchange(seen, {});
   observed.peak_bytes = kernels::memory_pool::usage().peak_used_bytes - before;
   return observed;
 }
@@ -210,8 +233,8 @@ void for_each_block(std::initializer_list<const char*> families, std::initialize
 void expect_matches_the_run(const Model& model, int block, BlockShape shape,
                             const BlockDescription& predicted) {
   const Observed actual = run_block(model, block, shape, model.kernels(), Until::backward);
-  EXPECT_EQ(actual.forward_collectives, predicted.forward_collectives);
-  EXPECT_EQ(actual.backward_collectives, predicted.backward_collectives);
+  EXPECT_EQ(actual.forward_collectives, without_all_to_all_sizes(predicted.forward_collectives));
+  EXPECT_EQ(actual.backward_collectives, without_all_to_all_sizes(predicted.backward_collectives));
   constexpr int64_t a_few_numbers_a_token = int64_t{24} * 1024;
   EXPECT_NEAR(actual.saved_bytes, predicted.saved_bytes, a_few_numbers_a_token);
   // Matrix products take a bounded working space, which the planner counts once for the whole rank.
@@ -220,9 +243,37 @@ void expect_matches_the_run(const Model& model, int block, BlockShape shape,
 }
 
 TEST(Description, ListsTheCollectivesAndBytesOfTheRealRun) {
-  for_each_block(
-      {"gpt2", "llama", "opt", "roberta", "t5", "gemma2", "qwen3", "granite", "basic", "bottleneck"},
-      {Precision::fp64, Precision::fp32, Precision::bf16}, expect_matches_the_run);
+  for_each_block({"gpt2", "llama", "opt", "roberta", "t5", "gemma2", "qwen3", "granite", "mixtral", "basic",
+                  "bottleneck"},
+                 {Precision::fp64, Precision::fp32, Precision::bf16}, expect_matches_the_run);
+}
+
+// With blank data, every token of the expert group comes to this rank, and chooses only its experts.
+TEST(Description, BoundsTheWorstRoutingAndListsTheAllToAlls) {
+  models::ModelConfig config = config_to_describe("mixtral");
+  config.kv_heads = 2;
+  config.mlp = 200;
+  for (const Precision precision : {Precision::fp64, Precision::fp32, Precision::bf16}) {
+    const auto model = models::build_model(config, precision);
+    for (const BlockShape shape : {BlockShape{.samples = 8, .expert = {0, 4}},
+                                   BlockShape{.samples = 5, .context = {0, 3}, .expert = {0, 8}},
+                                   BlockShape{.samples = 7,
+                                              .tensor = {1, 2},
+                                              .activation_memory = {true, true},
+                                              .context = {1, 2},
+                                              .expert = {1, 2}}}) {
+      SCOPED_TRACE(fmt::format("{} on {} expert ranks", name_of(precision), shape.expert.parts));
+      const BlockDescription predicted = model->spec().describe(1, shape);
+      const Observed actual = run_block(*model, 1, shape, model->kernels(), Until::backward);
+      EXPECT_EQ(actual.forward_collectives, without_all_to_all_sizes(predicted.forward_collectives));
+      EXPECT_EQ(actual.backward_collectives, without_all_to_all_sizes(predicted.backward_collectives));
+      // The row's rotary table is counted in no block, as all share it.
+      EXPECT_LE(actual.saved_bytes, predicted.saved_bytes + 192 * 1024);
+      EXPECT_GT(actual.saved_bytes, predicted.saved_bytes * 3 / 4);
+      EXPECT_LE(actual.peak_bytes,
+                predicted.saved_bytes + predicted.scratch_bytes + planner::allocator_slack(0));
+    }
+  }
 }
 
 TEST(Description, ListsThoseOfAdaptersAndFrozenLayersToo) {
@@ -304,7 +355,7 @@ TEST(Description, OfAPlainBlockIsMeasured) {
 }
 
 TEST(Description, CountsTheArithmeticOfTheRealRun) {
-  for_each_block({"gpt2", "llama", "roberta", "t5"}, {Precision::fp32},
+  for_each_block({"gpt2", "llama", "mixtral", "roberta", "t5"}, {Precision::fp32},
                  [](const Model& model, int block, BlockShape shape, const BlockDescription& predicted) {
                    const CountingKernels counter;
                    // A head may leave its forward product to backward, which computes two more.

@@ -6,6 +6,7 @@
 
 #include "helpers.h"
 #include "parallel/comm/agreement.h"
+#include "parallel/comm/all_to_all.h"
 #include "ranks/ranks.h"
 #include "runtime/engine/placement.h"
 
@@ -60,6 +61,26 @@ TEST(Transport, ChannelsNeitherWaitForEachOtherNorMix) {
     const std::jthread beside([&] { broadcast(*other, "saving"); });
     broadcast(group, "step");
   });
+}
+
+TEST(Transport, AllToAllDeliversUnevenAndEmptyParts) {
+  for (const int ranks : {1, 2, setting().most_ranks}) {
+    on_devices(ranks, [](Communicator& group) {
+      const auto part = [](int from, int to) {
+        return pattern(RandomKey(from).with(to).below(3) * (70'001 + from), 8 * from + to, at::kBFloat16);
+      };
+      std::vector<Tensor> outgoing;
+      std::vector<Tensor> incoming;
+      for (int peer = 0; peer < group.size(); ++peer) {
+        outgoing.push_back(part(group.rank(), peer));
+        incoming.push_back(part(peer, group.rank()).fill_(-1));
+      }
+      all_to_all(group, outgoing, incoming).wait();
+      for (int peer = 0; peer < group.size(); ++peer) {
+        EXPECT_TRUE(incoming[peer].equal(part(peer, group.rank()))) << "from rank " << peer;
+      }
+    });
+  }
 }
 
 TEST(Transport, AllReduceSumsAnyLengthAndType) {

@@ -59,6 +59,36 @@ TEST(Verifier, PassesEveryDegreeAndZeroStageUpTo64Ranks) {
   EXPECT_GT(index, 2000);
 }
 
+TEST(Verifier, PassesRandomContextAndExpertDegreesUpTo64Ranks) {
+  const auto model = models::build_model(awkward_model("qwen3_moe"), Precision::bf16);
+  int with_both = 0;
+  for (int seed = 0; seed < (is_long_run() ? 2000 : 64); ++seed) {
+    const int64_t batch = 1 + RandomKey(seed).below(20);
+    const Plan plan = cli::random_plan(model->spec(), 1 + seed % 64, batch, RandomKey(seed).with("plan"));
+    with_both += plan.context > 1 && plan.expert > 1 ? 1 : 0;
+    const Layout layout(model->spec(), plan);
+    for (const Purpose purpose : {Purpose::train, Purpose::evaluate}) {
+      ASSERT_NO_THROW(verify_program(layout, compile(layout, plan.micro_batch_count(batch), purpose), batch))
+          << to_string(plan);
+    }
+  }
+  EXPECT_GT(with_both, 8);
+}
+
+TEST(Verifier, FindsAnAllToAllThatOnlySomeReplicasStart) {
+  const auto model = models::build_model(awkward_model("mixtral"), Precision::bf16);
+  ModelSpec spec = model->spec();
+  const Layout layout(spec, {.data = 2, .stage_blocks = {5}, .expert = 2});
+  spec.describe = [&](int block, BlockShape shape) {
+    BlockDescription description = model->spec().describe(block, shape);
+    if (shape.expert.index == 1 && !description.backward_collectives.empty()) {
+      description.backward_collectives.pop_back();
+    }
+    return description;
+  };
+  EXPECT_THROW(verify_program(layout, compile(layout, 1, Purpose::train), 2), Error);
+}
+
 TEST(Verifier, PassesRandomStageDegreesUpTo64Ranks) {
   int largest = 0;
   for (const char* family : {"gpt2", "t5", "bert"}) {

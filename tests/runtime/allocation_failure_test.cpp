@@ -144,9 +144,11 @@ TEST(AllocationFailure, InAPlansFirstStepLeavesTheJobOnItsLastPlan) {
        .micro_batch = 1,
        .stage_blocks = {2, 2},
        .schedule = parallel::Schedule::interleaved,
-       .virtual_stages = 2}};
+       .virtual_stages = 2},
+      {.tensor = 2, .micro_batch = 2, .stage_blocks = {4}, .context = 2},
+      {.data = 2, .zero = 2, .micro_batch = 1, .stage_blocks = {4}, .context = 2, .expert = 3}};
   for (const parallel::Plan& to : plans) {
-    config::Job job = switching_job("gpt2", from, to);
+    config::Job job = switching_job(to.context > 1 ? "mixtral" : "gpt2", from, to);
     // Its update allocates nothing, so every allocation of the step comes before it.
     job.optimizer = {.type = config::OptimizerType::sgd, .lr = 0.5};
     for (int rank = 0; rank < 4; rank += is_long_run() ? 1 : 3) {

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "parallel/nn/layer_support.h"
+#include "parallel/nn/layers/context_parallel.h"
 #include "parallel/nn/layers/key_value_cache.h"
 #include "support/error.h"
 
@@ -95,6 +96,12 @@ Tensor alibi_bias(const std::vector<double>& slopes, Range heads, const std::str
 
 Tensor attend(const Tensor& qkv, const Tensor& memory, const AttentionConfig& config, LocalHeads heads,
               const std::string& site, const Context& context) {
+  if (context.context_part.parts > 1) {
+    const auto attend_whole = [&](const Tensor& gathered, LocalHeads own, const Context& whole) {
+      return attend(gathered, memory, config, own, site, whole);
+    };
+    return attend_across_context(qkv, heads, config.head_size, attend_whole, context);
+  }
   const Tensor bias = config.bias ? (*config.bias)(qkv, config.causal, context) : Tensor();
   kernels::AttentionOptions options{.heads = heads.queries.size(),
                                     .kv_heads = heads.kv_heads,

@@ -241,16 +241,25 @@ Tensor sequence_log_probabilities(const ColumnLinear& output, const TargetPositi
                                   OutputVocabulary vocab) {
   const Context& context = input.context;
   const Tensor logits = logits_of(output, input.x, vocab.soft_cap, context);
+  const kernels::Sequences& sequences = context.packed_row()->sequences;
   if (CostTracer* trace = context.trace) {
-    return record_loss(logits, input.targets, own_classes(output, vocab, context), *trace);
+    Tensor loss = record_loss(logits, input.targets, own_classes(output, vocab, context), *trace);
+    if (context.context_part.parts > 1) {
+      const int64_t bytes = sequences.count() * int64_t{sizeof(double)};
+      trace->record_collectives(Collective{CollectiveKind::all_reduce, bytes, parallel::Axis::context}, {});
+    }
+    return loss;
   }
   const RowLosses losses(logits, input.targets, own_classes(output, vocab, context), context);
-  const kernels::Sequences& sequences = context.packed_row()->sequences;
   std::vector<Tensor> sums(sequences.count());
   for (int64_t index = 0; index < sequences.count(); ++index) {
     sums[index] = losses.sum(sequences[index]);
   }
-  return with_backward({logits}, at::stack(sums).neg_(), [=, &sequences](const Tensor& dy) {
+  const Tensor totals = at::stack(sums).neg_();
+  if (context.context_group != nullptr) {
+    context.context_group->all_reduce(totals).wait();
+  }
+  return with_backward({logits}, totals, [=, &sequences](const Tensor& dy) {
     const Tensor scales = dy.neg();
     Tensor gradient;
     for (int64_t index = 0; index < sequences.count(); ++index) {

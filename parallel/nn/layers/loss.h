@@ -31,7 +31,8 @@ struct TargetPositions {
 /// It cuts nothing unless the samples are packed, and nothing a second time.
 TargetPositions at_target_positions(const at::Tensor& x, const at::Tensor& targets, const Context& context);
 
-/// The log-probability of each packed sequence's targets, in fp64.
+/// The log-probability of each packed sequence's targets, in fp64. Context ranks all get the whole
+/// sequences'.
 at::Tensor sequence_log_probabilities(const ColumnLinear& output, const TargetPositions& input,
                                       OutputVocabulary vocab);
 

@@ -86,16 +86,6 @@ struct RunningProjection : Projection {
     return shape;
   }
 
-  PendingTensor summed(const Tensor& partial) const {
-    if (context.divided_positions > 0) {
-      return reduce_scatter_positions(partial, context);
-    }
-    return [partial, transfer = sum_over_tensor_group(partial, context)] {
-      transfer.wait();
-      return partial;
-    };
-  }
-
   Operation cost(const Tensor& x) const {
     const CostTracer& trace = *context.trace;
     const Shape weights = context.parameters->shape(weight);
@@ -171,7 +161,7 @@ struct RunningProjection : Projection {
       token_rows.replace_logits(rows_of(y), rows_of(input), context.parameters->weight(bias), context);
     }
     const Tensor hidden = adapters ? adapters.forward(y, input, context) : Tensor();
-    return {.y = split == ProjectionSplit::row ? summed(y)() : y, .hidden = hidden};
+    return {.y = split == ProjectionSplit::row ? sum_tensor_ranks(y, context)() : y, .hidden = hidden};
   }
 
   Tensor input_gradient(const Tensor& dy) const {
@@ -209,7 +199,8 @@ struct RunningProjection : Projection {
         has_sharded_input() && x.defined() ? gather_positions(x, context) : PendingTensor();
     Tensor dx = input_gradient(dy);
     const Tensor dhidden = adapters ? adapters.backward(dx, dy, context) : Tensor();
-    const PendingTensor sum = split == ProjectionSplit::column ? summed(dx) : PendingTensor();
+    const PendingTensor sum =
+        split == ProjectionSplit::column ? sum_tensor_ranks(dx, context) : PendingTensor();
     const Tensor full = input ? input() : x;
     // Deferring these small products would hold `x` and `dy` for little gain.
     if (adapters) {
