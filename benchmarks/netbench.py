@@ -9,7 +9,7 @@ RATE = 400e6  # In bits a second, headers included.
 
 
 def main() -> None:
-    for name in ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "sendrecv"]:
+    for name in ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "sendrecv"]:
         flags = ["-b", "16M", "-e", "16M", "-n", "3", "-w", "1"]
         output = subprocess.check_output(
             [str(runs.TWO_HOSTS), str(runs.BRAID), "netbench", name, *flags],

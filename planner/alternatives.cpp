@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "support/units.h"
 
@@ -107,11 +108,19 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
                      {.data = ranks / tensor, .tensor = tensor, .pipeline = 1}});
   }
 
+  if (const int expert =
+          std::gcd(std::ranges::min(profile.node_sizes()), static_cast<int>(spec.expert_count()));
+      !spec.expert_layers.empty() && expert > 1) {
+    usual.push_back({fmt::format("Expert groups of {}", expert), {.data = ranks, .expert = expert}});
+  }
+
   constexpr double effort = 0.1;  // These plans are only for comparison.
   std::vector<Alternative> alternatives;
   for (auto& [name, constraints] : usual) {
     constraints.schedule = parallel::Schedule::one_f_one_b;
     constraints.zero_group = 0;
+    constraints.context = 1;
+    constraints.expert = constraints.expert.value_or(1);
     constraints.sequence_parallel = constraints.selective_recompute = false;
     const std::optional<Planner> pinned = planner.without_stage_degrees().with_constraints(constraints);
     if (!pinned) {

@@ -87,7 +87,7 @@ constexpr Features refused = {{"sparse_attention", "sparse attention"},
                               {"quantize_training", "quantised training"},
                               {"weight_quantization", "quantised weights"},
                               {"eigenvalue", "quantised training"},
-                              {"expert_parallel", "mixtures of experts"},
+                              {"expert_parallel", "DeepSpeed's expert layers"},
                               {"zero_optimization.zero_quantized_weights", "quantised transfers"},
                               {"zero_optimization.zero_quantized_gradients", "quantised transfers"},
                               {"zero_optimization.zenflow", "delayed updates"}};
