@@ -115,6 +115,7 @@ TEST(ContextEquality, HoldsWithMoreRanksThanHeadsOrTokens) {
   config::Job job = with_unequal_records(awkward_job("gemma2"), {"text"});
   job.model.layers = 2;
   job.model.heads = 4;
+  job.model.head_size = 4;
   job.model.kv_heads = 2;
   job.train.batch = 4;
   expect_equal(

@@ -41,7 +41,7 @@ class ExpertCosts {
     };
     const double router = flops(tokens_, layer_.config.experts);
     const double down = flops(even_rows(), features_);
-    const int64_t chunks = ceil_div(even_rows(), context_.kernels->expert_chunk_rows());
+    const int64_t chunks = ceil_div(even_rows(), choices_per_chunk(even_rows(), *context_.kernels));
     constexpr int routing_calls = 12;
     constexpr int calls_per_chunk = 4;
     return {
@@ -123,7 +123,7 @@ class ExpertCosts {
   // Backward's. It has the arrivals' wide gradients throughout, first beside a chunk, and then as they
   // return.
   int64_t scratch_bytes() const {
-    const int64_t chunk_rows = std::min(most_rows(), context_.kernels->expert_chunk_rows());
+    const int64_t chunk_rows = std::min(most_rows(), choices_per_chunk(even_rows(), *context_.kernels));
     const int64_t inner_widths = 6 + 2 * wide_ / narrow_;
     const int64_t chunk = row_bytes(2 * chunk_rows) + wide_row_bytes(chunk_rows) +
                           inner_widths * chunk_rows * features_ * narrow_;

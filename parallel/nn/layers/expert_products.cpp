@@ -87,12 +87,12 @@ ExpertProducts::ExpertProducts(const MixtureOfExperts::Declaration& layer, const
       tokens[total + row] = place;
     }
   }
-  cut_into_chunks(counts, to_device(rows, weights_.device()));
+  cut_into_chunks(counts, to_device(rows, weights_.device()),
+                  choices_per_chunk(arrivals.even_load, *context.kernels));
 }
 
 // An expert's rows are divided only if they alone are too many, as each product has to read all its weights.
-void ExpertProducts::cut_into_chunks(const std::vector<int64_t>& counts, const Tensor& rows) {
-  const int64_t most = context_.kernels->expert_chunk_rows();
+void ExpertProducts::cut_into_chunks(const std::vector<int64_t>& counts, const Tensor& rows, int64_t most) {
   for (int64_t expert = 0; expert < std::ssize(counts); ++expert) {
     const auto parts = static_cast<int>(ceil_div(counts[expert], most));
     for (int part = 0; part < parts; ++part) {

@@ -11,6 +11,12 @@ namespace braid {
 /// that no routing, however skewed, takes more memory than the planner has allowed for.
 inline int64_t kept_choices(int64_t even_load) { return even_load + even_load / 2; }
 
+/// The most choices that run at once. Several chunks fit in what is kept, so little of that is left unused.
+inline int64_t choices_per_chunk(int64_t even_load, const kernels::Kernels& kernels) {
+  constexpr int64_t fewest = 64;
+  return std::clamp(ceil_div(even_load, 2), fewest, kernels.expert_chunk_rows());
+}
+
 /// Each choice of one of this rank's experts is a row. The rows are sorted by expert, and run in chunks of
 /// bounded size, each as grouped products.
 class ExpertProducts {
@@ -39,7 +45,7 @@ class ExpertProducts {
     at::Tensor gate_up;  // The first product's result, if it is kept.
   };
 
-  void cut_into_chunks(const std::vector<int64_t>& counts, const at::Tensor& rows);
+  void cut_into_chunks(const std::vector<int64_t>& counts, const at::Tensor& rows, int64_t most);
   at::Tensor product(const Chunk& chunk, const at::Tensor& x, const at::Tensor& stack) const;
   at::Tensor stack(ParameterRef weight) const;
 
