@@ -204,8 +204,8 @@ class Kernels {
   virtual at::Tensor glu(const at::Tensor& x, Gate gate) const;
   virtual at::Tensor glu_backward(const at::Tensor& dy, const at::Tensor& x, Gate gate) const;
 
-  /// The rest of a mixture of experts. `top_k` gives the columns of each row's `count` largest `scores` as
-  /// int64, in falling order and with ties in rising order of column. They are distinct even among NaNs.
+  /// The columns of each row's `count` largest `scores`, as int64, in falling order and with ties in rising
+  /// order of column. They are distinct even among NaNs.
   virtual at::Tensor top_k(const at::Tensor& scores, int64_t count) const;
   /// For each group, those rows of `out` = those of `a` × its matrix of `stack`, which may be transposed.
   virtual void grouped_matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& stack,
@@ -219,7 +219,7 @@ class Kernels {
                                                      const at::Tensor& weights, Gate gate) const;
   /// Adds each row of `terms` to the row of `sums` that `rows` names. `sums` is of the wide type.
   virtual void add_to_rows(const at::Tensor& sums, const at::Tensor& rows, const at::Tensor& terms) const;
-  /// The most rows that are best given to those at once.
+  /// The most rows that a mixture of experts should pass through its products at once.
   virtual int64_t expert_chunk_rows() const { return int64_t{1} << 16; }
 
   /// Masks `x`, which is [samples, sequence, features], and adds `residual` if that is defined.

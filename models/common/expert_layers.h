@@ -12,7 +12,7 @@ struct ExpertKeys {
   double balance_loss = -1;
 };
 
-/// Those keys, and then `more`, for `llama_like_keys`.
+/// The keys of `ExpertKeys`, followed by `more`. Pass them to `llama_like_keys`.
 std::vector<ModelKey> expert_keys(const std::vector<ModelKey>& more = {});
 /// For `Family::validate`.
 void validate_experts(const GivenModelKeys& given, ModelConfig& model);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "models/common/expert_layers.h"
+#include "support/text.h"
 
 namespace braid::models {
 namespace {
@@ -46,6 +47,20 @@ std::vector<ModelKey> qwen3_moe_keys() {
 
 bool has_experts(const Qwen3MoeKeys& keys, int64_t layer) {
   return (layer + 1) % keys.experts_every == 0 && std::ranges::count(keys.dense_layers, layer) == 0;
+}
+
+// A config.json may name layers that a smaller `layers` cuts off, so only the job's own keys are checked.
+void validate_qwen3_moe(const GivenModelKeys& given, ModelConfig& model) {
+  validate_experts(given, model);
+  const Qwen3MoeKeys keys = model.own<Qwen3MoeKeys>();
+  const std::string layers = fmt::format("the model has {}", counted(model.layers, "layer"));
+  if (given.has("experts_every") && keys.experts_every > model.layers) {
+    throw given.reject("experts_every", layers + ", so none would have experts");
+  }
+  if (given.has("dense_layers") &&
+      std::ranges::any_of(keys.dense_layers, [&](int64_t layer) { return layer >= model.layers; })) {
+    throw given.reject("dense_layers", layers + ", which count from 0");
+  }
 }
 
 void build_qwen3_moe(Model& model, const ModelConfig& config) {
@@ -114,7 +129,7 @@ Family qwen3_moe_family() {
   return {.name = "qwen3_moe",
           .task = Task::next_token,
           .keys = qwen3_moe_keys(),
-          .validate = validate_experts,
+          .validate = validate_qwen3_moe,
           .build = build_qwen3_moe,
           .presets = {{"qwen3-30b-a3b", qwen3_moe_preset(48, 2048, 768)},
                       {"qwen3-235b-a22b", qwen3_moe_preset(94, 4096, 1536)}},

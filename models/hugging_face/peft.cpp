@@ -236,6 +236,11 @@ PeftConfig peft_config_of(const ModelConfig& config) {
   if (const LoraTargets list = modules.shortest_list(layers); modules.matching(list) == layers) {
     peft.lora.targets = list;
   }
+  // PEFT takes the short name of a dense layer's projection to mean the experts' too.
+  const auto is_in_mlp = [](const std::string& name) { return name.find(".mlp.") != std::string::npos; };
+  if (!tensor_names_of(config).experts.empty() && std::ranges::any_of(layers, is_in_mlp)) {
+    peft.lora.targets = layers;
+  }
   if (config.imported) {
     describe_imported(peft, config, layers);
   }

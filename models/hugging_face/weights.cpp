@@ -285,8 +285,8 @@ const at::Tensor& HuggingFaceWeights::mean_row(int table) const {
 std::string HuggingFaceWeights::fingerprint() const {
   std::string samples;
   for (const std::vector<Location>& runs : locations_) {
-    if (!runs.empty()) {
-      samples += sample_of(*runs.front().file, runs.front().matrix);
+    for (const Location& location : runs) {
+      samples += sample_of(*location.file, location.matrix);
     }
   }
   return checksum_of(samples);

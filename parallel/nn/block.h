@@ -46,6 +46,7 @@ struct Context {
   /// Under expert parallelism, the part of each layer's experts that this rank has.
   Share expert_part;
   parallel::Communicator* expert_group = nullptr;
+  int spare_replicas = 0;  ///< As in `BlockShape`. Only a trace needs it.
 
   bool training = false;
   RandomKey step_key;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <span>
 
 #include "kernels/device.h"
@@ -106,9 +107,25 @@ void Model::keep_samples_in_groups_of(int64_t samples) {
   has_groups_ = true;
 }
 
+void Model::check_context_parallelism() const {
+  const auto is_row = [&](const char* name) {
+    return spec_.fields.contains(name) && spec_.fields.at(name).stream == Stream::input;
+  };
+  const bool has_plain_block = std::ranges::any_of(std::views::iota(0, spec_.block_count()),
+                                                   [&](int block) { return is_plain(block); });
+  if (spec_.fields.size() != 2 || !is_row("tokens") || !is_row("targets") || has_plain_block) {
+    throw bad_input(
+        "the model allows context parallelism, so it must have no PlainBlock, and only the fields \"tokens\" "
+        "and \"targets\", both of Stream::input");
+  }
+}
+
 void Model::check() const {
   if (!has_groups_ && std::ranges::any_of(spec_.parameters, &ParameterSpec::is_statistic)) {
     throw bad_input("the model has BatchNorm, so it must call keep_samples_in_groups_of");
+  }
+  if (spec_.context_heads > 0) {
+    check_context_parallelism();
   }
   if (has_groups_ && !spec_.expert_layers.empty()) {
     throw bad_input("the model has both BatchNorm and a mixture of experts, which Braid cannot combine");
@@ -223,8 +240,7 @@ void Model::add_block(const std::string& name, const std::string& kind, std::uni
     }
     throw bad_input(
         "the model's block {} uses {} a second time, but dropout and BatchNorm need a layer for each use, "
-        "and "
-        "so does a mixture of experts",
+        "as does a mixture of experts",
         name, layer);
   }
 }
@@ -305,6 +321,7 @@ Model::TracedBlock Model::run_traced(int block, BlockShape shape,
       .tensor = shape.tensor,
       .context_part = shape.context,
       .expert_part = shape.expert,
+      .spare_replicas = shape.spare_replicas,
       .training = true,
       .trace = &trace,
       .divided_positions = divides ? stream[1] : 0,
@@ -350,7 +367,10 @@ BlockDescription Model::describe_packed(int block, BlockShape shape) const {
 
 BlockDescription Model::describe_by_extrapolation(int block, BlockShape shape) const {
   const auto of = [&](int64_t samples) {
-    return describe(block, {.samples = samples, .tensor = shape.tensor, .expert = shape.expert});
+    return describe(block, {.samples = samples,
+                            .tensor = shape.tensor,
+                            .expert = shape.expert,
+                            .spare_replicas = shape.spare_replicas});
   };
   const BlockDescription two = of(2);
   BlockDescription costs = extrapolate(of(1), two, shape.samples);
@@ -376,12 +396,12 @@ BlockDescription Model::describe(int block, BlockShape shape) const {
     shape.activation_memory = {};  // None of the options applies, so one run on zeros serves them all.
   }
   const std::scoped_lock lock(mutex_);
-  const auto [entry, is_new] =
-      descriptions_.try_emplace({spec_.blocks[block].kind,
-                                 shape.samples,
-                                 {shape.tensor.index, shape.tensor.parts, shape.context.index,
-                                  shape.context.parts, shape.expert.index, shape.expert.parts},
-                                 shape.activation_memory});
+  const auto [entry, is_new] = descriptions_.try_emplace(
+      {spec_.blocks[block].kind,
+       shape.samples,
+       {shape.tensor.index, shape.tensor.parts, shape.context.index, shape.context.parts, shape.expert.index,
+        shape.expert.parts, shape.spare_replicas},
+       shape.activation_memory});
   if (is_new) {
     entry->second = spec_.lengths ? describe_packed(block, shape) : trace(block, shape).description;
   }

@@ -114,6 +114,7 @@ class Model {
     std::vector<ParameterRef> linear_weights;
   };
 
+  void check_context_parallelism() const;
   Scope open_bucket(const std::string& name);
   void add_linear_weights(const std::vector<ParameterRef>& weights);
   bool is_plain(int block) const;
@@ -133,7 +134,7 @@ class Model {
   std::set<std::string> used_once_;
   std::vector<ParameterRef> linear_weights_;
   mutable std::mutex mutex_;
-  mutable std::map<std::tuple<std::string, int64_t, std::array<int, 6>, ActivationMemoryOptions>,
+  mutable std::map<std::tuple<std::string, int64_t, std::array<int, 7>, ActivationMemoryOptions>,
                    BlockDescription>
       descriptions_;
 };

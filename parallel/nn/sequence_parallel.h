@@ -23,7 +23,8 @@ using PendingTensor = std::function<at::Tensor()>;
 PendingTensor gather_positions(const at::Tensor& part, const Context& context);
 /// Returns this rank's part of the sum of the ranks' full values. It may overwrite `full`.
 PendingTensor reduce_scatter_positions(const at::Tensor& full, const Context& context);
-/// That under sequence parallelism, and otherwise all of the sum, in place.
+/// Sums the tensor ranks' `full` values, which it may overwrite. Under sequence parallelism it returns only
+/// this rank's part.
 PendingTensor sum_tensor_ranks(const at::Tensor& full, const Context& context);
 
 }  // namespace braid

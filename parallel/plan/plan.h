@@ -104,16 +104,19 @@ struct Plan {
   ActivationMemoryOptions activation_memory(int stage) const {
     return {sequence_parallel && tensor_of(stage) > 1, selective_recompute};
   }
-  /// A micro-batch on a stage's first rank, which has the largest part of everything.
+  /// A micro-batch on a stage's rank that has the largest part of everything.
   BlockShape block_shape(int stage, int64_t samples) const {
     return {.samples = samples,
             .tensor = {0, tensor_of(stage)},
             .activation_memory = activation_memory(stage),
             .context = {0, context},
-            .expert = {0, expert}};
+            .expert = {0, expert},
+            .spare_replicas = replicas() % expert};
   }
 
-  /// In the rest, `replica` is an index along `Axis::data`.
+  // The rest divides a batch. Context ranks have the same samples, so `replica` is an index along
+  // `Axis::data`.
+
   /// A replica's part of a batch's `samples`. A short batch is divided in the proportions of a whole one.
   Range samples_of(int replica, int64_t samples) const;
   int busiest_replica() const;

@@ -93,7 +93,7 @@ struct BucketSpec {
   std::string name;
   std::vector<int> parameters;  ///< In ascending order.
   bool is_frozen = false;       ///< As each of its parameters is.
-  bool has_experts = false;     ///< Likewise.
+  bool has_experts = false;     ///< As each of its parameters has.
 };
 
 /// A mixture of experts.
@@ -170,6 +170,7 @@ struct BlockShape {
   ActivationMemoryOptions activation_memory;
   Share context;
   Share expert;
+  int spare_replicas = 0;  ///< Those of its expert group that hold no experts, and only send tokens.
 };
 
 /// What a block costs one rank for one micro-batch.

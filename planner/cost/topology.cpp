@@ -44,7 +44,8 @@ class RankGrid {
 
   // What all of a stage's tensor groups have in common.
   TensorGroup shared_by(int stage) const {
-    TensorGroup shared{.activation_memory = plan_.activation_memory(stage)};
+    TensorGroup shared{.activation_memory = plan_.activation_memory(stage),
+                       .spare_replicas = plan_.replicas() % plan_.expert};
     for (const auto& [axis, links] : {std::pair(parallel::Axis::context, &shared.context_links),
                                       std::pair(parallel::Axis::expert, &shared.expert_links)}) {
       if (const int degree = mesh_.degree(axis, stage); degree > 1) {

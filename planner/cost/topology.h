@@ -19,6 +19,7 @@ struct TensorGroup {
   ActivationMemoryOptions activation_memory;
   GroupLinks context_links;
   GroupLinks expert_links;
+  int spare_replicas = 0;
 
   const GroupLinks& links_along(parallel::Axis axis) const;
   BlockShape shape(int64_t samples) const {
@@ -26,7 +27,8 @@ struct TensorGroup {
             .tensor = {0, links.size},
             .activation_memory = activation_memory,
             .context = {0, context_links.size},
-            .expert = {0, expert_links.size}};
+            .expert = {0, expert_links.size},
+            .spare_replicas = spare_replicas};
   }
 };
 

@@ -99,7 +99,7 @@ const std::vector<BlockDescription>& Workload::describe(const BlockShape& shape)
   const int ways = (shape.activation_memory.sequence_parallel ? 2 : 0) +
                    (shape.activation_memory.selective_recompute ? 1 : 0);
   std::vector<BlockDescription>& blocks =
-      descriptions_[{shape.context.parts, shape.expert.parts}]
+      descriptions_[{shape.context.parts, shape.expert.parts, shape.spare_replicas}]
                    [4 * (shape.samples * (parallel::rank_limit + 1) + shape.tensor.parts) + ways];
   for (int kind = static_cast<int>(blocks.size()); kind < kind_count(); ++kind) {
     blocks.push_back(shape.samples == 0 ? BlockDescription() : spec_->describe(examples_[kind], shape));

@@ -116,8 +116,8 @@ class Workload {
   std::vector<int64_t> live_bytes_;
   std::vector<int64_t> divided_bytes_;
   std::vector<std::vector<double>> expert_loads_;
-  // By the context and expert degrees, and then by the rest of the shape.
-  mutable std::map<std::pair<int, int>, std::unordered_map<int64_t, std::vector<BlockDescription>>>
+  // By the context and expert degrees and the spare replicas, and then by the rest of the shape.
+  mutable std::map<std::array<int, 3>, std::unordered_map<int64_t, std::vector<BlockDescription>>>
       descriptions_;
   mutable std::unordered_map<int64_t, Elements> elements_;
   mutable std::map<int, double> expert_imbalances_;

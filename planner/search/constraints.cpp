@@ -51,7 +51,7 @@ void check_context_and_expert(const ModelSpec& spec, const parallel::PlanConstra
   }
   if (const int64_t replicas = int64_t{constraints.data.value_or(expert)} * constraints.context.value_or(1);
       expert > replicas) {
-    throw bad_input("{} is {}, but the plan has {} (data x context); use {} or fewer",
+    throw bad_input("{} is {}, but the plan has {} (data x context); use {} or fewer, or raise one of those",
                     constraints.subject("expert"), expert, counted(replicas, "replica"), replicas);
   }
 }

@@ -25,7 +25,11 @@ def load(folder):
     kind = json.loads((folder / "config.json").read_text())["model_type"]
     loader = {"bert": "MaskedLM", "roberta": "MaskedLM", "t5": "Seq2SeqLM"}.get(kind, "CausalLM")
     model, report = getattr(transformers, f"AutoModelFor{loader}").from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not report["missing_keys"]
     return model.eval(), set(report["unexpected_keys"])

@@ -79,3 +79,6 @@ def test_keys_that_cannot_be_followed_are_bad_input(job):
     assert "only linear layers" in job.run(**settings, lora="{targets=['gate']}", status=2).stderr
     edit(folder / "config.json", router_jitter_noise=0.01)
     assert "router_jitter_noise" in job.run(**settings, status=2).stderr
+    scratch = "{family='qwen3_moe', layers=2, hidden=8, heads=2, vocab=256, sequence=8}"
+    assert "none would have experts" in job.run(model=scratch, model__experts_every=3, status=2).stderr
+    assert "count from 0" in job.run(model=scratch, model__dense_layers=[2], status=2).stderr

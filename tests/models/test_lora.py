@@ -193,3 +193,13 @@ def test_only_a_job_with_lora_has_an_adapter_to_export(job):
     command = [BRAID, "checkpoint", "export", job.folder / "out", job.folder / "adapter", "--adapter"]
     assert "no [lora] table" in run(command, status=2).stderr
     assert not (job.folder / "adapter").exists()
+
+
+def test_an_adapter_of_the_dense_layers_among_experts_loads_in_peft(job):
+    folder = make_small(job, "qwen3-moe")
+    settings = job_on(job, folder) | dict(lora="{targets=['gate_proj', 'q_proj']}", optimizer__lr=0.1)
+    job.run(**settings)
+    adapted = peft.PeftModel.from_pretrained(load(folder)[0], export(job, "new", "--adapter")).eval()
+    assert len(adapter_weights(adapted)) == 2 * (4 + 6)
+    batch = first_samples(job, 3, **settings)
+    assert loss_of(adapted, batch).item() == pytest.approx(loss_of(load(export(job))[0], batch).item(), rel=1e-5)

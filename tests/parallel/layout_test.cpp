@@ -118,7 +118,7 @@ TEST(Mesh, GivesEachStageItsOwnTensorDegree) {
 }
 
 TEST(Mesh, GroupsOfEachAxisPartitionAStage) {
-  const auto model = models::build_model(awkward_model("gpt2"), Precision::fp32);
+  const auto model = models::build_model(awkward_model("mixtral"), Precision::fp32);
   for (int seed = 0; seed < 200; ++seed) {
     const Plan plan = cli::random_plan(model->spec(), 1 + seed % 12, 11, RandomKey(seed));
     const Mesh mesh(plan);
@@ -129,7 +129,16 @@ TEST(Mesh, GroupsOfEachAxisPartitionAStage) {
         const std::vector<int> group = mesh.group(axis, place);
         const std::vector<int> all = mesh.all_groups(axis, place.stage);
         ASSERT_EQ(group.at(mesh.share(axis, place).index), rank) << to_string(plan);
-        ASSERT_EQ(std::ssize(all), plan.data * plan.tensor_of(place.stage));
+        const bool is_of_experts =
+            axis == Axis::expert || axis == Axis::expert_shard || axis == Axis::expert_replicate;
+        const int replicas = plan.replicas() - (is_of_experts ? plan.replicas() % plan.expert : 0);
+        ASSERT_EQ(std::ssize(all), replicas * plan.tensor_of(place.stage));
+        for (const int member : group) {
+          ASSERT_EQ(mesh.group(axis, mesh.place_of(member)), group) << to_string(plan);
+        }
+        if (place.replica >= replicas || std::ssize(group) > mesh.degree(axis, place.stage)) {
+          continue;  // It has replicas that are left over.
+        }
         ASSERT_EQ(std::ranges::search(all, group).begin() - all.begin(),
                   (std::ranges::find(all, rank) - all.begin()) / std::ssize(group) * std::ssize(group));
       }

@@ -60,6 +60,15 @@ TEST_F(PlanningAxes, ShardsExpertsOnlyAmongTheReplicasThatHoldThem) {
   EXPECT_NEAR(moments(0, 4) / moments(0, 1), 0.28, 0.02);
 }
 
+TEST_F(PlanningAxes, AllowsForTheTokensOfReplicasThatHoldNoExperts) {
+  use_experts(6);
+  const auto activations = [&](int data) {
+    return static_cast<double>(memory({.data = data, .expert = 2}).activations);
+  };
+  EXPECT_EQ(activations(4), activations(2));
+  EXPECT_GT(activations(3), 1.2 * activations(2));
+}
+
 TEST_F(PlanningAxes, DividesTheSequenceOnlyIfMemoryNeedsIt) {
   use({.family = "llama",
        .layers = 2,

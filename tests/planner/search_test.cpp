@@ -165,7 +165,8 @@ std::optional<parallel::Plan> expect_equal_to_brute_force(const Case& small, boo
                                         .schedule = parallel::Schedule::one_f_one_b,
                                         .zero_group = 0,
                                         .sequence_parallel = false,
-                                        .selective_recompute = false};
+                                        .selective_recompute = false,
+                                        .context = 1};
   const MemoryUse use =
       Planner(small.workload, small.profile, constraints, Planner::Mode::advise).candidates(1).front().memory;
   if (is_limited) {

@@ -23,6 +23,7 @@ class ExpertCosts {
         narrow_(x.element_size()),
         wide_(static_cast<int64_t>(c10::elementSize(kernels::wide_type(x)))),
         ranks_(context.expert_part.parts),
+        senders_(ranks_ + context.spare_replicas),
         active_(layer.config.active),
         own_experts_(context.parameters->shape(layer.down)[0]),
         features_(context.parameters->shape(layer.down)[2]) {
@@ -100,16 +101,16 @@ class ExpertCosts {
   int64_t wide_row_bytes(int64_t rows) const { return rows * full_.back() * wide_; }
 
   int64_t even_rows() const {
-    return ceil_div(ranks_ * tokens_ * active_ * own_experts_, layer_.config.experts);
+    return ceil_div(senders_ * tokens_ * active_ * own_experts_, layer_.config.experts);
   }
   // At worst, every token of the group chooses as many of this rank's experts as it can.
-  int64_t most_arrivals() const { return ranks_ * tokens_; }
+  int64_t most_arrivals() const { return senders_ * tokens_; }
   int64_t most_rows() const { return most_arrivals() * std::min(active_, own_experts_); }
   int64_t most_sends() const { return ranks_ > 1 ? tokens_ * std::min(active_, ranks_) : 0; }
 
   int64_t expected_sends() const {
     const double misses_a_rank = std::pow(1 - 1 / static_cast<double>(ranks_), static_cast<double>(active_));
-    return std::llround(static_cast<double>(most_arrivals()) * (1 - misses_a_rank));
+    return std::llround(static_cast<double>(ranks_ * tokens_) * (1 - misses_a_rank));
   }
 
   int64_t saved_bytes() const {
@@ -144,7 +145,8 @@ class ExpertCosts {
   Shape full_;  // Of the input, with all positions.
   int64_t narrow_;
   int64_t wide_;
-  int64_t ranks_;
+  int64_t ranks_;  // Those that hold experts.
+  int64_t senders_;
   int64_t active_;
   int64_t own_experts_;
   int64_t features_;
