@@ -150,28 +150,54 @@ std::vector<Planner> Planner::dividing_sequences(std::optional<int> ranks, bool 
     planners.back().constraints_.context = degree;
     planners.back().tries_stage_degrees_ = false;
   }
-  if (!planners.empty() && space(ranks).is_one_plan()) {
+  const bool pins_the_rest = constraints_.zero && constraints_.micro_batch && constraints_.recompute;
+  if (pins_the_rest && space(ranks).is_one_plan()) {
     planners.clear();
   }
   return planners;
 }
 
-// Each context degree has a search of its own. They end with the first that does not improve on the best.
-std::vector<Candidate> Planner::search_contexts(std::optional<int> ranks, size_t count, double effort) const {
-  std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
-  const std::vector<Planner> others = dividing_sequences(ranks, found.empty());
-  if (found.empty() && !others.empty()) {
-    if (const std::optional<Candidate> smallest = lowest_memory_on(ranks); !smallest || !smallest->fits()) {
-      return found;
-    }
-  }
-  for (const Planner& other : others) {
+// Each context degree has a search of its own. They end with the first that does not improve on the last.
+std::vector<Candidate> Planner::search_contexts(std::optional<int> ranks, size_t count, double effort,
+                                                bool if_nothing_fits) const {
+  std::vector<Candidate> found;
+  for (const Planner& other : dividing_sequences(ranks, if_nothing_fits)) {
     add_ranked(found, other.search_within_constraints(ranks, count, context_effort * effort), goal_, count);
     if (!found.empty() && found.front().plan.context != other.constraints_.context) {
       break;
     }
   }
   return found;
+}
+
+// Only one thread may use a workload, so the search has a copy. Unless it `is_long`, it runs when awaited.
+std::future<std::vector<Candidate>> Planner::start_search(
+    bool is_long, std::function<std::vector<Candidate>(const Planner&)> search) const {
+  if (!is_long) {
+    return std::async(std::launch::deferred, std::move(search), std::cref(*this));
+  }
+  return std::async(std::launch::async,
+                    [planner = *this, workload = *workload_, search = std::move(search)]() mutable {
+                      planner.workload_ = &workload;
+                      planner.listener_ = nullptr;
+                      return search(planner);
+                    });
+}
+
+std::vector<Candidate> Planner::search_any_context(std::optional<int> ranks, size_t count,
+                                                   double effort) const {
+  auto divided =
+      start_search(!dividing_sequences(ranks, /*if_nothing_fits=*/false).empty(), [=](const Planner& own) {
+        return own.search_contexts(ranks, count, effort, /*if_nothing_fits=*/false);
+      });
+  std::vector<Candidate> found = search_within_constraints(ranks, count, effort);
+  add_ranked(found, divided.get(), goal_, count);
+  if (!found.empty() || dividing_sequences(ranks, /*if_nothing_fits=*/true).empty()) {
+    return found;
+  }
+  const std::optional<Candidate> smallest = lowest_memory_on(ranks);
+  return smallest && smallest->fits() ? search_contexts(ranks, count, effort, /*if_nothing_fits=*/true)
+                                      : found;
 }
 
 std::optional<Candidate> Planner::lowest_memory_on(std::optional<int> ranks) const {
@@ -201,7 +227,7 @@ bool Planner::could_fit_unconstrained(const Profile& profile) const {
 
 // Offloading only adds time, unless the memory that it frees can be put to use.
 std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count, double effort) const {
-  std::vector<Candidate> found = search_contexts(ranks, count, effort);
+  std::vector<Candidate> found = search_any_context(ranks, count, effort);
   const bool has_ample_memory =
       !found.empty() && found.front().plan.recompute <= constraints_.recompute.value_or(0) &&
       found.front().plan.effective_zero() <= constraints_.zero.value_or(highest_cheap_zero_stage);
@@ -209,7 +235,7 @@ std::vector<Candidate> Planner::search_on(std::optional<int> ranks, size_t count
   if (!other) {
     return found;
   }
-  add_ranked(found, other->search_contexts(ranks, count, effort), goal_, count);
+  add_ranked(found, other->search_any_context(ranks, count, effort), goal_, count);
   return found;
 }
 
@@ -217,14 +243,20 @@ std::vector<Candidate> Planner::search_within_constraints(std::optional<int> ran
                                                           double effort) const {
   const SearchSpace choices = space(ranks);
   const Problem uniform = problem(choices, effort);
-  std::vector<Candidate> found = with_options(uniform, best_plans(uniform, count), count);
+  std::future<std::vector<Candidate>> unequal;
   if (tries_stage_degrees_ && !choices.degrees().empty() &&
       !choices.degrees().back().plan.stage_tensor.empty()) {
-    Problem staged = problem(
-        choices,
-        effort * (profile_.rank_count() > most_ranks_for_any_stage_degrees ? stage_degrees_effort : 1));
-    staged.stages = Problem::Stages::of_unequal_degrees;
-    add_ranked(found, with_options(staged, best_plans(staged, count), count), goal_, count);
+    const bool is_large = profile_.rank_count() > most_ranks_for_any_stage_degrees;
+    unequal = start_search(is_large, [=](const Planner& own) {
+      const SearchSpace own_choices = own.space(ranks);
+      Problem staged = own.problem(own_choices, effort * (is_large ? stage_degrees_effort : 1));
+      staged.stages = Problem::Stages::of_unequal_degrees;
+      return with_options(staged, best_plans(staged, count), count);
+    });
+  }
+  std::vector<Candidate> found = with_options(uniform, best_plans(uniform, count), count);
+  if (unequal.valid()) {
+    add_ranked(found, unequal.get(), goal_, count);
   }
   if (!found.empty()) {
     return found;

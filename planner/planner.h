@@ -3,6 +3,8 @@
 // and memory.
 #pragma once
 
+#include <future>
+
 #include "planner/search/search.h"
 
 namespace braid::planner {
@@ -62,7 +64,11 @@ class Planner {
   std::vector<Planner> dividing_sequences(std::optional<int> ranks, bool if_nothing_fits) const;
   std::optional<Candidate> lowest_memory_on(std::optional<int> ranks) const;
   bool could_fit_unconstrained(const Profile& profile) const;
-  std::vector<Candidate> search_contexts(std::optional<int> ranks, size_t count, double effort) const;
+  std::future<std::vector<Candidate>> start_search(
+      bool is_long, std::function<std::vector<Candidate>(const Planner&)> search) const;
+  std::vector<Candidate> search_contexts(std::optional<int> ranks, size_t count, double effort,
+                                         bool if_nothing_fits) const;
+  std::vector<Candidate> search_any_context(std::optional<int> ranks, size_t count, double effort) const;
   std::vector<Candidate> search_within_constraints(std::optional<int> ranks, size_t count,
                                                    double effort) const;
   std::vector<Candidate> search_on(std::optional<int> ranks, size_t count, double effort) const;

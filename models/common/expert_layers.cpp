@@ -6,7 +6,8 @@ namespace braid::models {
 namespace {
 
 constexpr int64_t max_experts = 1 << 14;
-constexpr double usual_balance_loss = 0.001;
+// A tenth of this, which is transformers' default, lets a small model's routing collapse from scratch.
+constexpr double usual_balance_loss = 0.01;
 
 }  // namespace
 
@@ -74,7 +75,7 @@ void map_expert_config(ConfigMapper& keys, ModelConfig& model, const std::string
   ExpertKeys& own = model.own<ExpertKeys>();
   keys.size(count_key, own.experts, defaults.experts, max_experts);
   keys.size("num_experts_per_tok", own.active_experts, defaults.active_experts, own.experts);
-  keys.rate("router_aux_loss_coef", own.balance_loss, usual_balance_loss);
+  keys.rate("router_aux_loss_coef", own.balance_loss, 0.001);
 }
 
 void add_expert_names(TensorNames& names, int64_t layer, const std::string& module,
