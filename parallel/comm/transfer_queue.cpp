@@ -1,7 +1,11 @@
 #include "parallel/comm/transfer_queue.h"
 
+#include <sys/timerfd.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <optional>
 #include <set>
 
@@ -15,7 +19,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto background_period = 400us;
+constexpr std::chrono::nanoseconds background_period = 400us;
 
 // Calls `post` with each run of a tensor's bytes that is short enough for a wire.
 template <class Post>
@@ -38,12 +42,19 @@ std::vector<int> peers_of(const TransferRound& round) {
   return {peers.begin(), peers.end()};
 }
 
+bool has_only_small_messages(const TransferRound& round) {
+  const auto is_small = [](const Message& message) { return message.data.nbytes() <= 64 * kibibyte; };
+  return std::ranges::all_of(round.sends, is_small) && std::ranges::all_of(round.receives, is_small);
+}
+
+// How long a wait polls without sleeping: several times what the round takes if its peers are ready.
+double polling_seconds(const TransferRound& round) { return has_only_small_messages(round) ? 1e-4 : 2e-3; }
+
 // A long wait means that a peer is computing, perhaps on this very core, or is waiting for its disk. A large
 // message still needs frequent polling to keep moving. A small one needs one, so its pauses grow with the
 // wait.
 std::chrono::duration<double> pause_for(const TransferRound& round, Channel channel, double waited_seconds) {
-  const auto is_small = [](const Message& message) { return message.data.nbytes() <= 64 * kibibyte; };
-  if (std::ranges::all_of(round.sends, is_small) && std::ranges::all_of(round.receives, is_small)) {
+  if (has_only_small_messages(round)) {
     return std::clamp<std::chrono::duration<double>>(waited_seconds / 16 * 1s, 50us, 2ms);
   }
   return channel != Channel::training && waited_seconds > 0.05 ? 1000us : 50us;
@@ -58,14 +69,19 @@ void Wire::size_mismatch(int sender, int receiver, size_t expected_bytes) {
 }
 
 TransferQueue::TransferQueue(std::shared_ptr<Wire> wire, Channel channel)
-    : wire_(std::move(wire)), channel_(channel), background_([this] { run_in_background(); }) {}
+    : timer_(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)), wire_(std::move(wire)), channel_(channel) {
+  if (timer_.number() < 0) {
+    throw failure("cannot create a timer for transfers: {}", std::strerror(errno));
+  }
+  background_ = std::thread([this] { run_in_background(); });
+}
 
 TransferQueue::~TransferQueue() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
+    set_timer(true);
   }
-  wake_.notify_one();
   background_.join();
 }
 
@@ -75,14 +91,17 @@ int64_t TransferQueue::push(std::vector<TransferRound> rounds) {
   std::ranges::move(rounds, std::back_inserter(rounds_));
   advance();
   if (was_idle && !rounds_.empty()) {
-    wake_.notify_one();
+    set_timer(true);
   }
   return rounds_ended_ + std::ssize(rounds_);
 }
 
 void TransferQueue::wait(int64_t ticket) {
-  // Holding the lock throughout keeps the background thread asleep.
   const std::scoped_lock lock(mutex_);
+  if (rounds_ended_ >= ticket) {
+    return;
+  }
+  set_timer(false);
   // Notices are exchanged even if the job is stuck, so they do not count as a heartbeat.
   std::optional<WaitingForPeers> waiting;
   if (channel_ != Channel::signals) {
@@ -97,7 +116,7 @@ void TransferQueue::wait(int64_t ticket) {
     advance();
     if (rounds_ended_ > before) {
       stalled = {};
-    } else if (stalled.seconds() < 2e-3) {
+    } else if (stalled.seconds() < polling_seconds(rounds_.front())) {
       std::this_thread::yield();
     } else {
       if (waiting && stalled.seconds() > 0.1) {
@@ -105,6 +124,9 @@ void TransferQueue::wait(int64_t ticket) {
       }
       std::this_thread::sleep_for(pause_for(rounds_.front(), channel_, stalled.seconds()));
     }
+  }
+  if (!rounds_.empty()) {
+    set_timer(true);
   }
 }
 
@@ -153,14 +175,26 @@ void TransferQueue::post(const TransferRound& round) {
   }
 }
 
+// The timer expires once.
+void TransferQueue::set_timer(bool is_running) {
+  const itimerspec setting{.it_value = {.tv_nsec = is_running ? background_period.count() : 0}};
+  ::timerfd_settime(timer_.number(), 0, &setting, nullptr);
+}
+
 void TransferQueue::run_in_background() {
-  std::unique_lock lock(mutex_);
   while (true) {
-    wake_.wait(lock, [this] { return stopping_ || (!rounds_.empty() && !error_); });
-    if (wake_.wait_for(lock, background_period, [this] { return stopping_; })) {
+    uint64_t expirations = 0;
+    if (::read(timer_.number(), &expirations, sizeof expirations) < 0) {
+      continue;  // A signal has interrupted it.
+    }
+    const std::scoped_lock lock(mutex_);
+    if (stopping_) {
       return;
     }
     advance();
+    if (!rounds_.empty() && !error_) {
+      set_timer(true);
+    }
   }
 }
 

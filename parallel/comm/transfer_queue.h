@@ -1,13 +1,13 @@
 // Runs a rank's CPU transfers in order, also while it computes.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <exception>
 #include <mutex>
 #include <thread>
 
 #include "parallel/comm/wire.h"
+#include "support/descriptor.h"
 
 namespace braid::parallel {
 
@@ -21,7 +21,8 @@ struct TransferRound {
 /// One rank's transfers on one channel, which it runs a round at a time.
 ///
 /// A wire moves only while something calls it. A waiting thread does so, and while the rank computes, a
-/// background thread polls it a few thousand times a second.
+/// background thread polls it a few thousand times a second. That thread sleeps on a timer, which a wait stops, so a
+/// transfer that is awaited at once never wakes it.
 class TransferQueue {
  public:
   TransferQueue(std::shared_ptr<Wire> wire, Channel channel);
@@ -37,10 +38,11 @@ class TransferQueue {
   void advance();
   bool has_ended(const TransferRound& round);
   void post(const TransferRound& round);
+  void set_timer(bool is_running);
   void run_in_background();
 
   std::mutex mutex_;
-  std::condition_variable wake_;
+  OwnedDescriptor timer_;
   std::deque<TransferRound> rounds_;
   std::shared_ptr<Wire> wire_;
   Channel channel_;

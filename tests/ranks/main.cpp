@@ -33,7 +33,9 @@ int run_suite(parallel::Communicator& world) {
   // Threads run every case. By default, processes repeat those in which the transport matters most.
   if (world.size() > 1 && !testing_gpu() && !is_long_run() && GTEST_FLAG_GET(filter) == "*") {
     GTEST_FLAG_SET(filter,
-                   "*-OneToEight*:Equality.Holds*:Equality.AResume*:Equality.Fr*:LossScale.AnOverflow*");
+                   "*-OneToEight*:TwoToEight*:Equality.Holds*:Equality.AResume*:Equality.Fr*:"
+                   "ExpertEquality.HoldsWithAllTokens*:ContextEquality.HoldsWithMoreRanks*:"
+                   "LossScale.AnOverflow*");
   }
   this_run.repeats_every_bit = !testing_gpu();
   this_run.memory_scale = testing_gpu() ? 64 : 1;

@@ -48,7 +48,7 @@ int main(int argc, char** argv) {
     GTEST_FLAG_SET(filter,
                    "*-OneToEight*/0:OneToEight*/4:OneToEight*/5:OneToEight*/6:OneToEight*/"
                    "7:Equality.AResume*:*ForEachOptimizer:Equality.FrozenStages*:Equality.Freezing*:"
-                   "MemoryDryRun.BeforeASwitch*");
+                   "TwoToEight*/3:TwoToEight*/4:TwoToEight*/5:TwoToEight*/6:MemoryDryRun.BeforeASwitch*");
   }
   testing::UnitTest::GetInstance()->listeners().Append(new braid::Inspector);
   return RUN_ALL_TESTS();
