@@ -26,7 +26,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=runs.count, default=3)
     parser.add_argument("--balance-loss", type=float, help="default: the family's")
     options = parser.parse_args()
-    common = {"data.train": options.text.resolve(), "train.steps": options.steps, "train.eval_every": options.steps}
+    common = {
+        "data.train": options.text.resolve(),
+        "train.steps": options.steps,
+        "train.eval_every": options.steps,
+    }
     if options.balance_loss is not None:
         MODELS["experts"]["model.balance_loss"] = options.balance_loss
 
@@ -36,7 +40,9 @@ def main() -> None:
         events = {}
         for name, model in MODELS.items():
             with tempfile.TemporaryDirectory() as folder:
-                events[name] = runs.train("shakespeare", 2, Path(folder), common | model | {"train.seed": seed})
+                events[name] = runs.train(
+                    "shakespeare", 2, Path(folder), common | model | {"train.seed": seed}
+                )
         dense, sparse = (runs.of_kind(events[name], "eval")[-1]["loss"] for name in MODELS)
         last = runs.of_kind(events["experts"], "step")[-100:]
         most = max(step["max_expert_load"] for step in last)

@@ -117,7 +117,11 @@ def has_bf16() -> bool:
 
 
 def describe(plan: Mapping[str, Any]) -> str:
-    parts = [f"{key} {plan[key]}" for key in ("data", "context", "tensor", "pipeline", "expert") if plan.get(key, 1) > 1]
+    parts = [
+        f"{key} {plan[key]}"
+        for key in ("data", "context", "tensor", "pipeline", "expert")
+        if plan.get(key, 1) > 1
+    ]
     if plan["data"] * plan.get("context", 1) > 1:
         parts.append(f"ZeRO-{plan['zero']}")
     if plan["pipeline"] > 1:

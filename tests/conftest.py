@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import re
@@ -14,6 +15,9 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("cluster", "schedulers", "switch", "viewers")
+
+# PyTorch and transformers make millions of lasting objects, which every full collection would visit.
+gc.set_threshold(100_000)
 
 ROOT = Path(__file__).resolve().parent.parent
 BRAID = os.environ.get("BRAID", str(ROOT / "build/bin/braid"))

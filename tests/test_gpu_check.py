@@ -90,7 +90,9 @@ def test_the_sanitizers_verdict_is_the_parts(runner, monkeypatch, tool, status):
     assert statuses_of(runner, correctness.sanitizer) == [status]
 
 
-@pytest.mark.parametrize("workload", ["gpt2-gpu", long_case("llama-gpu"), "long-gpu", "lora-gpu", "experts-gpu"])
+@pytest.mark.parametrize(
+    "workload", ["gpt2-gpu", long_case("llama-gpu"), long_case("long-gpu"), "lora-gpu", "experts-gpu"]
+)
 def test_the_benchmark_runs_both_sides(tmp_path, workload):
     flags = set_flags(TINY | {"model.mlp": 64, "model.kv_heads": 2, "train.batch": 2})
     flags += ["--device", "cpu", "--rounds", "1", "--steps", "1", "--json", tmp_path / "figures.json"]

@@ -21,8 +21,8 @@ struct TransferRound {
 /// One rank's transfers on one channel, which it runs a round at a time.
 ///
 /// A wire moves only while something calls it. A waiting thread does so, and while the rank computes, a
-/// background thread polls it a few thousand times a second. That thread sleeps on a timer, which a wait stops, so a
-/// transfer that is awaited at once never wakes it.
+/// background thread polls it a few thousand times a second. That thread sleeps on a timer, which a wait
+/// stops, so a transfer that is awaited at once never wakes it.
 class TransferQueue {
  public:
   TransferQueue(std::shared_ptr<Wire> wire, Channel channel);

@@ -124,7 +124,9 @@ def axes(runner: Runner) -> str:
     for precision in ["fp32", "bf16" if runner.has_bf16 else "fp16"]:
         events = runner.train(DEMO, f"axes-{precision}", job | {"train.precision": precision}, ranks)
         distances.append(f"{precision} {distance(losses_of(events), expected, precision):.0e}")
-    return f"with context and expert degrees of {ranks}, losses differ from the CPU's by " + ", ".join(distances)
+    return f"with context and expert degrees of {ranks}, losses differ from the CPU's by " + ", ".join(
+        distances
+    )
 
 
 def resume(runner: Runner) -> str:

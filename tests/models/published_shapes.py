@@ -37,7 +37,11 @@ PUBLISHED = {
     "mixtral-8x7b": ("mixtral", (32, 4096, 32, 8, 14336), {}),
     "mixtral-8x22b": ("mixtral", (56, 6144, 48, 8, 16384), {}),
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 32, 4, 6144), dict(head_dim=128)),
-    "qwen3-235b-a22b": ("qwen3_moe", (94, 4096, 64, 4, 12288), dict(head_dim=128, moe_intermediate_size=1536)),
+    "qwen3-235b-a22b": (
+        "qwen3_moe",
+        (94, 4096, 64, 4, 12288),
+        dict(head_dim=128, moe_intermediate_size=1536),
+    ),
     "granite-3.1-1b-a400m": ("granitemoe", (24, 1024, 16, 8, 512), GRANITE_MOE | dict(num_local_experts=32)),
     "granite-3.1-3b-a800m": ("granitemoe", (32, 1536, 24, 8, 512), GRANITE_MOE | dict(num_local_experts=40)),
 }

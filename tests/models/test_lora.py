@@ -202,4 +202,6 @@ def test_an_adapter_of_the_dense_layers_among_experts_loads_in_peft(job):
     adapted = peft.PeftModel.from_pretrained(load(folder)[0], export(job, "new", "--adapter")).eval()
     assert len(adapter_weights(adapted)) == 2 * (4 + 6)
     batch = first_samples(job, 3, **settings)
-    assert loss_of(adapted, batch).item() == pytest.approx(loss_of(load(export(job))[0], batch).item(), rel=1e-5)
+    assert loss_of(adapted, batch).item() == pytest.approx(
+        loss_of(load(export(job))[0], batch).item(), rel=1e-5
+    )

@@ -46,9 +46,10 @@ int main(int argc, char** argv) {
   // These repeat, on other numbers of ranks or with other settings, what the rest ask of a GPU.
   if (!braid::is_long_run() && GTEST_FLAG_GET(filter) == "*") {
     GTEST_FLAG_SET(filter,
-                   "*-OneToEight*/0:OneToEight*/4:OneToEight*/5:OneToEight*/6:OneToEight*/"
-                   "7:Equality.AResume*:*ForEachOptimizer:Equality.FrozenStages*:Equality.Freezing*:"
-                   "TwoToEight*/3:TwoToEight*/4:TwoToEight*/5:TwoToEight*/6:MemoryDryRun.BeforeASwitch*");
+                   "*-OneToEight*/0:OneToEight*/3:OneToEight*/4:OneToEight*/5:OneToEight*/6:OneToEight*/7:"
+                   "TwoToEight*/1:TwoToEight*/3:TwoToEight*/4:TwoToEight*/5:TwoToEight*/6:"
+                   "Equality.AResume*:*ForEachOptimizer:Equality.FrozenStages*:Equality.Freezing*:"
+                   "MemoryDryRun.BeforeASwitch*:MemoryDryRun.LayersBefore*:LossScale.AResume*");
   }
   testing::UnitTest::GetInstance()->listeners().Append(new braid::Inspector);
   return RUN_ALL_TESTS();
