@@ -55,20 +55,17 @@ def main() -> None:
             without = steps_of(common | plan | {"model.sequence": 16})[-1]["peak_bytes"]
             activations[name] = steps[-1]["peak_bytes"] - without
     for name in PLANS:
-        print(
-            f"{name} 2: {statistics.median(seconds[name]):.2f} s a step, {activations[name] / MEBIBYTE:.0f} MiB"
-        )
+        step = statistics.median(seconds[name])
+        print(f"{name} 2: {step:.2f} s a step, {activations[name] / MEBIBYTE:.0f} MiB")
     memory = activations["context"] / activations["data"]
     speeds = [data / context for data, context in zip(seconds["data"], seconds["context"], strict=True)]
-    print(
-        f"Context 2 has {memory:.0%} of the activations, and {runs.median_and_range(speeds, '.0%')} of the speed"
-    )
+    speed = runs.median_and_range(speeds, ".0%")
+    print(f"Context 2 has {memory:.0%} of the activations, and {speed} of the speed")
 
     limit = least_bytes_without_context(options.precision) // MEBIBYTE - 16
     last = steps_of(common | {"train.steps": 5, "parallel.memory_limit": f"{limit}MiB"})[-1]
-    print(
-        f"Under {limit} MiB: {runs.describe(last['plan'])}, with a peak of {last['peak_bytes'] / MEBIBYTE:.0f} MiB"
-    )
+    peak = last["peak_bytes"] / MEBIBYTE
+    print(f"Under {limit} MiB: {runs.describe(last['plan'])}, with a peak of {peak:.0f} MiB")
     is_chosen = last["plan"].get("context") == 2 and last["peak_bytes"] <= limit * MEBIBYTE
     sys.exit(
         0 if memory <= MOST_ACTIVATIONS and statistics.median(speeds) >= LEAST_THROUGHPUT and is_chosen else 1

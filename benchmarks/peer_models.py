@@ -15,7 +15,7 @@ Table = Mapping[str, Any]
 class TextModel(nn.Module):
     """Gives the loss of that many random samples."""
 
-    def __init__(self, model: Table, experts: str) -> None:
+    def __init__(self, model: Table, experts: str = "grouped_mm") -> None:
         super().__init__()
         self.sizes = model
         library = importlib.import_module("transformers")

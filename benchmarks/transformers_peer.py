@@ -17,7 +17,7 @@ def with_adapters(base: Any, lora: Table) -> Any:
 
 
 class Trainer:
-    """The weights, other than adapters, are in the narrow type. It halves its micro-batch until a step fits."""
+    """All weights but adapters are in the narrow type. It halves its micro-batch until a step fits."""
 
     def __init__(self, job: Table, device: torch.device, narrow: torch.dtype) -> None:
         self.sizes, self.device, self.narrow = job["model"], device, narrow
