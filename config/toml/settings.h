@@ -98,7 +98,7 @@ class Section {
   }
 
   template <class Number>
-  std::optional<std::vector<Number>> integers(const std::string& key, int least) const {
+  std::optional<std::vector<Number>> integers(const std::string& key, int64_t least) const {
     const auto given = numbers(key, {static_cast<double>(least), 1 << 24});
     if (!given) {
       return std::nullopt;

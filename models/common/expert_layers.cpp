@@ -27,7 +27,7 @@ std::vector<ModelKey> expert_keys(const std::vector<ModelKey>& more) {
        .help = "The number of experts that each token goes to"},
       {.name = "balance_loss",
        .field = &ExpertKeys::balance_loss,
-       .type = ModelKey::Real{.min = 0, .max = 0.999999999999},
+       .type = ModelKey::Real{.min = 0, .max = 1},
        .default_value = usual_balance_loss,
        .on_resume = OnResume::may_change,
        .profile = ProfileEffect::none,

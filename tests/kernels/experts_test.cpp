@@ -41,7 +41,7 @@ TEST_P(TunedKernels, MultiplyGroupsOfRowsByTheirOwnMatrices) {
 
 TEST_P(TunedKernels, WeighAGatedUnitAndAddItsRows) {
   for (const Gate gate : {Gate::silu, Gate::gelu}) {
-    const at::Tensor x = random({203, 2 * 37});
+    const at::Tensor x = random({203, 2L * 37});
     const at::Tensor dy = random({203, 37});
     const at::Tensor weights = placed(at::randn({203}));
     const at::Tensor input = exact(x).clone().requires_grad_();

@@ -268,7 +268,7 @@ TEST(Description, BoundsTheWorstRoutingAndListsTheAllToAlls) {
       EXPECT_EQ(actual.forward_collectives, without_all_to_all_sizes(predicted.forward_collectives));
       EXPECT_EQ(actual.backward_collectives, without_all_to_all_sizes(predicted.backward_collectives));
       // The row's rotary table is counted in no block, as all share it.
-      EXPECT_LE(actual.saved_bytes, predicted.saved_bytes + 192 * 1024);
+      EXPECT_LE(actual.saved_bytes, predicted.saved_bytes + 192L * 1024);
       EXPECT_GT(actual.saved_bytes, predicted.saved_bytes * 3 / 4);
       EXPECT_LE(actual.peak_bytes,
                 predicted.saved_bytes + predicted.scratch_bytes + planner::allocator_slack(0));
