@@ -1,6 +1,7 @@
 #include "config/job_file.h"
 
 #include "config/schema/lora_table.h"
+#include "config/schema/model_table.h"
 
 namespace braid::config {
 namespace {
@@ -41,6 +42,9 @@ ResolvedJob JobFile::resolve(const StartupInfo& startup) const {
     resolved.warnings = translation.warnings;
   }
   if (auto warning = adapter_base_warning(provisional_)) {
+    resolved.warnings.push_back(std::move(*warning));
+  }
+  if (auto warning = provisional_.model_folder ? context_length_warning(provisional_.model) : std::nullopt) {
     resolved.warnings.push_back(std::move(*warning));
   }
   return resolved;

@@ -17,6 +17,12 @@ std::string saved_value(const checkpoints::Manifest& manifest, const std::string
   return entry != manifest.job.end() ? entry->second : "not set";
 }
 
+std::string value_or_default(const checkpoints::Manifest& manifest, const std::string& key) {
+  const bool may_have_default = key.starts_with("model.") && !manifest.job.contains(key);
+  return (may_have_default ? default_model_setting(manifest.job, key) : std::nullopt)
+      .value_or(saved_value(manifest, key));
+}
+
 // A checkpoint may spell out what the job leaves to a default.
 checkpoints::Manifest with_canonical_model_keys(checkpoints::Manifest saved) {
   const auto is_setting = [](const auto& entry) {
@@ -129,7 +135,7 @@ std::vector<std::string> key_and_size_differences(const checkpoints::Manifest& s
   keys.insert(now.job.begin(), now.job.end());
   for (const auto& [key, either] : keys) {
     if (is_compared(key)) {
-      add_difference(lines, key, saved_value(old, key), saved_value(now, key));
+      add_difference(lines, key, value_or_default(old, key), value_or_default(now, key));
     }
   }
   add_difference(lines, "the model", describe_weights(old), describe_weights(now));

@@ -96,22 +96,26 @@ std::vector<Alternative> usual_alternatives(const Planner& planner, const Candid
   }
   const int tensor = parallel::largest_tensor_degree(spec, std::ranges::min(profile.node_sizes()));
   const int nodes = static_cast<int>(profile.nodes.size());
-  const int stages =
-      std::min({nodes > 1 ? nodes : ranks, std::max(2, (spec.block_count() - 2) / least_layers_per_stage),
-                most_usual_stages});
+  int stages = std::min({nodes > 1 ? nodes : ranks,
+                         std::max(2, (spec.block_count() - 2) / least_layers_per_stage), most_usual_stages});
+  while (ranks % stages != 0) {
+    --stages;
+  }
   std::vector<std::pair<std::string, parallel::PlanConstraints>> usual = {
-      {"Plain data parallelism", {.data = ranks, .zero = 0}},
-      {"ZeRO-3", {.data = ranks, .zero = 3}},
-      {fmt::format("A pipeline of {}", stages), {.data = ranks / stages, .tensor = 1, .pipeline = stages}}};
+      {"Plain data parallelism", {.data = ranks, .zero = 0}}, {"ZeRO-3", {.data = ranks, .zero = 3}}};
+  if (stages > 1) {
+    usual.push_back(
+        {fmt::format("A pipeline of {}", stages), {.data = ranks / stages, .tensor = 1, .pipeline = stages}});
+  }
   if (tensor > 1) {
-    usual.push_back({fmt::format("Tensor groups of {}", tensor),
+    usual.push_back({fmt::format("A tensor degree of {}", tensor),
                      {.data = ranks / tensor, .tensor = tensor, .pipeline = 1}});
   }
 
   if (const int expert =
           std::gcd(std::ranges::min(profile.node_sizes()), static_cast<int>(spec.expert_count()));
       !spec.expert_layers.empty() && expert > 1) {
-    usual.push_back({fmt::format("Expert groups of {}", expert), {.data = ranks, .expert = expert}});
+    usual.push_back({fmt::format("An expert degree of {}", expert), {.data = ranks, .expert = expert}});
   }
 
   constexpr double effort = 0.1;  // These plans are only for comparison.

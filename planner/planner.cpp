@@ -382,8 +382,13 @@ Error Planner::nothing_fits() const {
   }
   if (use.process < use.limit) {
     const bool has_sequence = workload_->spec().can_pack();
-    helps.emplace_back(has_sequence && use.activations > use.total() - use.limit ? "a shorter model.sequence"
-                                                                                 : "a smaller model");
+    if (has_sequence && use.activations > use.total() - use.limit) {
+      helps.emplace_back("a shorter model.sequence");
+    } else if (has_sequence && use.process + use.activations > use.limit) {
+      helps.emplace_back("a smaller model with a shorter model.sequence");
+    } else {
+      helps.emplace_back("a smaller model");
+    }
   }
   const std::string source = constraints_.memory_limit.value_or(INT64_MAX) <= use.limit
                                  ? constraints_.subject("memory_limit")

@@ -99,8 +99,12 @@ StepResult Trainer::train_step() {
     reporter_.emit(AttentionChosen{session_->model->kernels().attention_back_ends()});
   }
   const double epoch = epochs_done(state_->train.progress, session_->data.train);
-  reporter_.emit(StepFinished{
-      .result = result, .epoch = epoch, .plan = engine_->layout().plan(), .ranks = world_.size()});
+  reporter_.emit(StepFinished{.result = result,
+                              .epoch = epoch,
+                              .plan = engine_->layout().plan(),
+                              .ranks = world_.size(),
+                              .is_last = finished(),
+                              .expert_layers = engine_->layout().spec().expert_layers});
   tracer_.end_step(step(), *engine_, controller_.profiler());
   return result;
 }

@@ -44,9 +44,10 @@ std::string where_time_goes(const planner::TimeUse& time) {
     const double percent = 100 * time.parts[part] / time.total();
     const bool is_wait = part == planner::TimeUse::tensor || part == planner::TimeUse::data ||
                          part == planner::TimeUse::pipeline || part == planner::TimeUse::all_to_all;
+    std::string name(planner::TimeUse::names[part]);
+    std::ranges::replace(name, '_', '-');
     if (percent >= 0.05) {
-      parts.push_back(
-          fmt::format("{}{} {:.1f}%", planner::TimeUse::names[part], is_wait ? " waits" : "", percent));
+      parts.push_back(fmt::format("{}{} {:.1f}%", name, is_wait ? " waits" : "", percent));
     }
   }
   return fmt::to_string(fmt::join(parts, ", "));

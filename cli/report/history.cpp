@@ -84,6 +84,13 @@ std::vector<std::vector<double>> logged_loads(const JsonValue& record) {
              : std::vector<std::vector<double>>();
 }
 
+std::vector<std::string> logged_names(const JsonValue& record) {
+  const nlohmann::json& names = record.raw();
+  return names.is_array() && std::ranges::all_of(names, &nlohmann::json::is_string)
+             ? names.get<std::vector<std::string>>()
+             : std::vector<std::string>();
+}
+
 class HistoryReader {
  public:
   void take(std::string_view line) {
@@ -125,6 +132,7 @@ class HistoryReader {
     if (auto loads = logged_loads(event.fields["expert_loads"]); !loads.empty()) {
       // Only the last that is not undone will be shown, and a run seldom goes back further than this.
       constexpr size_t most_kept = 100;
+      history_.expert_layers = logged_names(event.fields["expert_layers"]);
       history_.expert_loads[event.step] = std::move(loads);
       if (history_.expert_loads.size() > most_kept) {
         history_.expert_loads.erase(history_.expert_loads.begin());

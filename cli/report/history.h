@@ -61,6 +61,7 @@ struct RunHistory {
   std::multimap<int64_t, std::string> memberships;
   /// By step, and then by layer and expert. Only some steps have them.
   std::map<int64_t, std::vector<std::vector<double>>> expert_loads;
+  std::vector<std::string> expert_layers;  ///< Those layers' names.
 
   int64_t replayed_steps = 0;
   int64_t damaged_lines = 0;

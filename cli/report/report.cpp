@@ -217,12 +217,13 @@ std::string expert_table(const RunHistory& history) {
     const auto expert = [&](auto load) {
       return fmt::format("{:.2f} (expert {})", *load, load - loads.begin());
     };
-    rows.push_back({std::to_string(rows.size()), expert(most), expert(least),
+    rows.push_back({rows.size() < history.expert_layers.size() ? history.expert_layers[rows.size()] : "",
+                    expert(most), expert(least),
                     fmt::format("{} of {}", std::ranges::count(loads, 0), loads.size())});
   }
   return fmt::format("<h2>The experts' loads in step {}</h2>\n", format_count(step)) +
          paragraph("A load of 1 is an even share of the tokens.") +
-         table({"Expert layer", "Highest load", "Lowest load", "Idle experts"}, rows);
+         table({"Layer", "Highest load", "Lowest load", "Idle experts"}, rows);
 }
 
 std::string in_mebibytes(double bytes) { return fmt::format("{:.0f}\u00a0MiB", bytes / mebibyte); }

@@ -8,6 +8,7 @@
 #include "data/tokenizers/tokenizer.h"
 #include "models/common/imported_family.h"
 #include "models/common/pretrained.h"
+#include "models/common/rope.h"
 #include "models/common/shared_keys.h"
 #include "models/families.h"
 #include "models/hugging_face/peft_config.h"
@@ -308,6 +309,24 @@ models::ModelConfig read_model(const Section& section, const std::optional<std::
   return read_keys_over(read_base_model(section, hub_name), section, tokenizer);
 }
 
+std::optional<std::string> context_length_warning(const models::ModelConfig& pretrained) {
+  if (models::family_of(pretrained).find_key("rope_factor") == nullptr) {
+    return std::nullopt;
+  }
+  const auto rope = pretrained.own<models::RopeKeys>();
+  const int64_t unscaled = rope.original_positions > 0 ? rope.original_positions : pretrained.positions;
+  const auto longest =
+      std::max(pretrained.positions,
+               static_cast<int64_t>(std::min(rope.factor * static_cast<double>(unscaled), 1e15)));
+  if (pretrained.sequence <= longest) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "model.sequence is {}, but the model's context length is {}, and it will predict poorly beyond that. "
+      "Scale its positions with model.rope_factor, or raise model.positions to train them as they are",
+      pretrained.sequence, longest);
+}
+
 std::map<std::string, std::string> model_settings(const models::ModelConfig& model) {
   std::map<std::string, std::string> settings{{"model.family", model.family}};
   const models::ModelConfig full = models::completed(model);
@@ -336,6 +355,20 @@ std::map<std::string, std::string> model_settings(const models::ModelConfig& mod
     record_keys(settings, "lora", lora_keys(), LoraTable{*model.lora});
   }
   return settings;
+}
+
+std::optional<std::string> default_model_setting(const std::map<std::string, std::string>& settings,
+                                                 const std::string& key) try {
+  const models::ModelConfig model = models::completed(model_from_settings(settings, {}));
+  for (const models::ModelKey& known : models::family_of(model).keys) {
+    if (std::string text = model_value_text(known, known.field.get(model));
+        "model." + known.name == key && !text.empty()) {
+      return text;
+    }
+  }
+  return std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;  // The model is an imported one, or of a family that this program lacks.
 }
 
 bool describes_imported_model(const std::map<std::string, std::string>& settings) {

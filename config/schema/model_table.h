@@ -19,9 +19,16 @@ models::ModelConfig read_model(const Section& section,
                                const std::optional<std::filesystem::path>& tokenizer = {},
                                const std::optional<std::string>& hub_name = {});
 
+/// A sentence, if a pretrained model's `sequence` exceeds what its rotary positions were trained or scaled
+/// for.
+std::optional<std::string> context_length_warning(const models::ModelConfig& pretrained);
+
 /// The settings, such as "model.layers" and "lora.rank", that describe this model in a manifest. Most of
 /// those that only repeat a default are left out.
 std::map<std::string, std::string> model_settings(const models::ModelConfig& model);
+/// The default that such `settings` leave a key to, if it is one of their family's and has a value.
+std::optional<std::string> default_model_setting(const std::map<std::string, std::string>& settings,
+                                                 const std::string& key);
 bool describes_imported_model(const std::map<std::string, std::string>& settings);
 bool describes_graph(const std::map<std::string, std::string>& settings,
                      const models::ImportedModel& imported);

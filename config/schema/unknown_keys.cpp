@@ -47,13 +47,16 @@ std::string nearest_key(const std::string& key, const std::set<std::string>& kno
   const std::string table = table_of(key);
   const std::string name = last_part(key);
   // The right name in the wrong table is nearer than a wrong name in the right one, and a name that
-  // contains the other, as "batch_size" contains "batch", counts as one edit.
+  // contains the other, as "batch_size" contains "batch", counts as one edit. A needless plural is nearest.
   return std::ranges::min(known, {}, [&](const std::string& candidate) {
     const std::string other = last_part(candidate);
     const bool same_table = table_of(candidate) == table;
     const bool overlaps = same_table && name != other && candidate != table &&
                           (name.find(other) != std::string::npos || other.find(name) != std::string::npos);
     const int64_t edits = edit_distance(name, other);
+    if (same_table && name == other + "s") {
+      return std::pair(int64_t{0}, edits);
+    }
     return std::pair(2 * (overlaps ? 1 : edits) + (same_table ? 0 : name == other ? 1 : 5), edits);
   });
 }

@@ -1,6 +1,7 @@
 #include "models/common/expert_layers.h"
 
 #include <algorithm>
+#include "support/text.h"
 
 namespace braid::models {
 namespace {
@@ -42,7 +43,7 @@ void validate_experts(const GivenModelKeys& given, ModelConfig& model) {
   const ExpertKeys keys = whole.own<ExpertKeys>();
   if (keys.active_experts > keys.experts && given.has("active_experts")) {
     throw given.reject("active_experts",
-                       fmt::format("the model has {} experts; use that or fewer", keys.experts));
+                       fmt::format("the model has only {}", counted(keys.experts, "expert")));
   }
   if (keys.active_experts > keys.experts && given.has("experts")) {
     throw given.reject(

@@ -35,7 +35,12 @@ void map_mixtral_config(ConfigMapper& keys, ModelConfig& model) {
                          .rope = {.theta = 1e6}});
   map_expert_config(keys, model, "num_local_experts", {.experts = 8, .active_experts = 2});
   keys.optional_size("sliding_window", model.window);
-  keys.require("router_jitter_noise", 0);
+  double noise = 0;
+  keys.rate("router_jitter_noise", noise, 0);
+  if (noise > 0) {
+    throw keys.invalid("router_jitter_noise",
+                       "0. Only training uses that noise, so set it to 0 in a copy of the model's folder");
+  }
   keys.require("attention_bias", false);
   keys.require("layer_types", nullptr);
 }

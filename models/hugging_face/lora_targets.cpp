@@ -25,7 +25,8 @@ std::vector<std::string> last_parts_of(const std::vector<std::string>& modules) 
 
 }  // namespace
 
-ModuleList::ModuleList(const ModelConfig& config, const Model& model) : saved_(saved_modules(config)) {
+ModuleList::ModuleList(const ModelConfig& config, const Model& model)
+    : saved_(saved_modules(config)), has_experts_(!model.spec().expert_layers.empty()) {
   if (config.imported) {
     list_graph(config.imported->graph);
   } else {
@@ -107,8 +108,11 @@ std::string ModuleList::advice() const {
   if (linear.empty()) {
     return "the model has no linear layer to adapt" + saved;
   }
-  return fmt::format("use \"{}\", a list of some of {}, or a regular expression for whole names such as {}{}",
-                     all_linear, last_parts_of(linear), linear.front(), saved);
+  return fmt::format(
+      "{}use \"{}\", a list of some of {}, or a regular expression for whole names such as {}{}",
+      has_experts_ ? "experts and routers cannot have adapters, so merge any that they have with PEFT, or "
+                   : "",
+      all_linear, last_parts_of(linear), linear.front(), saved);
 }
 
 std::vector<ParameterRef> ModuleList::adapted_weights(const LoraTargets& targets,

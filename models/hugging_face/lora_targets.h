@@ -31,6 +31,7 @@ class ModuleList {
   std::map<std::string, ParameterRef> linear_weights_;  // By module.
   std::set<std::string> only_by_name_;                  // Those that "all-linear" leaves out.
   std::vector<std::string> saved_;                      // They train in full, so nothing in them matches.
+  bool has_experts_;
 };
 
 }  // namespace braid::models

@@ -64,6 +64,10 @@ void refuse_unsupported_options(const JsonValue& document, const LoraConfig& lor
         "Braid's models have no head for that task; use a language model's adapter");
   }
   check_initialization(document["init_lora_weights"]);
+  if (const JsonValue parameters = document["target_parameters"]; parameters && is_switched_on(parameters)) {
+    throw parameters.error(
+        fmt::format("Braid adapts only linear layers, and neither experts nor routers; {}", merging_advice));
+  }
   check_pattern(document["rank_pattern"], static_cast<double>(lora.rank));
   check_pattern(document["alpha_pattern"], lora.alpha);
   document.each_member([&](const std::string& name, const JsonValue& option) {

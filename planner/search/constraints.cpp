@@ -51,8 +51,8 @@ void check_context_and_expert(const ModelSpec& spec, const parallel::PlanConstra
   }
   if (const int64_t replicas = int64_t{constraints.data.value_or(expert)} * constraints.context.value_or(1);
       expert > replicas) {
-    throw bad_input("{} is {}, but the plan has {} (data x context); use {} or fewer, or raise one of those",
-                    constraints.subject("expert"), expert, counted(replicas, "replica"), replicas);
+    throw bad_input("{} is {}, but the plan has {} (data x context); lower it, or raise one of those",
+                    constraints.subject("expert"), expert, counted(replicas, "replica"));
   }
 }
 
@@ -207,9 +207,11 @@ Error no_degrees_error(const ModelSpec& spec, const parallel::PlanConstraints& c
   ungrouped.expert.reset();
   if (const std::vector<parallel::Plan> plans = possible_degrees(spec, ungrouped, ranks); !plans.empty()) {
     const int most = std::ranges::max(plans, {}, &parallel::Plan::replicas).replicas();
-    return bad_input("{} is {}, but a plan for {} has at most {}; use {} or fewer, or start more ranks",
-                     constraints.subject("expert"), constraints.expert.value_or(0), counted(ranks, "rank"),
-                     counted(most, "replica"), most);
+    return bad_input(
+        "{} is {}, but with its other degrees a plan for {} has at most {} (data x context); lower it, or "
+        "start more ranks",
+        constraints.subject("expert"), constraints.expert.value_or(0), counted(ranks, "rank"),
+        counted(most, "replica"));
   }
   std::vector<std::string> pinned;
   int64_t product = 1;

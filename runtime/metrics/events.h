@@ -71,6 +71,8 @@ struct StepFinished {
   double epoch = 0;  ///< The passes over the training data so far.
   parallel::Plan plan;
   int ranks = 1;
+  bool is_last = false;
+  std::vector<ExpertLayerSpec> expert_layers;  ///< Those of the result's loads.
 };
 
 struct StepBrokenDown {

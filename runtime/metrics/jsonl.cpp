@@ -116,8 +116,12 @@ planner::Json record_of(const StepFinished& event) {
   add_named_metrics(record, result.metrics);
   // A large model has thousands of them.
   constexpr int64_t steps_between_loads = 50;
-  if (!result.expert_loads.empty() && (result.step == 1 || result.step % steps_between_loads == 0)) {
+  if (!result.expert_loads.empty() &&
+      (result.step == 1 || result.step % steps_between_loads == 0 || event.is_last)) {
     record["expert_loads"] = rounded_loads(result.expert_loads);
+    for (const ExpertLayerSpec& layer : event.expert_layers) {
+      record["expert_layers"].push_back(layer.name);
+    }
   }
   if (result.loss_scale) {
     record.update({{"loss_scale", *result.loss_scale}, {"skipped", result.skipped}});

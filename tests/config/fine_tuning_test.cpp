@@ -110,11 +110,13 @@ TEST(PeftConfig, HasPeftsDefaultsAndIgnoresWhatIsNotSet) {
 TEST(PeftConfig, RefusesEachOptionThatItDoesNotFollow) {
   for (const std::string member :
        {R"("use_dora": true)", R"("bias": "all")", R"("lora_bias": true)",
-        R"("modules_to_save": ["lm_head"])", R"("rank_pattern": {"q_proj": 4})",
-        R"("alpha_pattern": {"q_proj": 4})", R"("target_parameters": ["a"])",
-        R"("init_lora_weights": "pissa")", R"("trainable_token_indices": [0])", R"("task_type": "SEQ_CLS")",
-        R"("layer_replication": [[0, 2]])", R"("new_option": 0)", R"("r": 0)", R"("lora_alpha": -1)",
-        R"("lora_dropout": 1)", R"("layers_to_transform": "all")"}) {
+        R"("modules_to_save": ["lm_head"])",
+        R"("target_parameters": ["gate.weight"], "rank_pattern": {"gate": 4})",
+        R"("rank_pattern": {"q_proj": 4})", R"("alpha_pattern": {"q_proj": 4})",
+        R"("target_parameters": ["a"])", R"("init_lora_weights": "pissa")",
+        R"("trainable_token_indices": [0])", R"("task_type": "SEQ_CLS")", R"("layer_replication": [[0, 2]])",
+        R"("new_option": 0)", R"("r": 0)", R"("lora_alpha": -1)", R"("lora_dropout": 1)",
+        R"("layers_to_transform": "all")"}) {
     EXPECT_TRUE(fails_with(ExitStatus::bad_input, {"adapter.json", member.substr(1, member.find("\":") - 1)},
                            [&] { peft_config_with(member); }));
   }

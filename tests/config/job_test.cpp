@@ -89,6 +89,7 @@ TEST_F(JobReading, SetTakesTomlValuesAndBareWords) {
 TEST_F(JobReading, AnUnknownKeyNamesItsLineAndTheNearestKnownOne) {
   EXPECT_TRUE(refuses("sede = 1\n", {"job.toml:14", "train.sede", "did you mean train.seed?"}));
   EXPECT_TRUE(refuses("batch_size = 1\n", {"did you mean train.batch?"}));
+  EXPECT_TRUE(refuses("[parallel]\nexperts = 2\n", {"did you mean parallel.expert?"}));
   EXPECT_TRUE(refuses("lr = 1\n", {"did you mean optimizer.lr?"}));
   EXPECT_TRUE(refuses("[training]\nseed = 1\n", {"unknown table training", "did you mean train?"}));
   EXPECT_TRUE(refuses("[optimiser]\nlr = 1\n", {"unknown table optimiser", "did you mean optimizer?"}));

@@ -75,10 +75,30 @@ def test_stacked_experts_and_small_shards_load_on_ranks_that_divide_them(job, na
 def test_keys_that_cannot_be_followed_are_bad_input(job):
     folder = make_small(job, "mixtral")
     settings = settings_for(job, folder, 140, LETTERS)
-    assert "has 5 experts" in job.run(**settings, model__active_experts=6, status=2).stderr
-    assert "only linear layers" in job.run(**settings, lora="{targets=['gate']}", status=2).stderr
+    assert "has only 5 experts" in job.run(**settings, model__active_experts=6, status=2).stderr
+    for target in ("gate", "w1"):
+        assert "experts and routers" in job.run(**settings, lora=f"{{targets=['{target}']}}", status=2).stderr
     edit(folder / "config.json", router_jitter_noise=0.01)
-    assert "router_jitter_noise" in job.run(**settings, status=2).stderr
+    assert "set it to 0" in job.run(**settings, status=2).stderr
     scratch = "{family='qwen3_moe', layers=2, hidden=8, heads=2, vocab=256, sequence=8}"
     assert "none would have experts" in job.run(model=scratch, model__experts_every=3, status=2).stderr
     assert "count from 0" in job.run(model=scratch, model__dense_layers=[2], status=2).stderr
+
+
+def test_a_short_run_reports_its_last_loads_by_layer_and_a_refused_resume_gives_defaults_values(job):
+    model = "{family='qwen3_moe', layers=2, dense_layers=[0], experts=6, hidden=8, heads=2, vocab=256, sequence=8}"
+    job.run(model=model, train__steps=3)
+    assert [step["step"] for step in job.events("step") if "expert_loads" in step] == [1, 3]
+    (name,) = job.events("step")[-1]["expert_layers"]
+    assert name.startswith("layer.1.")
+    run([BRAID, "report", job.folder / "out"])
+    assert name in (job.folder / "out/report.html").read_text()
+    assert "model.experts was 6, and is now 8" in job.run(model=model, model__experts=8, status=2).stderr
+
+
+def test_a_sequence_beyond_the_pretrained_context_is_warned_of_unless_positions_are_scaled(job):
+    folder = make_small(job, "mixtral")
+    edit(folder / "config.json", max_position_embeddings=8)
+    settings = settings_for(job, folder, 140, LETTERS) | dict(model__sequence=16)
+    assert "context length is 8" in job.run("eval", **settings).stderr
+    assert "context length" not in job.run(**settings, model__rope_factor=2).stderr
