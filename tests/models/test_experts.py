@@ -85,8 +85,9 @@ def test_keys_that_cannot_be_followed_are_bad_input(job):
     assert "count from 0" in job.run(model=scratch, model__dense_layers=[2], status=2).stderr
 
 
-def test_a_short_run_reports_its_last_loads_by_layer_and_a_refused_resume_gives_defaults_values(job):
-    model = "{family='qwen3_moe', layers=2, dense_layers=[0], experts=6, hidden=8, heads=2, vocab=256, sequence=8}"
+def test_a_short_run_reports_its_last_loads_by_layer_and_a_refused_resume_shows_defaults(job):
+    sizes = "layers=2, hidden=8, heads=2, vocab=256, sequence=8"
+    model = f"{{family='qwen3_moe', dense_layers=[0], experts=6, {sizes}}}"
     job.run(model=model, train__steps=3)
     assert [step["step"] for step in job.events("step") if "expert_loads" in step] == [1, 3]
     (name,) = job.events("step")[-1]["expert_layers"]

@@ -270,7 +270,7 @@ def test_a_chat_has_transformers_ids_and_its_export_stops_at_the_end_of_a_turn(
 
 
 QUICK_PRESETS = ("qwen3-0.6b", "gemma-2-2b", "gemma-3-270m", "phi-4-mini", "granite-3.3-2b", "qwen3-30b-a3b")
-CLUSTER = '[[nodes]]\ndevice = "H100"\ncount = 2\ndevices = 8\nnetwork = "400Gbit/s"\n'
+CLUSTER = '[[nodes]]\ndevice = "H100"\ncount = {}\ndevices = 8\nnetwork = "400Gbit/s"\n'
 
 
 @pytest.mark.parametrize("preset", [name if name in QUICK_PRESETS else long_case(name) for name in PUBLISHED])
@@ -283,6 +283,6 @@ def test_a_preset_has_a_plan_and_transformers_number_of_parameters(tmp_path, pre
     (tmp_path / "job").write_text(
         f'[model]\npreset = "{preset}"\n[train]\nbatch = 16\n[parallel]\npipeline = 1\n'
     )
-    (tmp_path / "cluster").write_text(CLUSTER)
+    (tmp_path / "cluster").write_text(CLUSTER.format(2 if expected < 50e9 else 8))
     printed = run([BRAID, "plan", tmp_path / "job", "--cluster", tmp_path / "cluster"]).stdout
     assert re.search(r"\(([\d,]+) param", printed)[1] == f"{expected:,}"
