@@ -324,6 +324,8 @@ def own_processes(images, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.chdir(images.folder)
     seen = []
+    # Process ids are reused, so a file may be that of a process which was killed long ago.
+    earlier = set(Path("/dev/shm").iterdir())
 
     def list_workers():
         seen.extend(python_processes(images.folder))
@@ -331,7 +333,7 @@ def own_processes(images, monkeypatch):
 
     yield list_workers
     wait_until(lambda: not python_processes(images.folder), "the workers to end", 30)
-    assert [file for process in seen for file in Path("/dev/shm").glob(f"*_{process}_*")] == []
+    assert {file for process in seen for file in Path("/dev/shm").glob(f"*_{process}_*")} <= earlier
 
 
 def test_workers_open_slowly_print_outlast_a_signal_to_all_and_end_with_their_ranks(images, own_processes):
