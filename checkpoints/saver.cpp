@@ -5,6 +5,7 @@
 #include <ctime>
 
 #include "checkpoints/divergence.h"
+#include "checkpoints/format/shards.h"
 #include "parallel/comm/agreement.h"
 #include "support/heartbeat.h"
 #include "support/signals.h"
