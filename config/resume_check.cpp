@@ -18,8 +18,9 @@ std::string saved_value(const checkpoints::Manifest& manifest, const std::string
 }
 
 std::string value_or_default(const checkpoints::Manifest& manifest, const std::string& key) {
-  const bool may_have_default = key.starts_with("model.") && !manifest.job.contains(key);
-  return (may_have_default ? default_model_setting(manifest.job, key) : std::nullopt)
+  constexpr std::string_view table = "model.";
+  const bool may_have_default = key.starts_with(table) && !manifest.job.contains(key);
+  return (may_have_default ? default_model_setting(manifest.job, key.substr(table.size())) : std::nullopt)
       .value_or(saved_value(manifest, key));
 }
 

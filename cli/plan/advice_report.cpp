@@ -44,9 +44,9 @@ std::string where_time_goes(const planner::TimeUse& time) {
     const double percent = 100 * time.parts[part] / time.total();
     const bool is_wait = part == planner::TimeUse::tensor || part == planner::TimeUse::data ||
                          part == planner::TimeUse::pipeline || part == planner::TimeUse::all_to_all;
-    std::string name(planner::TimeUse::names[part]);
-    std::ranges::replace(name, '_', '-');
     if (percent >= 0.05) {
+      std::string name(planner::TimeUse::names[part]);
+      std::ranges::replace(name, '_', '-');
       parts.push_back(fmt::format("{}{} {:.1f}%", name, is_wait ? " waits" : "", percent));
     }
   }

@@ -358,15 +358,11 @@ std::map<std::string, std::string> model_settings(const models::ModelConfig& mod
 }
 
 std::optional<std::string> default_model_setting(const std::map<std::string, std::string>& settings,
-                                                 const std::string& key) try {
+                                                 std::string_view name) try {
   const models::ModelConfig model = models::completed(model_from_settings(settings, {}));
-  for (const models::ModelKey& known : models::family_of(model).keys) {
-    if (std::string text = model_value_text(known, known.field.get(model));
-        "model." + known.name == key && !text.empty()) {
-      return text;
-    }
-  }
-  return std::nullopt;
+  const models::ModelKey* known = models::family_of(model).find_key(name);
+  const std::string text = known != nullptr ? model_value_text(*known, known->field.get(model)) : "";
+  return text.empty() ? std::nullopt : std::optional(text);
 } catch (const Error&) {
   return std::nullopt;  // The model is an imported one, or of a family that this program lacks.
 }

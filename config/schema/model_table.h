@@ -26,9 +26,10 @@ std::optional<std::string> context_length_warning(const models::ModelConfig& pre
 /// The settings, such as "model.layers" and "lora.rank", that describe this model in a manifest. Most of
 /// those that only repeat a default are left out.
 std::map<std::string, std::string> model_settings(const models::ModelConfig& model);
-/// The default that such `settings` leave a key to, if it is one of their family's and has a value.
+/// The default that such `settings` leave a key such as "experts" to, if their family has it and it has a
+/// value.
 std::optional<std::string> default_model_setting(const std::map<std::string, std::string>& settings,
-                                                 const std::string& key);
+                                                 std::string_view name);
 bool describes_imported_model(const std::map<std::string, std::string>& settings);
 bool describes_graph(const std::map<std::string, std::string>& settings,
                      const models::ImportedModel& imported);

@@ -1,6 +1,7 @@
 #include "models/common/expert_layers.h"
 
 #include <algorithm>
+
 #include "support/text.h"
 
 namespace braid::models {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <set>
+#include <span>
 
 #include "checkpoints/events.h"
 #include "runtime/autotune/plan_controller.h"
@@ -72,7 +73,7 @@ struct StepFinished {
   parallel::Plan plan;
   int ranks = 1;
   bool is_last = false;
-  std::vector<ExpertLayerSpec> expert_layers;  ///< Those of the result's loads.
+  std::span<const ExpertLayerSpec> expert_layers;  ///< Those of the result's loads.
 };
 
 struct StepBrokenDown {
