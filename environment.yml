@@ -27,6 +27,9 @@ dependencies:
   # Parquet, Arrow, CSV and compressed data
   - libarrow >=24
   - libparquet >=24
+  # Object storage
+  - aws-sdk-cpp 1.11.*
+  - aws-crt-cpp
   # Tokenizers
   - pcre2 10.*
   - libutf8proc 2.*

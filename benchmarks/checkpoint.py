@@ -71,7 +71,7 @@ def time_braid(folder: Path, times: Times) -> dict[str, list[int]]:
     }
 
 
-def time_plain(folder: Path, elements: int, times: Times) -> None:
+def time_memcpy(elements: int, times: Times) -> None:
     source, target = torch.rand(elements), torch.zeros(elements)
 
     def copy(threads: int) -> None:
@@ -80,14 +80,19 @@ def time_plain(folder: Path, elements: int, times: Times) -> None:
             for start in range(0, part * threads, part):
                 pool.submit(ctypes.memmove, target.data_ptr() + start, source.data_ptr() + start, part)
 
+    for _ in range(2):
+        times["memcpy"].append(min(timed(lambda: copy(1)), timed(lambda: copy(RANKS))))
+
+
+def time_write(folder: Path, elements: int, times: Times) -> None:
+    source = torch.rand(elements)
+
     def write() -> None:
         with (folder / "plain").open("wb") as file:
             file.write(source.numpy().data)
             file.flush()
             os.fsync(file.fileno())
 
-    for _ in range(2):
-        times["memcpy"].append(min(timed(lambda: copy(1)), timed(lambda: copy(RANKS))))
     times["write"].append(timed(write))
 
 
@@ -130,7 +135,8 @@ def main() -> None:
             shutil.rmtree(folder / "checkpoints")
             os.sync()
             elements = sum(torch.Size(shape).numel() for shape in shapes.values())
-            time_plain(folder, elements, times)
+            time_memcpy(elements, times)
+            time_write(folder, elements, times)
             time_pytorch(folder, shapes, times)
         os.sync()
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "support/files.h"
 #include "support/generation.h"
 
 namespace braid::checkpoints {
@@ -27,6 +28,14 @@ struct CheckpointConfig {
   int64_t shared_every = 10;  ///< In saves.
   std::optional<double> grace_seconds;
   bool in_background = true;
+
+  /// The folder that keeps the run's history, if either is in a bucket.
+  std::optional<std::filesystem::path> bucket() const {
+    if (shared_dir && is_in_bucket(*shared_dir)) {
+      return shared_dir;
+    }
+    return is_in_bucket(dir) ? std::optional(dir) : std::nullopt;
+  }
 
   /// A GPU also needs one to leave a step quickly.
   bool wants_snapshot(bool on_gpu) const {

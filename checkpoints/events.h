@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <variant>
@@ -19,6 +20,14 @@ struct CheckpointSaved {
   std::string branch;  ///< Of the run, at that step.
 };
 
+/// A checkpoint that was saved earlier is now durable in the bucket too.
+struct CheckpointUploaded {
+  int64_t step = 0;
+  int64_t bytes = 0;
+  double seconds = 0;
+  std::filesystem::path dir;
+};
+
 struct CheckpointFailed {
   int64_t step = 0;
   std::string cause;
@@ -31,10 +40,14 @@ struct Preempted {
   bool abandons_work = false;  ///< It did not wait for the step in progress.
 };
 
-using CheckpointEvent =
-    std::variant<Note, Warning, ExitMessage, CheckpointSaved, CheckpointFailed, Preempted>;
+using CheckpointEvent = std::variant<Note, Warning, ExitMessage, CheckpointSaved, CheckpointUploaded,
+                                     CheckpointFailed, Preempted>;
 
-/// It is called from the training, saving and preemption threads.
+/// It is called from the training, saving, uploading and preemption threads.
 using CheckpointListener = std::function<void(const CheckpointEvent&)>;
+
+/// Makes the metrics so far durable in the job's bucket, or throws. Each rank calls it before a checkpoint or
+/// a validation loss is written there, as a resume does not compute those metrics again.
+using SaveHistory = std::function<void()>;
 
 }  // namespace braid::checkpoints

@@ -12,11 +12,11 @@
 namespace braid::checkpoints {
 namespace {
 
-Lease::Terms terms_for(const Generation& generation, parallel::Communicator& group) {
+LeaseTerms terms_for(const Generation& generation, parallel::Communicator& group) {
   if (generation.lineage.empty()) {
     return {.job = broadcast_text(group, 0, random_id())};
   }
-  Lease::Terms terms{.job = generation.lineage + generation.id, .lineage = generation.lineage};
+  LeaseTerms terms{.job = generation.lineage + generation.id, .lineage = generation.lineage};
   for (const std::string& id : generation.ancestors) {
     terms.predecessors.push_back(generation.lineage + id);
   }
@@ -38,18 +38,39 @@ StorageView storage_for(const CheckpointConfig& config, const std::vector<std::s
 
 CheckpointManager::CheckpointManager(const CheckpointConfig& config, const Generation& generation,
                                      const std::vector<std::string>& nodes, parallel::Communicator& world,
-                                     CheckpointListener listener)
+                                     CheckpointListener listener, SaveHistory save_history)
     : group_(world.on_channel(parallel::Channel::saving)),
       emit_(std::move(listener)),
+      save_history_(std::move(save_history)),
+      terms_(terms_for(generation, *group_)),
       config_(config),
-      nodes_(nodes) {
-  Lease::Terms terms = terms_for(generation, *group_);
-  terms.notify = [emit = emit_](const std::string& why) { emit(Note{why}); };
-  tiers_.push_back({.store = Store(storage_for(config, nodes, *group_), config.replicas, terms)});
-  if (config.shared_dir) {
-    tiers_.push_back(
-        {.store = Store(StorageView::shared(*config.shared_dir, *group_), 1, terms), .is_shared_dir = true});
+      nodes_(nodes),
+      saves_to_bucket_(is_in_bucket(config.dir)) {
+  terms_.notify = [emit = emit_](const std::string& why) { emit(Note{why}); };
+  tiers_.push_back({.store = Store(storage_for(config, nodes, *group_), config.replicas, terms_)});
+  if (config.shared_dir && is_in_bucket(*config.shared_dir)) {
+    upload_group_ = world.on_channel(parallel::Channel::uploading);
   }
+  if (config.shared_dir && !(upload_group_ && generation.job_has_begun)) {
+    open_shared_dir(*config.shared_dir);
+  }
+}
+
+void CheckpointManager::open_shared_dir(const std::filesystem::path& dir) {
+  const StorageView storage = StorageView::shared(dir, upload_group_ ? *upload_group_ : *group_);
+  tiers_.push_back({.store = Store(storage, 1, terms_), .is_shared_dir = true});
+}
+
+void CheckpointManager::open_bucket_unless_has(int64_t step) {
+  if (!config_.shared_dir || tiers_.back().is_shared_dir || step == 0) {
+    return;
+  }
+  const Search search = newest_intact(storages(), std::nullopt, VerifyLevel::sizes);
+  if (search.found && search.found->manifest.progress.step >= step) {
+    return;
+  }
+  open_shared_dir(*config_.shared_dir);
+  tiers_.back().store.open_run(run_);
 }
 
 void CheckpointManager::select_run(const RunEvidence& evidence, const StartOptions& start) {
@@ -124,12 +145,14 @@ std::vector<const StorageView*> CheckpointManager::storages() const {
 }
 
 bool CheckpointManager::is_taken_over() const {
-  return std::ranges::any_of(tiers_, [](const Tier& tier) { return tier.store.is_taken_over(); });
+  return (uploader_ && uploader_->is_taken_over()) ||
+         std::ranges::any_of(tiers_, [](const Tier& tier) { return tier.store.is_taken_over(); });
 }
 
 void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is_asked_for) {
   run_ = run;
   const int64_t start = resumed.found ? resumed.found->manifest.progress.step : -1;
+  last_step_ = start;
   bool was_searched = true;  // At that step. The search stopped at the first tier that had it intact.
   for (Tier& tier : tiers_) {
     const StorageView& storage = tier.store.storage();
@@ -273,12 +296,14 @@ bool CheckpointManager::has(int64_t step) const {
 CheckpointManager::SaveResult CheckpointManager::save(const Request& request) {
   const int64_t step = request.manifest.progress.step;
   SaveResult result;
+  last_step_ = step;
   for (Tier& tier : tiers_) {
     const bool is_asked = !tier.is_shared_dir || request.to_shared_dir || shared_dir_is_behind_;
     if (!is_asked || tier.newest == step) {
       continue;
     }
     try {
+      save_history_before_writing(tier.store);
       result.bytes = tier.store.save(request.manifest, request.layout, request.buffers, request.is_permanent);
       result.is_in_shared_dir = tier.is_shared_dir;
       tier.newest = step;
@@ -297,7 +322,24 @@ CheckpointManager::SaveResult CheckpointManager::save(const Request& request) {
     std::erase_if(reported_sites_, [&](int site) { return !tiers_.front().store.excluded().contains(site); });
     report_excluded_sites();
   }
+  if (!uploader_) {
+    return result;
+  }
+  const bool has_failed = !result.failures.empty();
+  saves_to_bucket_ = has_failed || is_in_bucket(config_.dir);
+  if (has_failed && request.to_shared_dir) {
+    save_to_bucket_instead(request, result);
+  } else if (!has_failed) {
+    upload_goal_.wants_newest |= request.to_shared_dir;
+    has_pending_upload_ = true;
+  }
   return result;
+}
+
+void CheckpointManager::save_history_before_writing(const Store& store) {
+  if (is_in_bucket(store.storage().path())) {
+    with_synced_errors(*group_, save_history_);
+  }
 }
 
 void CheckpointManager::rank_by_validation(int64_t step, const ValidationLoss& validation) {
@@ -311,6 +353,7 @@ double CheckpointManager::lowest_validation_loss(const std::string& data) const 
 
 void CheckpointManager::annotate(Store& store, int64_t step, const char* file, const std::string& text) {
   try {
+    save_history_before_writing(store);
     store.annotate(step, file, text);
   } catch (const AgreedError& error) {
     emit_(Warning{fmt::format("the file {} could not be added to step {}: {}", file, step, error.what())});
@@ -325,6 +368,7 @@ void CheckpointManager::record_validation(int64_t step, const ValidationLoss& va
     annotate(tier.store, step, validation_name, to_json(validation));
     rank_by_validation(step, validation);
   }
+  has_pending_upload_ = uploader_ != nullptr;
 }
 
 std::optional<int64_t> CheckpointManager::keep_permanently(int64_t step) {
@@ -341,14 +385,23 @@ std::optional<int64_t> CheckpointManager::keep_permanently(int64_t step) {
   if (newest) {
     copy_to_shared_dir(*newest);
   }
+  has_pending_upload_ = uploader_ != nullptr;
   return newest;
 }
 
-void CheckpointManager::copy_best_to_shared_dir() {
+std::set<int64_t> CheckpointManager::best_steps() const {
+  std::set<int64_t> steps;
   for (const auto& [data, best] : best_) {
     if (config_.keep_best) {
-      copy_to_shared_dir(best.second);
+      steps.insert(best.second);
     }
+  }
+  return steps;
+}
+
+void CheckpointManager::copy_best_to_shared_dir() {
+  for (const int64_t step : best_steps()) {
+    copy_to_shared_dir(step);
   }
 }
 
@@ -373,11 +426,15 @@ void CheckpointManager::copy_to_shared_dir(int64_t step) try {
 }
 
 void CheckpointManager::prune(RetentionPolicy retention) {
-  for (const auto& [data, best] : best_) {
-    if (config_.keep_best) {
-      retention.spared_steps.insert(best.second);
+  if (uploader_) {
+    upload_goal_.retention = retention;
+    upload_goal_.confirmed_step = last_step_;
+    has_pending_upload_ = true;
+    if (on_any_rank(*group_, is_uploading())) {
+      retention.spared_steps.insert(uploading_steps_.begin(), uploading_steps_.end());
     }
   }
+  retention.spared_steps.merge(best_steps());
   for (Tier& tier : tiers_) {
     try {
       if (tier.newest && tier.is_verified) {
@@ -391,6 +448,10 @@ void CheckpointManager::prune(RetentionPolicy retention) {
 
 std::optional<std::filesystem::path> CheckpointManager::set_aside(int64_t step) {
   std::optional<std::filesystem::path> aside;
+  if (uploader_) {
+    uploader_->wait();
+    aside = uploader_->set_aside(step);
+  }
   for (Tier& tier : tiers_) {
     if (tier.newest != step) {
       continue;

@@ -5,21 +5,29 @@
 #include "checkpoints/run_choice.h"
 #include "checkpoints/storage/search.h"
 #include "checkpoints/storage/store.h"
+#include "checkpoints/uploader.h"
 
 namespace braid::checkpoints {
 
 /// The storage tiers that a job saves to: `checkpoint.dir`, and `checkpoint.shared_dir` if it has one. Every
 /// call that is not const is collective over the saving channel, which one thread at a time may use.
+///
+/// Once training starts, a `shared_dir` in a bucket belongs to an `Uploader`. Calls then only record what it
+/// should hold, for `start_upload` or `finish_uploads`.
 class CheckpointManager {
  public:
-  /// Takes the leases. `nodes` is by rank.
-  CheckpointManager(const CheckpointConfig& config, const Generation& generation,
-                    const std::vector<std::string>& nodes, parallel::Communicator& world,
-                    CheckpointListener listener);
+  /// Takes the leases. `nodes` is by rank. A job that is recovering leaves a `shared_dir` in a bucket for
+  /// later, so that a slow one does not delay it.
+  CheckpointManager(
+      const CheckpointConfig& config, const Generation& generation, const std::vector<std::string>& nodes,
+      parallel::Communicator& world, CheckpointListener listener, SaveHistory save_history = [] {});
 
   /// Finds out which run the job is, and hides all others. It comes before any other call. Read the evidence
   /// only once the leases are held, as an earlier job may write metrics until then.
   void select_run(const RunEvidence& evidence, const StartOptions& start);
+
+  /// Opens a bucket that was left for later, unless `checkpoint.dir` has all of that step or of a later one.
+  void open_bucket_unless_has(int64_t step);
 
   const CheckpointConfig& config() const { return config_; }
   const Run& run() const { return run_; }
@@ -39,7 +47,21 @@ class CheckpointManager {
   /// of it.
   void drain_nodes(const std::vector<std::string>& leaving_nodes);
 
-  /// Whether that step is complete in every tier.
+  /// Ends the start-up. It invalidates the `storages`.
+  void begin_training();
+
+  /// Any thread may ask these three, about this rank.
+  bool is_uploading() const { return uploader_ && uploader_->is_running(); }
+  bool has_pending_upload() const { return has_pending_upload_; }
+  /// Whether `save` itself waits for a bucket.
+  bool saves_to_bucket() const { return saves_to_bucket_; }
+
+  /// Does nothing if an upload is under way on any rank.
+  void start_upload();
+  /// Returns the cause, if the newest step could not be uploaded.
+  std::optional<std::string> finish_uploads(bool copies_older);
+
+  /// Whether that step is complete in every tier but an uploader's.
   bool has(int64_t step) const;
 
   struct Request {
@@ -48,6 +70,7 @@ class CheckpointManager {
     ShardBuffers buffers;
     bool to_shared_dir = false;
     bool is_permanent = false;
+    bool is_last = false;  ///< No training waits for it.
   };
 
   struct SaveResult {
@@ -85,6 +108,11 @@ class CheckpointManager {
     bool is_verified = false;       // This run has written it, or read all of it.
   };
 
+  void open_shared_dir(const std::filesystem::path& dir);
+  void save_to_bucket_instead(const Request& request, SaveResult& result);
+  void save_history_before_writing(const Store& store);
+  std::set<int64_t> best_steps() const;
+  Uploader::Goal take_upload_goal();
   bool catch_up_on_rewinds(const Catalog& catalog, bool may_have_been_away);
   void set_aside_later(Store& store, int64_t step, bool must_succeed);
   void annotate(Store& store, int64_t step, const char* file, const std::string& text);
@@ -94,7 +122,10 @@ class CheckpointManager {
   void repair(Store& store, const CheckpointInfo& found);
 
   std::unique_ptr<parallel::Communicator> group_;
+  std::unique_ptr<parallel::Communicator> upload_group_;  // If `shared_dir` is in a bucket.
   CheckpointListener emit_;
+  SaveHistory save_history_;
+  LeaseTerms terms_;
   CheckpointConfig config_;
   std::vector<std::string> nodes_;
   std::vector<Tier> tiers_;
@@ -102,8 +133,14 @@ class CheckpointManager {
   Run run_;
   std::set<int> reported_sites_;                            // As excluded.
   std::map<std::string, std::pair<double, int64_t>> best_;  // A loss and its step, by validation data.
+  int64_t last_step_ = 0;                                   // That was resumed, or that a save was tried for.
   bool is_only_on_nodes_ = false;
   bool shared_dir_is_behind_ = false;
+  std::unique_ptr<Uploader> uploader_;
+  Uploader::Goal upload_goal_;
+  std::set<int64_t> uploading_steps_;  // They are not pruned.
+  std::atomic<bool> has_pending_upload_ = false;
+  std::atomic<bool> saves_to_bucket_;
 };
 
 }  // namespace braid::checkpoints

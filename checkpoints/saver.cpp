@@ -48,7 +48,9 @@ Saver::Saver(Manifest base_manifest, std::string validation_data, std::unique_pt
       lowest_validation_loss_(manager_->lowest_validation_loss(validation_data_)),
       pruning_is_pending_(base_manifest_.number > 0),
       expected_seconds_(guess_seconds(base_manifest_, config_, *manager_->storages().front())),
-      automatic_interval_(shortest_interval) {}
+      automatic_interval_(shortest_interval) {
+  manager_->begin_training();
+}
 
 Saver::~Saver() {
   if (background_.valid()) {
@@ -144,9 +146,16 @@ std::optional<int64_t> Saver::keep_permanently(int64_t step) {
 void Saver::record_validation(const StateView& view, double loss) {
   const int64_t step = view.state.progress.step;
   if (loss < lowest_validation_loss_) {
+    const bool needs_save = config_.keep_best && has_trained_ && unconfirmed_step_ != step;
+    if (needs_save && on_any_rank(world_, is_awaiting_bucket())) {
+      return emit_(Warning{
+          fmt::format("step {} has the lowest validation loss, but is not saved, as the bucket is still "
+                      "taking the last save. "
+                      "To keep every best step, save to a disk, and put the bucket in checkpoint.shared_dir",
+                      step)});
+    }
     lowest_validation_loss_ = loss;
-    const bool is_saved = !has_trained_ || unconfirmed_step_ == step;
-    if (config_.keep_best && !is_saved) {
+    if (needs_save) {
       start_save(view);
     }
   }
@@ -159,12 +168,17 @@ Saver::BoundaryStatus Saver::agree_on_status() {
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
   const std::vector<double> largest =
       largest_of(world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_saving),
-                          flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed())});
+                          flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed()),
+                          flag(is_awaiting_bucket()), flag(manager_->is_uploading()),
+                          flag(manager_->has_pending_upload())});
   return {.signal = static_cast<int>(largest[0]),
           .is_saving = largest[1] > 0,
           .has_failed = largest[2] > 0,
           .is_taken_over = largest[3] > 0,
-          .interval_has_passed = largest[4] > 0};
+          .interval_has_passed = largest[4] > 0,
+          .is_awaiting_bucket = largest[5] > 0,
+          .is_uploading = largest[6] > 0,
+          .has_pending_upload = largest[7] > 0};
 }
 
 void Saver::on_step_boundary(const StateView& view, bool may_save) {
@@ -176,15 +190,20 @@ void Saver::on_step_boundary(const StateView& view, bool may_save) {
   if (status.is_taken_over) {
     throw AgreedError(ExitStatus::failed, fmt::format("another job has taken over the checkpoints in {}, as "
                                                       "this one seemed to have gone; so this one stops",
-                                                      config_.dir.string()));
+                                                      config_.bucket().value_or(config_.dir).string()));
   }
   if (status.signal != 0) {
     throw AgreedError(status_after(status.signal), stop(view, status.signal, /*abandons_work=*/false));
   }
   const bool is_wanted = status.interval_has_passed || (config_.is_automatic && view.evaluation_is_pending);
-  const bool saves = may_save && ((is_wanted && !is_busy_) || is_due(view.state.progress.step));
+  const int64_t step = view.state.progress.step;
+  is_postponed_ |= may_save && is_multiple(step, config_.every);
+  const bool is_due = (is_postponed_ && !status.is_awaiting_bucket) || is_multiple(step, config_.keep_every);
+  const bool saves = may_save && ((is_wanted && !is_busy_) || is_due);
   if (saves) {
     start_save(view);
+  } else if (status.has_pending_upload && !status.is_uploading && !is_busy_) {
+    in_background([this] { manager_->start_upload(); });
   }
   if (saves || (may_save && !is_busy_)) {
     repair_one_older();
@@ -199,10 +218,6 @@ void Saver::repair_one_older() {
   in_background([this, step = unrepaired_steps_.back()] { manager_->repair_older(step); });
   unrepaired_steps_.pop_back();
   is_busy_ = true;
-}
-
-bool Saver::is_due(int64_t step) const {
-  return is_multiple(step, config_.every) || is_multiple(step, config_.keep_every);
 }
 
 bool Saver::interval_has_passed() const {
@@ -230,8 +245,11 @@ CheckpointManager::Request Saver::request_for(const StateView& view, const Snaps
 
 void Saver::start_save(const StateView& view) {
   const Stopwatch began;
-  wait();
+  if (!snapshot_ || is_writing_) {
+    wait();
+  }
   since_save_ = {};
+  is_postponed_ = false;
   unconfirmed_step_ = view.state.progress.step;
   pruning_is_pending_ = true;
   CheckpointManager::Request request = request_for(view, snapshot_ ? &*snapshot_ : nullptr);
@@ -240,11 +258,14 @@ void Saver::start_save(const StateView& view) {
     for (const std::string& cause : write(saved, began, pause_seconds)) {
       emit_(Warning{cause + "\n  Training goes on, and earlier checkpoints are intact."});
     }
+    is_writing_ = false;
+    manager_->start_upload();
   };
   if (!snapshot_) {
     return write_or_warn(request, std::nullopt);
   }
   is_busy_ = true;
+  is_writing_ = true;
   in_background([write_or_warn, request = std::move(request), pause = began.seconds()] {
     write_or_warn(request, pause);
   });
@@ -281,32 +302,38 @@ std::vector<std::string> Saver::write(const CheckpointManager::Request& request,
   return result.failures;
 }
 
-std::vector<std::string> Saver::save_in_foreground(const StateView& view) {
+std::vector<std::string> Saver::save_in_foreground(const StateView& view, bool uploads) {
   const Stopwatch began;
   wait();
   const int64_t step = view.state.progress.step;
-  if (step == 0 || manager_->has(step)) {
-    return {};
+  std::vector<std::string> failures;
+  if (step > 0 && !manager_->has(step)) {
+    CheckpointManager::Request request = request_for(view);
+    request.to_shared_dir = true;
+    request.is_last = true;
+    // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
+    // step.
+    if (snapshot_ && !request.buffers.empty() && !request.buffers.front().is_cpu()) {
+      request.buffers = snapshot_->take(request.buffers);
+    }
+    failures = write(request, began, std::nullopt);
   }
-  CheckpointManager::Request request = request_for(view);
-  request.to_shared_dir = true;
-  // The state will not change again. But each copy from a GPU would wait behind the work of an abandoned
-  // step.
-  if (snapshot_ && !request.buffers.empty() && !request.buffers.front().is_cpu()) {
-    request.buffers = snapshot_->take(request.buffers);
+  if (!uploads || !failures.empty()) {
+    return failures;
   }
-  return write(request, began, std::nullopt);
+  const std::optional<std::string> cause = manager_->finish_uploads(/*copies_older=*/false);
+  return cause ? std::vector{*cause} : failures;
 }
 
 void Saver::try_to_save(const StateView& view) {
   if (has_trained_) {
     unconfirmed_step_ = view.state.progress.step;
   }
-  save_in_foreground(view);
+  save_in_foreground(view, /*uploads=*/true);
 }
 
-void Saver::save_or_throw(const StateView& view) {
-  const std::vector<std::string> failures = save_in_foreground(view);
+void Saver::save_or_throw(const StateView& view, bool uploads) {
+  const std::vector<std::string> failures = save_in_foreground(view, uploads);
   if (failures.empty()) {
     return;
   }
@@ -316,7 +343,7 @@ void Saver::save_or_throw(const StateView& view) {
 }
 
 void Saver::finish(const StateView& view) {
-  save_or_throw(view);
+  save_or_throw(view, /*uploads=*/true);
   // The step may have been saved before it became the last.
   if (!has_trained_) {
     manager_->keep_permanently(view.state.progress.step);
@@ -327,6 +354,7 @@ void Saver::finish(const StateView& view) {
   if (has_trained_) {
     manager_->prune(retention(last_good_step));
   }
+  manager_->finish_uploads(/*copies_older=*/true);
   for (const int64_t step : unrepaired_steps_) {
     manager_->repair_older(step);
   }
@@ -336,7 +364,9 @@ void Saver::finish(const StateView& view) {
 // No step will show that this checkpoint is sound, so the one before it stays.
 std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const int64_t step = view.state.progress.step;
-  save_or_throw(view);
+  // After a regrouping, the next generation uploads the checkpoint while it trains.
+  const bool uploads = signal != regroup_signal;
+  save_or_throw(view, uploads);
   RetentionPolicy kept = retention(last_good_weights(view.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
   if (!config_.grace_seconds) {
@@ -344,6 +374,9 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   }
   if (has_trained_) {
     manager_->prune(kept);
+  }
+  if (uploads) {
+    manager_->finish_uploads(/*copies_older=*/!config_.grace_seconds);
   }
   const char* where = manager_->is_only_on_nodes() ? " on the nodes' own disks, so keep those" : "";
   manager_.reset();

@@ -72,17 +72,20 @@ class Saver {
     bool has_failed = false;
     bool is_taken_over = false;
     bool interval_has_passed = false;
+    bool is_awaiting_bucket = false;
+    bool is_uploading = false;
+    bool has_pending_upload = false;
   };
 
   BoundaryStatus agree_on_status();
-  bool is_due(int64_t step) const;
+  bool is_awaiting_bucket() const { return is_writing_ && manager_->saves_to_bucket(); }
   bool interval_has_passed() const;
   RetentionPolicy retention(std::optional<int64_t> last_good_step) const;
   CheckpointManager::Request request_for(const StateView& view, const Snapshot* snapshot = nullptr);
   void start_save(const StateView& view);
   void repair_one_older();
-  std::vector<std::string> save_in_foreground(const StateView& view);
-  void save_or_throw(const StateView& view);
+  std::vector<std::string> save_in_foreground(const StateView& view, bool uploads);
+  void save_or_throw(const StateView& view, bool uploads);
   std::vector<std::string> write(const CheckpointManager::Request& request, const Stopwatch& began,
                                  std::optional<double> pause_seconds);
   void in_background(std::function<void()> task);
@@ -103,6 +106,8 @@ class Saver {
   bool pruning_is_pending_ = false;
   bool has_trained_ = false;
   bool is_busy_ = false;
+  bool is_postponed_ = false;  // A save was due while the last one was still on its way to a bucket.
+  std::atomic<bool> is_writing_ = false;  // From the snapshot.
   std::atomic<double> expected_seconds_;
   double last_save_seconds_ = 0;
   std::atomic<double> automatic_interval_;

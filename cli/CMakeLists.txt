@@ -23,7 +23,7 @@ if(NOT ucx_FOUND)
 endif()
 braid_list_found(rendezvous embedded ON etcd CURL_FOUND)
 braid_list_found(libraries OpenMP ON oneDNN dnnl_FOUND PCRE2 pcre2_FOUND utf8proc utf8proc_FOUND
-                 SentencePiece sentencepiece_FOUND Arrow Parquet_FOUND libcurl CURL_FOUND)
+                 SentencePiece sentencepiece_FOUND Arrow Parquet_FOUND libcurl CURL_FOUND "AWS SDK" S3_FOUND)
 configure_file(build_options.h.in generated/build_options.h @ONLY)
 
 add_library(braid_main OBJECT command_line.cpp)

@@ -174,7 +174,7 @@ void verify_checkpoints(const CheckpointPath& where, parallel::Communicator& wor
     if (location.runs.size() > 1) {
       heading = run_heading(one);
     }
-    for_each_checkpoint(one, checkpoints::VerifyLevel::every_copy, report);
+    for_each_checkpoint(one, checkpoints::VerifyLevel::every_byte, report);
   }
   if (seen == 0) {
     throw AgreedError(ExitStatus::bad_input, "there is " + no_checkpoint_in(path));

@@ -14,7 +14,8 @@ Command doctor_command(CLI::App& command) {
   for (const char* flag : {"--ssh-command", "--ssh-port", "--master-port"}) {
     command.get_option(flag)->needs("--hostfile");
   }
-  command.add_option("--dir", *folder, "A folder on the disk that jobs will write to")->type_name("DIR");
+  command.add_option("--dir", *folder, "A folder on the disk that jobs will write to, or an s3:// URL")
+      ->type_name("DIR");
   command.footer("Example: braid doctor --hostfile hosts");
   return [hosts, folder](const Words& /*words*/) {
     if (!hosts->hostfile || launch::detect_launch().kind != launch::Launch::Kind::none) {

@@ -8,6 +8,7 @@
 #include "launch/worker/rank.h"
 #include "runtime/elasticity.h"
 #include "runtime/trainer.h"
+#include "support/object_store.h"
 #include "support/terminal.h"
 
 namespace braid::cli {
@@ -38,6 +39,10 @@ void add_start_flags(CLI::App& command, checkpoints::StartOptions& options) {
 int run_train(const JobArguments& arguments, checkpoints::StartOptions start) {
   std::optional<config::JobFile> file;
   const auto check = [&](const launch::WorkerConfig& worker) {
+    std::optional<WaitingOutOutages> recovering;
+    if (!worker.job_texts.empty()) {
+      recovering.emplace();  // This node has read the job's inputs before.
+    }
     const std::vector<std::string> texts =
         worker.job_texts.empty() ? arguments.read_texts() : worker.job_texts;
     config::deepspeed::JobSources sources = arguments.sources(texts);

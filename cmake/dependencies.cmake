@@ -63,3 +63,13 @@ braid_find_plain(pcre2 pcre2.h pcre2-8)
 braid_find_plain(utf8proc utf8proc.h utf8proc)
 braid_find_plain(sentencepiece sentencepiece_processor.h sentencepiece)
 message(STATUS "Braid tokenizers: PCRE2 ${pcre2_FOUND}, utf8proc ${utf8proc_FOUND}, SentencePiece ${sentencepiece_FOUND}")
+
+# The AWS SDK's own CMake package would need those of its dozen dependencies.
+braid_find_plain(aws_s3 aws/s3/S3Client.h aws-cpp-sdk-s3)
+braid_find_plain(aws_core aws/core/config/EndpointResolver.h aws-cpp-sdk-core)
+braid_find_plain(aws_crt aws/crt/Api.h aws-crt-cpp)
+set(S3_FOUND FALSE)
+if(aws_s3_FOUND AND aws_core_FOUND AND aws_crt_FOUND AND CURL_FOUND)
+  set(S3_FOUND TRUE)
+endif()
+message(STATUS "Braid object storage: S3 ${S3_FOUND}")

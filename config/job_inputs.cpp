@@ -77,7 +77,10 @@ FileLists pinned_inputs(const Job& job, const FileLists& pinned) {
 
 std::filesystem::perms withheld_from_output(const Job& job) {
   data::Paths sources = data::content_files(job.data);
-  if (job.model_folder) {
+  // A bucket is not asked, so that an outage changes nothing.
+  if (job.model_folder && is_in_bucket(*job.model_folder)) {
+    sources.push_back(*job.model_folder);
+  } else if (job.model_folder) {
     const std::filesystem::path& folder = *job.model_folder;
     FirstError().attempt([&] {
       for (const std::string& name : names_in(folder)) {
@@ -90,7 +93,9 @@ std::filesystem::perms withheld_from_output(const Job& job) {
   if (job.adapter_folder) {
     sources.push_back(*job.adapter_folder / models::adapter_weights_file);
   }
-  if (job.initial_weights) {
+  if (job.initial_weights && is_in_bucket(*job.initial_weights)) {
+    sources.push_back(*job.initial_weights);
+  } else if (job.initial_weights) {
     const std::filesystem::path& folder = *job.initial_weights;
     sources.push_back(folder / checkpoints::manifest_name);
     FirstError().attempt([&] {

@@ -38,6 +38,8 @@ requirements:
     - simdutf 8.*
     - libarrow >=24
     - libparquet >=24
+    - aws-sdk-cpp 1.11.*
+    - aws-crt-cpp
     - pcre2 10.*
     - libutf8proc 2.*
     - libsentencepiece 0.2.*
@@ -63,6 +65,7 @@ tests:
       pip_check: false
   - script:
       - braid --version | grep etcd
+      - braid --version | grep 'AWS SDK'
       - UCX_TLS=sm,self braid launch -n 2 train examples/demo/job.toml --set train.steps=20
     files:
       source: [examples/demo/job.toml, examples/demo/rope-walk.txt]

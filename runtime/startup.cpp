@@ -38,9 +38,9 @@ void require_ranks_agree(const Session& session, const std::string& mine, const 
 std::unique_ptr<checkpoints::CheckpointManager> open_checkpoints(const Session& session, Reporter& reporter) {
   const checkpoints::StartOptions& start = session.start;
   if (session.job.checkpoint) {
-    return std::make_unique<checkpoints::CheckpointManager>(*session.job.checkpoint, start.generation,
-                                                            session.resources.nodes, session.world(),
-                                                            reporter.checkpoint_listener());
+    return std::make_unique<checkpoints::CheckpointManager>(
+        *session.job.checkpoint, start.generation, session.resources.nodes, session.world(),
+        reporter.checkpoint_listener(), [&] { reporter.save_history(); });
   }
   if (start.step || start.run) {
     throw AgreedError(ExitStatus::bad_input,
@@ -65,6 +65,14 @@ EarlierRun find_earlier_run(const Session& session, checkpoints::CheckpointManag
                                                    : checkpoints::new_run(start.generation, session.world()),
                      .step_of_any_run = evidence.logged.steps.front().step};
   const bool is_adopted = !earlier.run.adopted.empty();
+  if (const auto bucket = job.checkpoint ? job.checkpoint->bucket() : std::nullopt) {
+    // In a recovery, any node that has trained has all of the history.
+    const bool restores =
+        !start.generation.job_has_begun ||
+        std::ranges::count(evidence.logged.steps, earlier.run.id, &checkpoints::LoggedStep::run) == 0;
+    with_synced_errors(session.world(),
+                       [&] { reporter.keep_history_in(*bucket, {earlier.run.id, is_adopted}, restores); });
+  }
   reporter.begin_run({earlier.run.id, is_adopted}, host);  // While the memory that this takes is still free.
   if (start.restarts) {
     return earlier;
@@ -74,6 +82,7 @@ EarlierRun find_earlier_run(const Session& session, checkpoints::CheckpointManag
                       job.output_dir, session.resources.nodes, session.world());
   earlier.trained_step = own.steps.front().step;
   if (checkpoints != nullptr) {
+    checkpoints->open_bucket_unless_has(std::max(start.generation.saved_step, own.saves.front().step));
     earlier.resume =
         checkpoints::find_resume_point(*checkpoints, start, own.saves.front().step, job.output_dir);
   }
@@ -105,7 +114,7 @@ void report_remarks(const config::ResolvedJob& resolved, const Session& session,
     reporter.emit(Note{note});
   }
   std::vector folders{session.job.output_dir};
-  if (session.job.checkpoint) {
+  if (session.job.checkpoint && !is_in_bucket(session.job.checkpoint->dir)) {
     folders.push_back(session.job.checkpoint->dir);
   }
   for (const std::string& warning : health_warnings(session.placement, session.resources, folders)) {

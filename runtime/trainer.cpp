@@ -9,6 +9,7 @@
 #include "runtime/resume/reference_model.h"
 #include "support/files.h"
 #include "support/heartbeat.h"
+#include "support/object_store.h"
 #include "support/signals.h"
 
 namespace braid::runtime {
@@ -47,7 +48,12 @@ void train(const config::JobFile& file, const checkpoints::StartOptions& start,
   std::unique_ptr<Reporter> reporter;
   with_synced_errors(world,
                      [&] { reporter = std::make_unique<Reporter>(job.output_dir, world.rank() == 0); });
+  std::optional<WaitingOutOutages> recovering;
+  if (start.generation.job_has_begun) {
+    recovering.emplace();
+  }
   Trainer trainer(file, world, *reporter, start);
+  recovering.reset();
   if (job.checkpoint) {
     catch_stop_signals();
   }
@@ -56,8 +62,11 @@ void train(const config::JobFile& file, const checkpoints::StartOptions& start,
       trainer.maybe_replan();
       trainer.advance();
     }
-  } catch (const AgreedError&) {
+  } catch (const AgreedError& error) {
     reporter->replicate();
+    if (error.status() != status_after(regroup_signal)) {
+      on_first_rank(world, [&] { reporter->try_to_save_history(); });
+    }
     throw;
   }
   reporter->replicate();

@@ -40,11 +40,12 @@ std::string decode(const Encoding& encoding, std::string& bytes, bool are_last,
 }
 
 std::string read_text_file(const std::filesystem::path& path, int64_t most_bytes) {
-  if (const int64_t size = File(path, File::Mode::read).size(); size > most_bytes) {
+  const std::unique_ptr<Reader> file = open_reader(path);
+  if (const int64_t size = file->size(); size > most_bytes) {
     throw bad_input("{} has {} bytes, but the limit for such a file is {}; check that it is the right one",
                     path.string(), format_count(size), format_bytes(most_bytes));
   }
-  std::string bytes = read_bytes(path);
+  std::string bytes = bytes_at(*file, 0, most_bytes);
   const Encoding encoding(bytes);
   std::string text = decode(encoding, bytes.erase(0, encoding.mark_bytes), /*are_last=*/true, path);
   if (text.find('\0') != std::string::npos) {

@@ -18,6 +18,7 @@
 #include "support/error.h"
 #include "support/heartbeat.h"
 #include "support/machine.h"
+#include "support/object_transfer.h"
 
 namespace braid {
 
@@ -37,11 +38,23 @@ Error folder_error(const char* verb, const fs::path& folder, std::error_code err
           fmt::format("cannot {} the folder {}: {}", verb, folder.string(), error.message())};
 }
 
+// The system would take a URL for a path in a folder named "s3:".
+void require_local(const fs::path& path) {
+  if (is_in_bucket(path)) {
+    throw bad_input("{} is in a bucket, but only a local path will do here", ObjectName(path).url().string());
+  }
+}
+
 }  // namespace
+
+fs::path absolute_path(const fs::path& path) {
+  return is_in_bucket(path) ? ObjectName(path).url() : fs::absolute(path).lexically_normal();
+}
 
 std::string system_reason() { return std::generic_category().message(errno); }
 
 File::File(fs::path path, Mode mode) : path_(std::move(path)) {
+  require_local(path_);
   std::error_code ignored;
   if (mode == Mode::read && fs::exists(path_, ignored) && !fs::is_regular_file(path_, ignored)) {
     throw bad_input("cannot read {}: it is not a regular file", path_.string());
@@ -147,14 +160,16 @@ void MappedFile::drop_pages() const {
   }
 }
 
-std::string read_bytes(const fs::path& path) {
-  const File file(path, File::Mode::read);
-  std::string text(file.size(), '\0');
-  file.read(0, std::as_writable_bytes(std::span(text)));
-  return text;
+std::unique_ptr<Reader> open_reader(const fs::path& path) {
+  if (is_in_bucket(path)) {
+    return std::make_unique<ObjectReader>(path);
+  }
+  return std::make_unique<File>(path, File::Mode::read);
 }
 
-std::string bytes_at(const File& file, int64_t offset, int64_t count) {
+std::string read_bytes(const fs::path& path) { return bytes_at(*open_reader(path), 0, INT64_MAX); }
+
+std::string bytes_at(const Reader& file, int64_t offset, int64_t count) {
   std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, count), '\0');
   file.read(offset, std::as_writable_bytes(std::span(bytes)));
   return bytes;
@@ -207,6 +222,7 @@ void refuse_to_overwrite(const std::filesystem::path& output, const std::string&
 }
 
 void make_folder(const fs::path& path) {
+  require_local(path);
   std::error_code error;
   std::vector<fs::path> parents;  // Of the folders that are missing.
   for (fs::path at = fs::absolute(path); !fs::exists(at, error) && at.has_relative_path();
@@ -231,11 +247,31 @@ void make_new_folder(const fs::path& path) {
 }
 
 bool is_absent(const fs::path& path) {
+  if (is_in_bucket(path)) {
+    return !is_present(path);
+  }
   return ::access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return is_in_bucket(path) ? object_store().stat(path) || is_folder(path) : fs::exists(path, ignored);
+}
+
+bool is_folder(const fs::path& path) {
+  if (is_in_bucket(path)) {
+    return !object_store().list(path, {.wants_only_one = true}).empty() || ObjectName(path).key.empty();
+  }
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
 }
 
 std::vector<std::string> names_in(const fs::path& folder) {
   std::vector<std::string> names;
+  if (is_in_bucket(folder)) {
+    std::ranges::transform(object_store().list(folder, {}), std::back_inserter(names), &ObjectInfo::name);
+    return names;
+  }
   std::error_code error;
   for (fs::directory_iterator entry(folder, error); !error && entry != fs::end(entry);
        entry.increment(error)) {

@@ -1,4 +1,5 @@
-// File and folder operations, with errors that name the path.
+// File and folder operations, with errors that name the path. Those that say so also take the s3:// URL of an
+// object or a folder in a bucket, and throw `BucketError` if it does not answer.
 #pragma once
 
 #include <chrono>
@@ -6,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,6 +15,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/reader.h"
 
 namespace braid {
 
@@ -22,20 +25,28 @@ class Unreadable : public Error {
   using Error::Error;
 };
 
-/// An open file. Every failure throws an error that names the path and the system's reason; a file
+inline constexpr std::string_view bucket_scheme = "s3://";
+
+inline bool is_in_bucket(const std::filesystem::path& path) {
+  return path.native().starts_with(bucket_scheme);
+}
+
+/// Absolute, and without `.`, `..` or repeated slashes. It takes a URL too.
+std::filesystem::path absolute_path(const std::filesystem::path& path);
+
+/// An open local file. Every failure throws an error that names the path and the system's reason; a file
 /// that cannot be opened for reading counts as bad input.
-class File {
+class File final : public Reader {
  public:
   enum class Mode { read, create, append };
 
   File(std::filesystem::path path, Mode mode);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
-  ~File();
+  ~File() override;
 
-  int64_t size() const;
-  /// Fills `bytes` from `offset` on. The file ending first is an error.
-  void read(int64_t offset, std::span<std::byte> bytes) const;
+  int64_t size() const override;
+  void read(int64_t offset, std::span<std::byte> bytes) const override;
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   void truncate(int64_t size);
@@ -44,7 +55,7 @@ class File {
   /// Returns once all that was written is on the disk.
   void sync();
 
-  const std::filesystem::path& path() const { return path_; }
+  const std::filesystem::path& path() const override { return path_; }
   int descriptor() const { return descriptor_; }
 
  private:
@@ -70,10 +81,12 @@ class MappedFile {
   std::span<std::byte> bytes_;
 };
 
+/// These two take a URL too.
+std::unique_ptr<Reader> open_reader(const std::filesystem::path& path);
 std::string read_bytes(const std::filesystem::path& path);
 
 /// Up to `count` bytes from `offset` on.
-std::string bytes_at(const File& file, int64_t offset, int64_t count);
+std::string bytes_at(const Reader& file, int64_t offset, int64_t count);
 
 /// The content of some files, by name.
 using FileSet = std::map<std::string, std::string>;
@@ -109,10 +122,13 @@ void make_folder(const std::filesystem::path& path);
 /// Creates a folder that must not exist yet. Its parent must.
 void make_new_folder(const std::filesystem::path& path);
 
-/// True only if the system says so, and not if it fails to answer.
+/// True only if the system says so, and not if it fails to answer. It takes a URL too.
 bool is_absent(const std::filesystem::path& path);
+/// These two are true only if the system says so. They take a URL too.
+bool is_present(const std::filesystem::path& path);
+bool is_folder(const std::filesystem::path& path);
 
-/// The names in a folder, sorted. One that does not exist has none.
+/// The names in a folder, sorted. One that does not exist has none. It takes a URL too.
 std::vector<std::string> names_in(const std::filesystem::path& folder);
 
 /// Renames a file or a folder. It replaces a file, but no folder that holds anything.

@@ -21,6 +21,8 @@ class FirstError {
     }
   }
 
+  bool has_error() const { return error_ != nullptr; }
+
   void rethrow() const {
     if (error_) {
       std::rethrow_exception(error_);

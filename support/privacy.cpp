@@ -8,6 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "support/files.h"
+
 namespace braid {
 namespace {
 
@@ -43,6 +45,12 @@ mode_t withheld_by(const fs::path& path, mode_t right, gid_t new_group) {
 }  // namespace
 
 fs::perms withheld_permissions(const std::vector<fs::path>& sources, const fs::path& destination) {
+  if (is_in_bucket(destination)) {
+    return fs::perms::none;
+  }
+  if (std::ranges::any_of(sources, is_in_bucket)) {
+    return fs::perms::group_all | fs::perms::others_all;
+  }
   const fs::path target = resolved(destination);
   const gid_t new_group = group_of_new_files(target);
   const auto leads_to_target = [&](const fs::path& folder) {

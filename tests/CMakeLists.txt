@@ -24,6 +24,7 @@ endfunction()
 set(kernel_sources kernels/attention_test.cpp kernels/experts_test.cpp kernels/real_shapes_test.cpp kernels/tuned_test.cpp)
 set(rank_sources parallel/transport_test.cpp runtime/equality_test.cpp runtime/expert_and_context_test.cpp
     runtime/loss_scale_test.cpp runtime/memory_dry_run_test.cpp)
+set(storage_sources checkpoints/bucket_test.cpp checkpoints/storage_test.cpp)
 set(fault_sources checkpoints/fault_test.cpp checkpoints/stalled_disk_test.cpp)
 
 # These two suites run on any device: the CPU, a simulated GPU, and under scripts/gpu-check a real one.
@@ -56,7 +57,8 @@ braid_warnings(core_limits)
 set(unit_folders checkpoints cli config data/datasets kernels launch models parallel planner runtime support)
 list(TRANSFORM unit_folders APPEND /*_test.cpp)
 file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${unit_folders})
-list(REMOVE_ITEM unit_sources ${kernel_sources} ${rank_sources} ${fault_sources} launch/rendezvous_test.cpp)
+list(REMOVE_ITEM unit_sources ${kernel_sources} ${rank_sources} ${fault_sources} ${storage_sources}
+     launch/rendezvous_test.cpp)
 braid_test_program(unit_tests main.cpp ${unit_sources})
 target_compile_definitions(unit_tests PRIVATE BRAID_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE kernel_suite)
@@ -106,7 +108,8 @@ add_subdirectory(simulated_gpu)
 
 # The sources that stand in for a missing back end must compile too.
 add_library(stand_ins OBJECT ../kernels/cpu/product_libtorch.cpp ../launch/rendezvous/etcd_absent.cpp
-            ../parallel/comm/mpi_absent.cpp ../data/readers/records/arrow_absent.cpp ../models/hugging_face/hub/http_absent.cpp)
+            ../parallel/comm/mpi_absent.cpp ../data/readers/records/arrow_absent.cpp ../models/hugging_face/hub/http_absent.cpp
+            ../support/s3_absent.cpp)
 target_link_libraries(stand_ins PRIVATE braid_agent braid_runtime)
 braid_warnings(stand_ins)
 set_source_files_properties(../kernels/cpu/product_libtorch.cpp kernels/cpu_test.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
@@ -118,6 +121,13 @@ braid_test_code(custom_model)
 braid_warnings(custom_model)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
+
+# One suite, on a disk and in a bucket.
+if(S3_FOUND)
+  braid_test_program(storage_tests main.cpp ${storage_sources})
+  add_test(NAME storage COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/s3_server.py $<TARGET_FILE:storage_tests>)
+endif()
+
 # Each file is a test of its own, named after its suite, so that those which mostly wait run beside the others.
 file(GLOB_RECURSE python_tests CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} test_*.py)
 # These share a process with others, as importing transformers takes longer than most of their tests.

@@ -283,6 +283,27 @@ def slurm(cluster, switch, monkeypatch):
     return lambda *command: begin(cluster, command)
 
 
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from s3_server import Server
+
+    with contextlib.closing(Server(tmp_path_factory.mktemp("s3"))) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, job, monkeypatch):
+    """A new bucket. Braid reaches it through its `proxy`, and the test directly."""
+    from s3_server import Bucket
+
+    with contextlib.closing(Bucket(s3_server)) as new:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in (s3_server.variables | dict(AWS_ENDPOINT_URL=new.proxy.url)).items():
+            monkeypatch.setenv(name, value)
+        yield new
+
+
 @pytest.fixture
 def gpu_network(job, monkeypatch):
     """The folder through which simulated GPUs in different processes reach each other."""

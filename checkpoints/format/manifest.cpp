@@ -416,11 +416,12 @@ Manifest parse_manifest(std::string_view text, const std::filesystem::path& path
 }
 
 std::string read_manifest_text(const std::filesystem::path& path) {
-  if (const int64_t bytes = File(path, File::Mode::read).size(); bytes > max_checkpoint_json_bytes) {
+  const std::unique_ptr<Reader> file = open_reader(path);
+  if (const int64_t bytes = file->size(); bytes > max_checkpoint_json_bytes) {
     throw bad_input("{} is damaged: it has {} bytes, but a manifest has at most {}", path.string(), bytes,
                     max_checkpoint_json_bytes);
   }
-  return read_bytes(path);
+  return bytes_at(*file, 0, max_checkpoint_json_bytes);
 }
 
 }  // namespace braid::checkpoints

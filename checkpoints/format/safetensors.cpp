@@ -113,14 +113,15 @@ std::string raw_safetensors_header(const std::vector<std::pair<std::string, RawT
   return std::string(reinterpret_cast<const char*>(&length), length_bytes) + text;
 }
 
-SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path, File::Mode::read) {
-  const std::string damaged = path.string() + " is damaged";
+SafetensorsReader::SafetensorsReader(std::unique_ptr<Reader> file) : file_(std::move(file)) {
+  const std::string damaged = path().string() + " is damaged";
   int64_t length = 0;
-  file_.read(0, std::as_writable_bytes(std::span(&length, 1)));
-  check_header_length(length, file_.size(), damaged);
+  file_->read(0, std::as_writable_bytes(std::span(&length, 1)));
+  check_header_length(length, file_->size(), damaged);
   std::string text(length, '\0');
-  file_.read(length_bytes, std::as_writable_bytes(std::span(text)));
-  const Range data{length_bytes + length, file_.size()};
+  file_->will_read({length_bytes, length_bytes + length});
+  file_->read(length_bytes, std::as_writable_bytes(std::span(text)));
+  const Range data{length_bytes + length, file_->size()};
 
   const JsonValue header = JsonValue::parse(text, checkpoint_json_options(damaged));
   header.each_member([&](const std::string& name, const JsonValue& fields) {
@@ -143,7 +144,7 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(
 const TensorEntry& SafetensorsReader::entry(const std::string& name, const Shape& shape) const {
   const auto found = entries_.find(name);
   if (found == entries_.end() || found->second.shape != shape) {
-    throw bad_input("{} is damaged: it has no tensor {:?} of shape {}", file_.path().string(), name, shape);
+    throw bad_input("{} is damaged: it has no tensor {:?} of shape {}", file_->path().string(), name, shape);
   }
   return found->second;
 }
@@ -155,9 +156,17 @@ void SafetensorsReader::read(const TensorEntry& matrix, const parallel::Rectangl
   const bool is_dense = area.columns.size() == width && row_stride == width;
   const int64_t rows_at_once = is_dense ? area.rows.size() : 1;
   for (int64_t row = 0; row < area.rows.size(); row += rows_at_once) {
-    file_.read(matrix.offset + ((area.rows.begin + row) * width + area.columns.begin) * element,
-               {out + row * row_stride * element,
-                static_cast<size_t>(rows_at_once * area.columns.size() * element)});
+    file_->read(matrix.offset + ((area.rows.begin + row) * width + area.columns.begin) * element,
+                {out + row * row_stride * element,
+                 static_cast<size_t>(rows_at_once * area.columns.size() * element)});
+  }
+}
+
+void SafetensorsReader::will_read(const TensorEntry& matrix, const parallel::Rectangle& area) const {
+  const int64_t element = element_bytes(matrix.type);
+  for (int64_t row = area.rows.begin; row < area.rows.end; ++row) {
+    const int64_t start = matrix.offset + (row * matrix.shape.at(1) + area.columns.begin) * element;
+    file_->will_read({start, start + area.columns.size() * element});
   }
 }
 

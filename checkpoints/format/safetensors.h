@@ -41,13 +41,14 @@ std::map<std::string, RawTensor> parse_safetensors(std::string_view content, con
 /// Reads parts of a file's tensors, and nothing more. A damaged file is bad input.
 class SafetensorsReader {
  public:
-  explicit SafetensorsReader(const std::filesystem::path& path);
+  explicit SafetensorsReader(const std::filesystem::path& path) : SafetensorsReader(open_reader(path)) {}
+  explicit SafetensorsReader(std::unique_ptr<Reader> file);
 
   const Metadata& metadata() const { return metadata_; }
   /// Each lies within the file. Tensors that are not of real numbers are left out, and only their types kept.
   const std::map<std::string, TensorEntry>& entries() const { return entries_; }
   const Metadata& other_types() const { return other_types_; }
-  const std::filesystem::path& path() const { return file_.path(); }
+  const std::filesystem::path& path() const { return file_->path(); }
   /// The entry of that name, which must have that shape.
   const TensorEntry& entry(const std::string& name, const Shape& shape) const;
 
@@ -55,9 +56,11 @@ class SafetensorsReader {
   /// call it.
   void read(const TensorEntry& matrix, const parallel::Rectangle& area, std::byte* out,
             int64_t row_stride) const;
+  /// As `Reader::will_read`.
+  void will_read(const TensorEntry& matrix, const parallel::Rectangle& area) const;
 
  private:
-  File file_;
+  std::unique_ptr<Reader> file_;
   std::map<std::string, TensorEntry> entries_;
   Metadata other_types_;
   Metadata metadata_;

@@ -1,14 +1,12 @@
 #include "checkpoints/format/shards.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "checkpoints/format/embedded_files.h"
-#include "support/heartbeat.h"
+#include "checkpoints/format/shard_writer.h"
+#include "support/object_transfer.h"
 
 namespace braid::checkpoints {
 namespace {
@@ -64,46 +62,7 @@ const std::string& name_at(const Entries& entries, int64_t element) {
   return entry->first;
 }
 
-bool set_direct(const File& file, bool is_direct) {
-  return ::fcntl(file.descriptor(), F_SETFL, is_direct ? O_DIRECT : 0) == 0;
-}
-
 }  // namespace
-
-void ShardWriter::write(std::span<const std::byte> bytes) {
-  checksum_.add(bytes);
-  while (!bytes.empty()) {
-    const size_t count = std::min(bytes.size(), block_->bytes.size() - filled_);
-    std::copy_n(bytes.begin(), count, block_->bytes.begin() + filled_);
-    bytes = bytes.subspan(count);
-    filled_ += count;
-    if (filled_ == block_->bytes.size()) {
-      write_block();
-    }
-  }
-}
-
-// Whatever the direct write leaves is written in the usual way, which also reports any error.
-void ShardWriter::write_block() {
-  const std::span<const std::byte> bytes(block_->bytes.data(), std::exchange(filled_, 0));
-  ssize_t written = 0;
-  if (set_direct(file_, true)) {
-    written = std::max<ssize_t>(0, ::write(file_.descriptor(), bytes.data(), bytes.size()));
-    set_direct(file_, false);
-    mark_progress();
-  }
-  if (written == std::ssize(bytes)) {
-    return;
-  }
-  file_.write(bytes.subspan(written));
-  file_.start_sync();
-}
-
-std::string ShardWriter::finish() {
-  file_.write(std::span(block_->bytes).first(filled_));
-  file_.sync();
-  return checksum_.text();
-}
 
 std::vector<Manifest::StoredPiece> owned_pieces(const Manifest& manifest, const parallel::Layout& layout,
                                                 int rank) {
@@ -151,10 +110,7 @@ ShardImage::ShardImage(const Manifest& manifest, const parallel::Layout& layout,
 }
 
 WrittenShard ShardImage::write(const std::optional<fs::path>& path) const {
-  std::optional<ShardWriter> writer;
-  if (path) {
-    writer.emplace(*path);
-  }
+  const std::unique_ptr<ShardWriter> writer = path ? create_shard(*path, offsets_.back()) : nullptr;
   Checksum unwritten;
   const auto put = [&](std::span<const std::byte> bytes) {
     if (writer) {
@@ -201,8 +157,7 @@ void ShardImage::read(int64_t offset, std::span<std::byte> bytes) const {
   }
 }
 
-void check_size(const fs::path& folder, const Manifest::Shard& shard) {
-  const File file(folder / shard.file, File::Mode::read);
+void check_size(const Reader& file, const Manifest::Shard& shard) {
   if (file.size() == shard.bytes) {
     return;
   }
@@ -211,15 +166,9 @@ void check_size(const fs::path& folder, const Manifest::Shard& shard) {
                   format_count(shard.bytes));
 }
 
-void check_content(const fs::path& folder, const Manifest::Shard& shard) {
-  const File file(folder / shard.file, File::Mode::read);
-  std::vector<std::byte> buffer(std::min(chunk_bytes, shard.bytes));
+void check_content(const Reader& file, const Manifest::Shard& shard) {
   Checksum checksum;
-  for (int64_t start = 0; start < shard.bytes; start += chunk_bytes) {
-    const auto chunk = std::span(buffer).first(std::min(chunk_bytes, shard.bytes - start));
-    file.read(start, chunk);
-    checksum.add(chunk);
-  }
+  read_in_order(file, [&](std::span<const std::byte> bytes) { checksum.add(bytes); });
   if (checksum.text() != shard.checksum) {
     throw bad_input("{} is damaged: its checksum is wrong", file.path().string());
   }

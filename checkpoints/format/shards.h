@@ -1,7 +1,6 @@
 // One shard file: writing it, and checking it. Nothing here communicates.
 #pragma once
 
-#include <array>
 #include <memory>
 
 #include "checkpoints/format/manifest.h"
@@ -15,30 +14,6 @@ namespace braid::checkpoints {
 
 /// Shards are written, read and sent in parts of this size, which stay in the cache and need no planning.
 inline constexpr int64_t chunk_bytes = mebibyte;
-
-/// Writes a new file, and computes its checksum as it goes. It bypasses the page cache where the file system
-/// allows, as filling the cache can take ten times the processor time, which training would lose.
-class ShardWriter {
- public:
-  explicit ShardWriter(const std::filesystem::path& path) : file_(path, File::Mode::create) {}
-
-  void write(std::span<const std::byte> bytes);
-  /// Makes the file durable, and gives its checksum.
-  std::string finish();
-
- private:
-  /// Direct writes must be aligned in memory and in the file.
-  struct alignas(4096) Block {
-    std::array<std::byte, 4 * mebibyte> bytes;
-  };
-
-  void write_block();
-
-  File file_;
-  Checksum checksum_;
-  std::unique_ptr<Block> block_ = std::make_unique_for_overwrite<Block>();
-  size_t filled_ = 0;
-};
 
 /// The pieces that a rank's shard holds, in the order of its runs. Those of frozen weights come last.
 std::vector<Manifest::StoredPiece> owned_pieces(const Manifest& manifest, const parallel::Layout& layout,
@@ -72,8 +47,8 @@ class ShardImage {
   std::vector<int64_t> offsets_;  // Of each run in the file, and then of the end.
 };
 
-/// Each throws unless the file in `folder` matches the manifest.
-void check_size(const std::filesystem::path& folder, const Manifest::Shard& shard);
-void check_content(const std::filesystem::path& folder, const Manifest::Shard& shard);
+/// Each throws unless the file matches the manifest.
+void check_size(const Reader& file, const Manifest::Shard& shard);
+void check_content(const Reader& file, const Manifest::Shard& shard);
 
 }  // namespace braid::checkpoints

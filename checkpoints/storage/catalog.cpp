@@ -18,8 +18,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoredEntry, name, step, is_ready, state, run
 
 namespace {
 
-constexpr std::string_view rewind_prefix = ".rewound-";
-
 void add_listings(std::vector<SiteListing>& listings, const StorageView& storage) {
   SiteListing mine;
   storage.read_on_leaders([&] {

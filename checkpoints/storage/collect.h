@@ -6,11 +6,17 @@
 
 namespace braid::checkpoints {
 
-/// Copies an intact checkpoint into the folder `target` of rank 0, where it needs no other node. Collective.
+/// Copies an intact checkpoint into the folder `target` of rank 0 or of a bucket, where it needs no other
+/// node. Collective.
 void collect(const CheckpointInfo& found, const StorageView& storage, const std::filesystem::path& target);
 
-/// The same, into a draft in `folder`, which it seals. Only rank 0 has a folder. Collective.
-void copy_to_draft(const CheckpointInfo& found, const StorageView& storage, const Folder* folder,
-                   const std::filesystem::path& draft);
+struct DraftTarget {
+  Folder* folder = nullptr;    ///< Only rank 0 has it.
+  std::filesystem::path path;  ///< Of that folder.
+  std::filesystem::path draft;
+};
+
+/// The same, into a draft, which it seals. Collective.
+void copy_to_draft(const CheckpointInfo& found, const StorageView& storage, const DraftTarget& target);
 
 }  // namespace braid::checkpoints

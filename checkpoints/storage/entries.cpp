@@ -4,13 +4,13 @@
 
 #include "checkpoints/storage/legacy_runs.h"
 #include "support/heartbeat.h"
+#include "support/object_store.h"
 #include "support/privacy.h"
 #include "support/text.h"
 
 namespace braid::checkpoints {
 namespace {
 
-constexpr std::string_view step_prefix = "step-";
 constexpr std::string_view run_infix = ".run-";
 
 void fill_in(StoredEntry& entry, Manifest manifest) {
@@ -35,6 +35,20 @@ bool is_training_setting(std::string_view key) {
                                              "model.weights",  ".train",       ".validation",  ".tokenizer",
                                              ".chat_template", ".cache"};
   return std::ranges::none_of(others, starts) && std::ranges::none_of(lengths_and_places, ends);
+}
+
+FileStamp stamp_of_object(const ObjectInfo& object) {
+  return {.inode = std::hash<std::string>()(object.version), .bytes = object.bytes};
+}
+
+std::optional<StoredEntry> entry_named(const std::string& name) {
+  const bool is_ready = name.starts_with(ready_prefix);
+  const auto [plain, run] = split_off_run(name.substr(is_ready ? ready_prefix.size() : 0));
+  const std::optional<int64_t> step = step_named(plain);
+  if (!step) {
+    return std::nullopt;
+  }
+  return StoredEntry{.name = name, .step = *step, .is_ready = is_ready, .run = {run}};
 }
 
 }  // namespace
@@ -77,42 +91,62 @@ std::string settings_digest(const std::map<std::string, std::string>& job) {
 }
 
 std::optional<StoredEntry> EntryReader::read(const std::string& name) {
-  const bool is_ready = name.starts_with(ready_prefix);
-  const auto [plain, run] = split_off_run(name.substr(is_ready ? ready_prefix.size() : 0));
-  const std::optional<int64_t> step = step_named(plain);
-  if (!step || is_absent(folder_ / name)) {
-    return std::nullopt;
-  }
-
   const std::filesystem::path file = folder_ / name / manifest_name;
-  const std::optional<FileStamp> stamp = stamp_of(file);
+  if (!is_in_bucket(folder_)) {
+    return entry_named(name) && !is_absent(folder_ / name) ? read(name, stamp_of(file)) : std::nullopt;
+  }
+  const auto manifest = step_of_entry(name) ? object_store().stat(file) : std::nullopt;
+  return manifest ? read(name, stamp_of_object(*manifest)) : std::nullopt;
+}
+
+// `stamp` is the manifest's.
+std::optional<StoredEntry> EntryReader::read(const std::string& name, const std::optional<FileStamp>& stamp) {
   if (const auto known = known_.find(name); known != known_.end() && known->second.first == stamp) {
     return known->second.second;
   }
-  StoredEntry entry{.name = name, .step = *step, .is_ready = is_ready, .run = {run}};
-  try {
-    if (!is_absent(file)) {
-      fill_in(entry, parse_manifest(read_manifest_text(file), file));
-    }
-  } catch (const Unreadable&) {
-    entry.state = is_private_to_another_user(file) ? StoredEntry::State::private_to_another_user
-                                                   : StoredEntry::State::unreadable;
-  } catch (const Error&) {
-    entry.state = StoredEntry::State::damaged;
+  std::optional<StoredEntry> entry = entry_named(name);
+  if (!entry) {
+    return entry;
   }
-  if (stamp && entry.state == StoredEntry::State::intact) {
-    known_[name] = {*stamp, entry};
+  const std::filesystem::path file = folder_ / name / manifest_name;
+  try {
+    if (stamp || !is_absent(file)) {
+      fill_in(*entry, parse_manifest(read_manifest_text(file), file));
+    }
+  } catch (const BucketError&) {
+    throw;
+  } catch (const Unreadable&) {
+    entry->state = is_private_to_another_user(file) ? StoredEntry::State::private_to_another_user
+                                                    : StoredEntry::State::unreadable;
+  } catch (const Error&) {
+    entry->state = StoredEntry::State::damaged;
+  }
+  if (stamp && entry->state == StoredEntry::State::intact) {
+    known_[name] = {*stamp, *entry};
   }
   mark_progress();
   return entry;
 }
 
 std::vector<StoredEntry> EntryReader::read_all() {
-  const std::vector<std::string> names = names_in(folder_.empty() ? "." : folder_);
-  std::erase_if(known_, [&](const auto& known) { return !std::ranges::binary_search(names, known.first); });
+  std::map<std::string, std::optional<StoredEntry>> found;
+  if (is_in_bucket(folder_)) {
+    // One listing gives the versions of all the manifests.
+    for (const ObjectInfo& object :
+         object_store().list(folder_, {.prefix = std::string(step_prefix), .is_recursive = true})) {
+      if (const std::filesystem::path key = object.name; key.filename() == manifest_name) {
+        found[key.parent_path()] = read(key.parent_path(), stamp_of_object(object));
+      }
+    }
+  } else {
+    for (const std::string& name : names_in(folder_.empty() ? "." : folder_)) {
+      found[name] = read(name);
+    }
+  }
+  std::erase_if(known_, [&](const auto& known) { return !found.contains(known.first); });
   std::vector<StoredEntry> entries;
-  for (const std::string& name : names) {
-    if (auto entry = read(name)) {
+  for (auto& [name, entry] : found) {
+    if (entry) {
       entries.push_back(std::move(*entry));
     }
   }

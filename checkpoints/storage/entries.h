@@ -9,6 +9,12 @@
 
 namespace braid::checkpoints {
 
+inline constexpr std::string_view step_prefix = "step-";
+/// These start the names of a checkpoint that has been set aside, which no resume takes and nothing prunes,
+/// and of the mark of a `Rewind`.
+inline constexpr std::string_view aside_prefix = "set-aside-";
+inline constexpr std::string_view rewind_prefix = ".rewound-";
+
 /// "step-00000200"
 std::string step_name(int64_t step);
 std::optional<int64_t> step_named(std::string_view name);
@@ -18,6 +24,10 @@ std::optional<int64_t> step_named(std::string_view name);
 std::string name_with_run(const std::string& name, const std::string& branch_id);
 /// The two parts again. The second is empty if the name has no run.
 std::pair<std::string, std::string> split_off_run(const std::string& name);
+/// The step in a name of either form.
+inline std::optional<int64_t> step_of_entry(const std::string& name) {
+  return step_named(split_off_run(name).first);
+}
 
 /// Two-phase commit: prefixes the name of a checkpoint that is durable on this site, until all sites are
 /// ready.
@@ -70,11 +80,14 @@ class EntryReader {
  public:
   explicit EntryReader(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  /// Empty if it is absent, or that is no checkpoint's name.
+  /// Empty if it is absent, or that is no checkpoint's name. In a bucket, a folder without a manifest is a
+  /// draft, and counts as absent. They throw if a bucket does not answer.
   std::optional<StoredEntry> read(const std::string& name);
   std::vector<StoredEntry> read_all();
 
  private:
+  std::optional<StoredEntry> read(const std::string& name, const std::optional<FileStamp>& stamp);
+
   std::filesystem::path folder_;
   std::map<std::string, std::pair<FileStamp, StoredEntry>> known_;
 };

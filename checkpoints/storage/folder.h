@@ -1,49 +1,54 @@
-// Atomic, durable changes to one folder of checkpoints.
+// Atomic, durable changes to one folder of checkpoints, on a file system or in a bucket.
 #pragma once
+
+#include <memory>
 
 #include "checkpoints/storage/lease.h"
 
 namespace braid::checkpoints {
 
 /// The changes that a site's leader makes to its folder. Each is durable on return, and a crash at any point
-/// leaves every `step-N` folder complete. Nothing here communicates. All paths are relative to the folder.
+/// leaves every checkpoint complete. Once another job has taken over the lease, none has any effect on a
+/// checkpoint. Nothing here communicates. All paths are relative to the folder.
 class Folder {
  public:
-  Folder(std::filesystem::path path, Lease::Terms terms)
-      : path_(path), lease_(std::move(path), std::move(terms)) {}
+  explicit Folder(std::filesystem::path path) : path_(std::move(path)) {}
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+  virtual ~Folder() = default;
 
   const std::filesystem::path& path() const { return path_; }
-  bool is_taken_over() const { return lease_.is_lost(); }
-  /// An entry that cannot be examined counts as present.
-  bool has(const std::filesystem::path& entry) const;
+  /// As far as is known. Any thread may ask.
+  virtual bool is_taken_over() const = 0;
+  /// Whether the name is in use.
+  virtual bool has(const std::string& name) const = 0;
 
-  /// Creates a temporary folder for a new checkpoint's files. It is deleted if another job takes over.
-  std::filesystem::path begin_draft();
-  void drop_draft(const std::filesystem::path& draft) const { remove_tree(path_ / draft); }
+  /// Returns a place for the files of the checkpoint `name`, where readers do not see them. Any rank may
+  /// write shards there.
+  virtual std::filesystem::path begin_draft(const std::string& name) = 0;
+  /// Deletes what is left of it, and ignores errors.
+  virtual void drop_draft(const std::filesystem::path& draft) = 0;
 
-  /// Adds a file, such as the manifest. `seal` makes its name durable.
-  void add(const std::filesystem::path& draft, const std::string& file, std::string_view text) const;
-  void seal(const std::filesystem::path& draft) const { sync_folder(path_ / draft); }
+  /// Adds a small file, such as the manifest. `seal` makes its name durable.
+  virtual void add(const std::filesystem::path& draft, const std::string& file, std::string_view text) = 0;
+  virtual void seal(const std::filesystem::path& draft) = 0;
+  /// The commit: makes a sealed draft the checkpoint `name`, which must be free.
+  virtual void publish(const std::filesystem::path& draft, const std::string& name) = 0;
 
-  /// Gives a sealed draft, or any other entry, a name that must be free.
-  void publish(const std::filesystem::path& entry, const std::string& name);
-  /// Moves a sealed draft's files into the checkpoint `name`, or publishes it if there is none.
-  void merge(const std::filesystem::path& draft, const std::string& name);
-
-  /// Moves a checkpoint, or one file of it, to the folder `aside`, which no resume takes and nothing prunes.
-  void set_aside(const std::string& name, const std::string& aside);
-  void set_aside(const std::string& name, const std::string& file, const std::string& aside);
-
+  /// Adds a small file to a checkpoint, or replaces one.
+  virtual void annotate(const std::string& name, const std::string& file, std::string_view text) = 0;
   /// Creates an empty marker entry, unless it exists.
-  void mark(const std::string& name);
+  virtual void mark(const std::string& name) = 0;
 
-  void discard(const std::string& name);
+  /// These do nothing if there is no such checkpoint.
+  virtual void rename(const std::string& name, const std::string& new_name) = 0;
+  virtual void discard(const std::string& name) = 0;
 
  private:
-  std::filesystem::path fenced(const std::filesystem::path& entry);
-
   std::filesystem::path path_;
-  Lease lease_;
 };
+
+/// Takes the lease of a local folder or an s3:// URL.
+std::unique_ptr<Folder> open_folder(const std::filesystem::path& path, const LeaseTerms& terms);
 
 }  // namespace braid::checkpoints

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "checkpoints/format/block_checksums.h"
 #include "checkpoints/format/shards.h"
 #include "checkpoints/storage/gather.h"
 #include "kernels/cpu/threads.h"
@@ -49,30 +50,45 @@ json inspect_manifest(const StorageView& storage, const std::string& name, std::
   return report;
 }
 
+void check_shard(const fs::path& folder, const Manifest::Shard& shard, VerifyLevel level) {
+  if (level == VerifyLevel::sizes) {
+    return check_size(*open_reader(folder / shard.file), shard);
+  }
+  const CheckedShard opened = open_shard(folder, shard);
+  if (!opened.is_as_uploaded || level == VerifyLevel::every_byte) {
+    check_content(*opened.reader, shard);
+  }
+}
+
 using Copies = std::vector<std::vector<int>>;  // For each shard, some sites.
 
 // Adds each of the `copies` to the holders or the faults, unless it is not there at all. A site's ranks share
 // the work.
-void check_copies(CheckpointInfo& found, const StorageView& storage, const Copies& copies, bool reads) {
+void check_copies(CheckpointInfo& found, const StorageView& storage, const Copies& copies,
+                  VerifyLevel level) {
+  const bool reads = level != VerifyLevel::sizes;
   const int site = storage.own_site();
   const fs::path folder = found.folder_in(storage);
   std::vector<int> mine;
-  int count = 0;
-  for (int shard = 0; shard < std::ssize(copies); ++shard) {
-    if (std::ranges::count(copies[shard], site) == 0) {
-      continue;
+  with_synced_errors(storage.group(), [&] {
+    int count = 0;
+    for (int shard = 0; shard < std::ssize(copies); ++shard) {
+      if (std::ranges::count(copies[shard], site) == 0) {
+        continue;
+      }
+      const bool is_mine = storage.rank_for(site, count++) == storage.group().rank();
+      if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) {
+        mine.push_back(shard);
+      }
     }
-    const bool is_mine = storage.rank_for(site, count++) == storage.group().rank();
-    if (is_mine && !is_absent(folder / found.manifest.shards[shard].file)) {
-      mine.push_back(shard);
-    }
-  }
+  });
   std::vector<json> faults(mine.size());
   kernels::cpu::on_threads(
-      reads ? kernels::cpu::threads_for(std::ssize(mine), chunk_bytes) : 1, [&](Share share) {
+      reads && !is_in_bucket(folder) ? kernels::cpu::threads_for(std::ssize(mine), chunk_bytes) : 1,
+      [&](Share share) {
         for (size_t index = share.index; index < mine.size(); index += share.parts) {
           try {
-            (reads ? check_content : check_size)(folder, found.manifest.shards[mine[index]]);
+            check_shard(folder, found.manifest.shards[mine[index]], level);
           } catch (const Error& error) {
             faults[index] = fault_of(error);
           }
@@ -102,14 +118,14 @@ void find_shards(CheckpointInfo& found, const StorageView& storage, VerifyLevel 
   const bool may_be_here = !found.entries[site].empty() && !found.rival_sites.contains(site);
   const std::vector<int> here = may_be_here ? std::vector{site} : std::vector<int>();
   found.holders.resize(shards);
-  check_copies(found, storage, Copies(shards, here), /*reads=*/false);
+  check_copies(found, storage, Copies(shards, here), VerifyLevel::sizes);
   if (verify_level == VerifyLevel::sizes) {
     return;
   }
 
   Copies unread = std::exchange(found.holders, Copies(shards));
-  if (verify_level == VerifyLevel::every_copy) {
-    return check_copies(found, storage, unread, /*reads=*/true);
+  if (verify_level != VerifyLevel::one_copy) {
+    return check_copies(found, storage, unread, verify_level);
   }
   while (true) {
     Copies next(shards);
@@ -123,7 +139,7 @@ void find_shards(CheckpointInfo& found, const StorageView& storage, VerifyLevel 
     if (next == Copies(shards)) {
       return;
     }
-    check_copies(found, storage, next, /*reads=*/true);
+    check_copies(found, storage, next, verify_level);
   }
 }
 
@@ -132,6 +148,17 @@ void find_shards(CheckpointInfo& found, const StorageView& storage, VerifyLevel 
 fs::path CheckpointInfo::folder_in(const StorageView& storage) const {
   const std::string& entry = entries[storage.own_site()];
   return storage.path() / (entry.empty() ? name : entry);
+}
+
+FileSet CheckpointInfo::annotations() const {
+  FileSet files;
+  if (is_kept_permanently) {
+    files[keep_mark] = "";
+  }
+  if (validation) {
+    files[validation_name] = to_json(*validation);
+  }
+  return files;
 }
 
 bool CheckpointInfo::may_be_elsewhere() const {
@@ -146,8 +173,13 @@ int CheckpointInfo::copies() const {
 std::vector<CheckpointInfo> inspect(const StorageView& storage, const std::string& name,
                                     VerifyLevel verify_level) {
   std::string text;
-  const std::vector<json> reports =
-      gather_values(storage.group(), storage.is_leader() ? inspect_manifest(storage, name, text) : json());
+  json own_report;
+  with_synced_errors(storage.group(), [&] {
+    if (storage.is_leader()) {
+      own_report = inspect_manifest(storage, name, text);
+    }
+  });
+  const std::vector<json> reports = gather_values(storage.group(), own_report);
   CheckpointInfo common{.name = name};
   std::map<std::string, std::set<int>> sites_by_id;
   for (int site = 0; site < storage.site_count(); ++site) {

@@ -32,6 +32,8 @@ struct CheckpointInfo {
 
   /// Its folder on this rank's site.
   std::filesystem::path folder_in(const StorageView& storage) const;
+  /// Its `keep_mark` and validation loss, as files.
+  FileSet annotations() const;
   /// Whether its missing shards may just be on nodes that are not in the group.
   bool may_be_elsewhere() const;
 
@@ -41,10 +43,13 @@ struct CheckpointInfo {
   bool is_intact() const { return copies() > 0; }
 };
 
+/// All but `every_byte` take a bucket's word that an object is the one that was uploaded, as a load verifies
+/// what it fetches.
 enum class VerifyLevel {
   sizes,
   one_copy,  ///< Reads copies of each shard until one has the right checksum, which is then its only holder.
   every_copy,
+  every_byte,
 };
 
 /// There is one result for each save that has this name on some site, with the intact ones first, and always

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoints/format/block_checksums.h"
 #include "checkpoints/format/embedded_files.h"
 #include "checkpoints/format/safetensors.h"
 #include "checkpoints/format/shards.h"
@@ -18,6 +19,8 @@ namespace {
 
 using at::Tensor;
 
+Range shifted(Range range, int64_t origin) { return {range.begin - origin, range.end - origin}; }
+
 // A part of one field of a stored piece, which one rank holds.
 struct LoadChunk {
   int shard = 0;
@@ -26,6 +29,10 @@ struct LoadChunk {
   int bucket = 0;
   parallel::Piece held;
   parallel::Rectangle area;
+
+  parallel::Rectangle area_in_matrix() const {
+    return {shifted(area.rows, stored->area.rows.begin), shifted(area.columns, stored->area.columns.begin)};
+  }
 };
 
 std::vector<parallel::Rectangle> in_chunks(const parallel::Rectangle& area) {
@@ -39,8 +46,6 @@ std::vector<parallel::Rectangle> in_chunks(const parallel::Rectangle& area) {
   }
   return chunks;
 }
-
-Range shifted(Range range, int64_t origin) { return {range.begin - origin, range.end - origin}; }
 
 class Loader {
  public:
@@ -124,6 +129,9 @@ class Loader {
       first += std::ssize(of_one_shard);
       error_.attempt([&] {
         const SafetensorsReader& file = open(of_one_shard.front().shard);
+        if (is_in_bucket(file.path())) {
+          return fetch(file, of_one_shard);
+        }
         const bool on_host = std::ranges::all_of(
             of_one_shard, [&](const LoadChunk& chunk) { return slots_[chunk.field][chunk.bucket].is_cpu(); });
         kernels::cpu::on_threads(
@@ -136,6 +144,20 @@ class Loader {
     }
     for (const LoadChunk& chunk : list) {
       elements_ += chunk.area.size();
+    }
+  }
+
+  // In the order of the file, so that neighbouring chunks share a request.
+  void fetch(const SafetensorsReader& file, std::span<const LoadChunk> chunks) const {
+    std::multimap<int64_t, const LoadChunk*> by_offset;
+    for (const LoadChunk& chunk : chunks) {
+      by_offset.emplace(matrix_of(file, chunk).offset, &chunk);
+    }
+    for (const auto& [offset, chunk] : by_offset) {
+      file.will_read(matrix_of(file, *chunk), chunk->area_in_matrix());
+    }
+    for (const auto& [offset, chunk] : by_offset) {
+      read(file, *chunk, destination_of(*chunk));
     }
   }
 
@@ -164,24 +186,26 @@ class Loader {
     if (std::exchange(open_shard_, shard) == shard) {
       return *file_;
     }
-    const std::filesystem::path path = found_.folder_in(storage_) / found_.manifest.shards[shard].file;
-    file_ = std::make_unique<SafetensorsReader>(path);
+    file_ = std::make_unique<SafetensorsReader>(
+        open_shard(found_.folder_in(storage_), found_.manifest.shards[shard]).reader);
     const auto id = file_->metadata().find("checkpoint");
     if (id == file_->metadata().end() || id->second != found_.manifest.id) {
-      throw bad_input("{} belongs to another checkpoint", path.string());
+      throw bad_input("{} belongs to another checkpoint", file_->path().string());
     }
     return *file_;
   }
 
-  void read(const SafetensorsReader& file, const LoadChunk& chunk, const Tensor& out) const {
+  const TensorEntry& matrix_of(const SafetensorsReader& file, const LoadChunk& chunk) const {
     const parallel::Rectangle& whole = chunk.stored->area;
-    const TensorEntry& matrix = file.entry(chunk.stored->tensor_name(found_.manifest.fields.at(chunk.field)),
-                                           {whole.rows.size(), whole.columns.size()});
+    return file.entry(chunk.stored->tensor_name(found_.manifest.fields.at(chunk.field)),
+                      {whole.rows.size(), whole.columns.size()});
+  }
+
+  void read(const SafetensorsReader& file, const LoadChunk& chunk, const Tensor& out) const {
+    const TensorEntry& matrix = matrix_of(file, chunk);
     const bool is_direct = out.is_cpu() && out.scalar_type() == kernels::scalar_type(matrix.type);
     const Tensor staging = is_direct ? out : at::empty(out.sizes(), kernels::scalar_type(matrix.type));
-    file.read(matrix,
-              {shifted(chunk.area.rows, whole.rows.begin), shifted(chunk.area.columns, whole.columns.begin)},
-              static_cast<std::byte*>(staging.data_ptr()), staging.stride(0));
+    file.read(matrix, chunk.area_in_matrix(), static_cast<std::byte*>(staging.data_ptr()), staging.stride(0));
     if (!is_direct) {
       out.copy_(staging);
     }
@@ -229,15 +253,16 @@ void load_slots(std::span<parallel::Shards> slots, const parallel::Layout& layou
 FileSet load_files(const CheckpointInfo& found, const StorageView& storage) {
   parallel::Communicator& group = storage.group();
   const int reader = storage.rank_for(found.holders.front().front(), 0);
-  const std::string& shard = found.manifest.shards.front().file;
+  const Manifest::Shard& shard = found.manifest.shards.front();
   std::string text;
   with_synced_errors(group, [&] {
     if (group.rank() == reader) {
-      text = nlohmann::json(SafetensorsReader(found.folder_in(storage) / shard).metadata()).dump();
+      text = nlohmann::json(SafetensorsReader(open_shard(found.folder_in(storage), shard).reader).metadata())
+                 .dump();
     }
   });
   const auto metadata = nlohmann::json::parse(broadcast_text(group, reader, text)).get<Metadata>();
-  return files_in_metadata(metadata, fmt::format("{} of {}", shard, found.name));
+  return files_in_metadata(metadata, fmt::format("{} of {}", shard.file, found.name));
 }
 
 }  // namespace braid::checkpoints

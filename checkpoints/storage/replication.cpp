@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoints/format/shard_writer.h"
 #include "parallel/comm/agreement.h"
 #include "support/first_error.h"
 
@@ -53,17 +54,23 @@ class ShardReplicator {
     const auto [outgoing, incoming] = transfers_of_round;
     const int64_t to_send = outgoing != nullptr ? shards_[outgoing->shard].bytes : 0;
     const int64_t to_receive = incoming != nullptr ? shards_[incoming->shard].bytes : 0;
-    std::optional<File> source;
-    std::optional<ShardWriter> target;
+    std::unique_ptr<Reader> source;
+    std::unique_ptr<ShardWriter> target;
     if (to_send > 0 && folders_.own_shard == nullptr) {
-      reading_.attempt(
-          [&] { source.emplace(folders_.source / shards_[outgoing->shard].file, File::Mode::read); });
+      reading_.attempt([&] {
+        source = open_reader(folders_.source / shards_[outgoing->shard].file);
+        source->will_read({0, std::min(to_send, source->size())});
+      });
     }
     if (to_receive > 0) {
-      writing_.attempt([&] { target.emplace(folders_.target / shards_[incoming->shard].file); });
+      writing_.attempt(
+          [&] { target = create_shard(folders_.target / shards_[incoming->shard].file, to_receive); });
     }
 
     for (int64_t start = 0; start < std::max(to_send, to_receive); start += chunk_bytes) {
+      if (outgoing == incoming && (reading_.has_error() || writing_.has_error())) {
+        return;  // No other rank waits for it.
+      }
       std::vector<parallel::Message> sends;
       std::vector<parallel::Message> receives;
       if (start < to_send) {

@@ -28,12 +28,13 @@ void Store::prune(int64_t newest, const RetentionPolicy& policy) {
   }
 
   // A keep mark on any site protects the checkpoint on all of them.
-  std::vector<double> marks;
-  marks.reserve(steps.size());
-  for (const int64_t step : steps) {
-    const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
-    marks.push_back(entry && !is_absent(storage_.path() / entry->name / keep_mark) ? 1 : 0);
-  }
+  std::vector<double> marks(steps.size());
+  with_synced_errors(group_, [&] {
+    for (size_t index = 0; storage_.is_leader() && index < steps.size(); ++index) {
+      const auto entry = storage_.entry_of(step_name(steps[index]));
+      marks[index] = entry && !is_absent(storage_.path() / entry->name / keep_mark) ? 1 : 0;
+    }
+  });
   marks = largest_of(group_, marks);
   wherever_possible([&](Folder& folder) {
     for (const StoredEntry& entry : storage_.entries()) {

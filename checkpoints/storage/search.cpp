@@ -13,12 +13,16 @@ namespace fs = std::filesystem;
 constexpr int max_described = 3;
 
 bool exists_anywhere(const fs::path& path, parallel::Communicator& group) {
-  std::error_code ignored;
-  return on_any_rank(group, fs::exists(path, ignored));
+  bool is_here = false;
+  with_synced_errors(group, [&] { is_here = is_present(path); });
+  return on_any_rank(group, is_here);
 }
 
 // With a file name at its end.
 fs::path normalized_path(const fs::path& path) {
+  if (is_in_bucket(path)) {
+    return absolute_path(path);
+  }
   const fs::path normal = path.lexically_normal();
   if (normal.filename() == "." || normal.filename() == "..") {
     return normalized_path(fs::absolute(normal));
@@ -117,10 +121,12 @@ Search newest_intact(const std::vector<const StorageView*>& storages, const std:
                      VerifyLevel verify_level) {
   std::vector<std::pair<std::string, const StorageView*>> places;
   for (const StorageView* storage : storages) {
-    if (name && on_any_rank(storage->group(), storage->is_leader() && storage->entry_of(*name))) {
-      places.emplace_back(*name, storage);
-    }
     if (name) {
+      bool is_here = false;
+      storage->read_on_leaders([&] { is_here = storage->entry_of(*name).has_value(); });
+      if (on_any_rank(storage->group(), is_here)) {
+        places.emplace_back(*name, storage);
+      }
       continue;
     }
     for (const int64_t step : storage->steps()) {

@@ -31,14 +31,15 @@ StorageView StorageView::shared(std::filesystem::path path, parallel::Communicat
 StorageView StorageView::on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
                                   parallel::Communicator& group) {
   StorageView storage;
-  storage.path_ = std::move(path);
+  storage.path_ = is_in_bucket(path) ? absolute_path(path) : std::move(path);
   storage.group_ = &group;
   storage.reader_ = std::make_shared<EntryReader>(storage.path_);
   std::map<std::string, int> numbers;
   for (int rank = 0; rank < group.size(); ++rank) {
-    const auto [site, is_new] = numbers.try_emplace(nodes[rank], storage.site_count());
+    const std::string node = is_in_bucket(storage.path_) ? "" : nodes[rank];
+    const auto [site, is_new] = numbers.try_emplace(node, storage.site_count());
     if (is_new) {
-      storage.names_.push_back(nodes[rank]);
+      storage.names_.push_back(node);
       storage.ranks_.emplace_back();
     }
     storage.sites_.push_back(site->second);
@@ -49,7 +50,7 @@ StorageView StorageView::on_nodes(std::filesystem::path path, const std::vector<
 
 StorageView StorageView::detected(std::filesystem::path path, const std::vector<std::string>& nodes,
                                   parallel::Communicator& group) {
-  if (std::ranges::count(nodes, nodes.front()) == group.size()) {
+  if (is_in_bucket(path) || std::ranges::count(nodes, nodes.front()) == group.size()) {
     return shared(std::move(path), group);
   }
   std::vector<std::string> sites;
@@ -57,6 +58,13 @@ StorageView StorageView::detected(std::filesystem::path path, const std::vector<
     sites.push_back(nodes[first]);
   }
   return on_nodes(std::move(path), sites, group);
+}
+
+StorageView StorageView::for_another_thread(parallel::Communicator& group) const {
+  StorageView copy = *this;
+  copy.group_ = &group;
+  copy.reader_ = std::make_shared<EntryReader>(path_);
+  return copy;
 }
 
 StorageView StorageView::of_run(Run run, bool owns_unknown) const {

@@ -19,7 +19,7 @@ class StorageView {
  public:
   /// `path` is this rank's name for its folder. The group must outlive the storage.
   static StorageView shared(std::filesystem::path path, parallel::Communicator& group);
-  /// `nodes` is by rank.
+  /// `nodes` is by rank. A bucket is always one site.
   static StorageView on_nodes(std::filesystem::path path, const std::vector<std::string>& nodes,
                               parallel::Communicator& group);
 
@@ -32,6 +32,9 @@ class StorageView {
   StorageView of_run(Run run) const;
   /// The same, with all or none of the unreadable ones. It does not communicate.
   StorageView of_run(Run run, bool owns_unknown) const;
+
+  /// A copy that shares no state. `group` has the same ranks, on that thread's channel.
+  StorageView for_another_thread(parallel::Communicator& group) const;
 
   const std::filesystem::path& path() const { return path_; }
   const std::optional<Run>& run() const { return run_; }

@@ -5,6 +5,7 @@
 
 #include "checkpoints/format/shards.h"
 #include "checkpoints/storage/collect.h"
+#include "checkpoints/storage/disk_folder.h"
 #include "checkpoints/storage/replication.h"
 #include "support/first_error.h"
 #include "support/machine.h"
@@ -18,6 +19,9 @@ namespace fs = std::filesystem;
 std::string aside_name(const std::string& name) {
   return fmt::format("{}{}-{}", aside_prefix, name, random_id());
 }
+
+// For a draft on a disk that is no new checkpoint.
+std::string no_name(Folder& /*folder*/) { return ""; }
 
 // Listing each folder on the way makes an NFS client forget what it had cached of them.
 bool wait_until_visible(const fs::path& root, const fs::path& entry) {
@@ -58,13 +62,13 @@ std::vector<Manifest::Shard> gather_shards(const WrittenShard& mine, const std::
 
 }  // namespace
 
-Store::Store(StorageView storage, int replicas, const Lease::Terms& terms)
+Store::Store(StorageView storage, int replicas, const LeaseTerms& terms)
     : storage_(std::move(storage)), group_(storage_.group()), replicas_(replicas) {
   FirstError disk_error;
   with_synced_errors(group_, [&] {
     try {
       if (storage_.is_leader()) {
-        folder_ = std::make_unique<Folder>(storage_.path(), terms);
+        folder_ = open_folder(storage_.path(), terms);
       }
     } catch (const Error& error) {
       if (error.status() != ExitStatus::failed && dynamic_cast<const Unreadable*>(&error) == nullptr) {
@@ -80,7 +84,18 @@ Store::Store(StorageView storage, int replicas, const Lease::Terms& terms)
       throw;
     }
   }
-  with_draft([&](const fs::path& draft) { check_ranks_share(draft); });
+  if (!is_in_bucket(storage_.path())) {
+    with_draft(no_name,
+               [&](const fs::path& draft, const std::string& /*name*/) { check_ranks_share(draft); });
+    return;
+  }
+  with_synced_errors(group_, [&] {
+    if (!is_folder(storage_.path())) {
+      throw bad_input(
+          "{} on {} is not the bucket that rank 0 sees; give every node the same AWS_ENDPOINT_URL",
+          storage_.path().string(), node_name());
+    }
+  });
 }
 
 // If any site finished the final rename, all sites were ready, so the checkpoint is committed.
@@ -94,7 +109,7 @@ void Store::open_run(const Run& run) {
       }
       const std::string name = entry.name.substr(ready_prefix.size());
       if (std::ranges::binary_search(committed, entry.step) && !folder.has(name)) {
-        folder.publish(entry.name, name);
+        folder.rename(entry.name, name);
       }
       folder.discard(entry.name);
     }
@@ -184,10 +199,13 @@ void Store::wherever_possible(const std::function<void(Folder&)>& work) {
   }
 }
 
-// Whatever is left of the draft afterwards is deleted, so that a failure frees its disk space.
-void Store::with_draft(const std::function<void(const fs::path&)>& work) {
+// Whatever is left of the draft afterwards is deleted, so that a failure frees its disk space. Only the
+// leaders of sites that are not excluded have a name.
+void Store::with_draft(const std::function<std::string(Folder&)>& choose_name,
+                       const std::function<void(const fs::path&, const std::string&)>& work) {
   avoiding_failed_sites([&] {
     fs::path draft;
+    std::string name;
     const auto drop = [&] {
       if (folder_ && !draft.empty()) {
         folder_->drop_draft(draft);
@@ -199,9 +217,10 @@ void Store::with_draft(const std::function<void(const fs::path&)>& work) {
         for (const std::string& mark : rewind_marks_) {
           folder.mark(mark);
         }
-        draft = folder.begin_draft();
+        name = choose_name(folder);
+        draft = folder.begin_draft(name);
       });
-      work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())]);
+      work(gather_text(group_, draft)[storage_.leader_of(storage_.own_site())], name);
     } catch (const AgreedError&) {
       drop();
       throw;
@@ -242,7 +261,11 @@ int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const Sha
   }
 
   readmit_sites_with_room(buffers);
-  with_draft([&](const fs::path& draft) {
+  const auto choose_name = [&](Folder& folder) {
+    clear_step(folder, manifest.progress.step);
+    return free_name(folder, manifest.progress.step);
+  };
+  with_draft(choose_name, [&](const fs::path& draft, const std::string& name) {
     const fs::path here = storage_.path() / draft;
     WrittenShard mine;
     with_synced_errors(group_, [&] {
@@ -263,7 +286,7 @@ int64_t Store::save(Manifest manifest, const parallel::Layout& layout, const Sha
       }
       folder.seal(draft);
     });
-    commit(draft, manifest.progress.step);
+    commit(draft, name);
   });
   return manifest.bytes();
 }
@@ -283,58 +306,58 @@ std::string Store::replica_name(const Folder& folder, const CheckpointInfo& foun
   return found.manifest.run.id.empty() ? long_name(step) : free_name(folder, step);
 }
 
+// Only a save that was reported as failed, or one that is damaged, can have left a checkpoint of the step.
+void Store::clear_step(Folder& folder, int64_t step) const {
+  const auto old = storage_.entry_of(step_name(step));
+  if (!old || !old->has_known_owner()) {
+    return;
+  }
+  if (old->is_ready) {
+    folder.discard(old->name);
+  } else {
+    folder.rename(old->name, aside_name(step_name(step)));
+  }
+}
+
 // A two-phase commit, as several sites cannot rename at once: each first gives its part a durable
 // `ready_name`, which readers do not list.
-void Store::commit(const fs::path& draft, int64_t step) {
-  const std::string name = step_name(step);
-  const bool is_alone = storage_.site_count() == 1;
-  std::string own_name;
+void Store::commit(const fs::path& draft, const std::string& name) {
+  if (storage_.site_count() == 1) {
+    return on_leaders([&](Folder& folder) { folder.publish(draft, name); });
+  }
   try {
-    on_leaders([&](Folder& folder) {
-      // Only a save that was reported as failed can have left one.
-      if (const auto old = storage_.entry_of(name); old && old->has_known_owner()) {
-        if (old->is_ready) {
-          folder.discard(old->name);
-        } else {
-          folder.set_aside(old->name, aside_name(name));
-        }
-      }
-      own_name = free_name(folder, step);
-      folder.publish(draft, is_alone ? own_name : ready_name(own_name));
-    });
+    on_leaders([&](Folder& folder) { folder.publish(draft, ready_name(name)); });
   } catch (const AgreedError&) {
-    if (!own_name.empty()) {
-      FirstError().attempt([&] { folder_->discard(ready_name(own_name)); });
+    if (!name.empty()) {
+      FirstError().attempt([&] { folder_->discard(ready_name(name)); });
     }
     throw;
   }
-  if (is_alone) {
-    return;
-  }
   // The checkpoint is committed once any site has done this rename.
   wherever_possible([&](Folder& folder) {
-    if (!own_name.empty()) {
-      folder.publish(ready_name(own_name), own_name);
+    if (!name.empty()) {
+      folder.rename(ready_name(name), name);
     }
   });
 }
 
 void Store::copy_from(const StorageView& source, const CheckpointInfo& found) {
-  with_draft([&](const fs::path& draft) {
-    copy_to_draft(found, source, folder_.get(), draft);
-    on_leaders([&](Folder& folder) { folder.publish(draft, replica_name(folder, found)); });
+  const auto choose_name = [&](Folder& folder) {
+    clear_step(folder, found.manifest.progress.step);
+    return replica_name(folder, found);
+  };
+  with_draft(choose_name, [&](const fs::path& draft, const std::string& name) {
+    copy_to_draft(found, source, {.folder = folder_.get(), .path = storage_.path(), .draft = draft});
+    commit(draft, name);
   });
 }
 
 void Store::annotate(int64_t step, const std::string& file, const std::string& text) {
-  with_draft([&](const fs::path& draft) {
+  avoiding_failed_sites([&] {
     on_leaders([&](Folder& folder) {
-      const std::optional<StoredEntry> entry = storage_.entry_of(step_name(step));
-      if (!entry || !entry->has_known_owner()) {
-        return;
+      if (const auto entry = storage_.entry_of(step_name(step)); entry && entry->has_known_owner()) {
+        folder.annotate(entry->name, file, text);
       }
-      folder.add(draft, file, text);
-      folder.merge(draft, entry->name);
     });
   });
 }
@@ -351,7 +374,7 @@ int Store::repair(const CheckpointInfo& found) {
   }
 
   const int site = storage_.own_site();
-  with_draft([&](const fs::path& draft) {
+  with_draft(no_name, [&](const fs::path& draft, const std::string& /*name*/) {
     transfers = plan_repair(found, replicas_, storage_, excluded_sites());
     transfer_shards(transfers, found.manifest.shards, {found.folder_in(storage_), storage_.path() / draft},
                     group_);
@@ -359,24 +382,22 @@ int Store::repair(const CheckpointInfo& found) {
       if (!found.manifest_sites.contains(site)) {
         folder.add(draft, manifest_name, to_json(found.manifest));
       }
-      if (found.is_kept_permanently) {
-        folder.add(draft, keep_mark, "");
-      }
-      if (found.validation) {
-        folder.add(draft, validation_name, to_json(*found.validation));
+      for (const auto& [file, text] : found.annotations()) {
+        folder.add(draft, file, text);
       }
       folder.seal(draft);
     });
     // The copies are all durable by now, so a site that fails from here on is no reason to start again.
-    wherever_possible([&](Folder& folder) {
+    wherever_possible([&](Folder& any_folder) {
       if (is_excluded()) {
         return;
       }
+      auto& folder = dynamic_cast<DiskFolder&>(any_folder);  // An intact checkpoint on one site is in order.
       const std::string name =
           found.entries[site].empty() ? replica_name(folder, found) : found.entries[site];
       const std::string aside = aside_name(found.name);
       if (found.rival_sites.contains(site)) {
-        folder.set_aside(name, aside);
+        folder.rename(name, aside);
       }
       for (const CheckpointInfo::Fault& fault : found.faults) {
         if (fault.site == site) {
@@ -394,7 +415,7 @@ std::string Store::set_aside(int64_t step) {
   with_synced_errors(group_, [&] {
     const auto entry = storage_.is_leader() ? storage_.entry_of(step_name(step)) : std::nullopt;
     if (entry) {
-      leased_folder().set_aside(entry->name, aside);
+      leased_folder().rename(entry->name, aside);
     }
   });
   return aside;
@@ -402,11 +423,10 @@ std::string Store::set_aside(int64_t step) {
 
 int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) {
   const fs::path& path = storage_.path();
-  const bool has_missed_it =
-      storage_.is_leader() && is_absent(path / rewind.name) && is_absent(path / rewind.mark());
   int count = 0;
   with_synced_errors(group_, [&] {
-    if (!has_missed_it || !sets_aside) {
+    if (!sets_aside || !storage_.is_leader() || !is_absent(path / rewind.name) ||
+        !is_absent(path / rewind.mark())) {
       return;
     }
     for (const StoredEntry& entry : storage_.entries()) {
@@ -414,7 +434,7 @@ int Store::follow_rewind(const Rewind& rewind, const Run& run, bool sets_aside) 
       if (!is_of_run || entry.step <= rewind.last_kept_step()) {
         continue;
       }
-      leased_folder().set_aside(entry.name, aside_name(step_name(entry.step)));
+      leased_folder().rename(entry.name, aside_name(step_name(entry.step)));
       ++count;
     }
   });

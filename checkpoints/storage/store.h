@@ -10,9 +10,6 @@
 
 namespace braid::checkpoints {
 
-/// The start of the name of a folder that has been set aside.
-inline constexpr std::string_view aside_prefix = "set-aside-";
-
 /// A state has values that are not finite, so it is not saved.
 class NonFiniteState : public AgreedError {
  public:
@@ -29,7 +26,7 @@ class Store {
  public:
   /// Takes each site's lease, and checks that its ranks do see one folder. Each shard is to be on `replicas`
   /// sites, or on all if there are fewer.
-  Store(StorageView storage, int replicas, const Lease::Terms& terms);
+  Store(StorageView storage, int replicas, const LeaseTerms& terms);
 
   /// Narrows the storage to a run, which all later calls are about, and completes or rolls back its
   /// unfinished commits.
@@ -81,12 +78,15 @@ class Store {
   Folder& leased_folder();
   void on_leaders(const std::function<void(Folder&)>& work);
   void wherever_possible(const std::function<void(Folder&)>& work);
-  void with_draft(const std::function<void(const std::filesystem::path&)>& work);
+  void with_draft(
+      const std::function<std::string(Folder&)>& choose_name,
+      const std::function<void(const std::filesystem::path& draft, const std::string& name)>& work);
   void check_ranks_share(const std::filesystem::path& draft);
+  void clear_step(Folder& folder, int64_t step) const;
   std::string long_name(int64_t step) const;
   std::string free_name(const Folder& folder, int64_t step) const;
   std::string replica_name(const Folder& folder, const CheckpointInfo& found) const;
-  void commit(const std::filesystem::path& draft, int64_t step);
+  void commit(const std::filesystem::path& draft, const std::string& name);
 
   StorageView storage_;
   parallel::Communicator& group_;

@@ -17,6 +17,15 @@ std::string to_json(const ValidationLoss& validation);
 /// Reads the result from one checkpoint's folder. Empty if it has none that can be read.
 std::optional<ValidationLoss> read_validation(const std::filesystem::path& folder);
 
+/// The small files that are added to checkpoints, which are the result and the `keep_mark`, by step.
+using Annotations = std::map<int64_t, FileSet>;
+
+/// It has an entry for every checkpoint. Collective.
+Annotations annotations_in(const StorageView& storage);
+
+/// The step with the lowest loss on each validation data.
+std::set<int64_t> best_steps_in(const Annotations& annotations);
+
 /// The validation losses of all checkpoints, by step. Collective.
 std::map<int64_t, ValidationLoss> validation_losses(const StorageView& storage);
 

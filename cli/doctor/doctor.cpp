@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "cli/doctor/bucket.h"
 #include "cli/netbench/collective_benchmark.h"
 #include "launch/net/address.h"
 #include "launch/net/codec.h"
@@ -132,7 +133,8 @@ Diagnoses check_interfaces() {
   return found;
 }
 
-Diagnoses examine_node(HealthRequirements demands) {
+Diagnoses examine_node(const std::filesystem::path& folder, HealthRequirements demands) {
+  demands.folders = {is_in_bucket(folder) ? "." : folder};
   const kernels::VisibleGpus gpus = kernels::visible_gpus();
   demands.uses_gpus = !gpus.uuids.empty();
   // Without a launcher, the checks assume a job that uses all the GPUs.
@@ -145,10 +147,9 @@ Diagnoses examine_node(HealthRequirements demands) {
   for (const Diagnoses& more : {check_health(demands), check_interfaces()}) {
     found.insert(found.end(), more.begin(), more.end());
   }
-  for (const std::filesystem::path& folder : demands.folders) {
-    if (std::error_code unreadable; std::filesystem::exists(folder, unreadable)) {
-      continue;
-    }
+  if (is_in_bucket(folder)) {
+    std::ranges::move(check_bucket(folder), std::back_inserter(found));
+  } else if (!is_present(folder)) {
     found.push_back({.subject = "folder",
                      .found = folder.string() + " is not there",
                      .level = Level::warning,
@@ -212,10 +213,9 @@ void doctor(const std::filesystem::path& folder, parallel::Communicator& world) 
   };
   const bool is_node_leader = std::ranges::find(nodes, node_name()) - nodes.begin() == world.rank();
   const std::vector<std::string> reports = gather_text(
-      world, is_node_leader
-                 ? launch::encode(examine_node(
-                       {.folders = {folder}, .ranks = world.size(), .local_ranks = ranks_on(node_name())}))
-                 : "");
+      world, is_node_leader ? launch::encode(examine_node(
+                                  folder, {.ranks = world.size(), .local_ranks = ranks_on(node_name())}))
+                            : "");
 
   std::map<Level, int64_t> counts;
   const auto show = [&](const std::string& title, const Diagnoses& diagnoses) {

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "planner/json.h"
+#include "runtime/metrics/bucket_history.h"
 #include "runtime/metrics/jsonl.h"
 #include "runtime/metrics/metrics_log.h"
 #include "support/text.h"
@@ -181,7 +182,10 @@ class HistoryReader {
 
 RunHistory read_history(const std::filesystem::path& output_dir) {
   HistoryReader reader;
-  const std::vector<std::string> lines = split_at(runtime::read_metrics(output_dir), "\n");
+  const std::vector<std::string> lines =
+      split_at(is_in_bucket(output_dir) ? runtime::read_bucket_history(output_dir, std::nullopt)
+                                        : runtime::read_metrics(output_dir),
+               "\n");
   // A folder may have served other runs too, even at the same time as this one.
   runtime::RunFilter last_run{.takes_untagged = true};
   for (const std::string& line : std::views::reverse(lines)) {

@@ -308,31 +308,40 @@ std::string timelines(const std::optional<runtime::TracedStep>& traced) {
 }  // namespace
 
 void write_report(const std::filesystem::path& output_dir) {
-  std::error_code ignored;
-  if (!std::filesystem::is_directory(output_dir, ignored)) {
+  const bool is_remote = is_in_bucket(output_dir);
+  if (!is_remote && !is_folder(output_dir)) {
     throw bad_input("{} is no folder; give the job's output.dir, such as runs/job", output_dir.string());
   }
   const RunHistory history = read_history(output_dir);
+  if (history.steps.empty() && is_remote) {
+    throw bad_input(
+        "{} has no history; give the checkpoint.dir or checkpoint.shared_dir of a job that has saved there",
+        output_dir.string());
+  }
   if (history.steps.empty()) {
     throw bad_input(
         "{} has no metrics.jsonl with a step in it; give the output.dir of a job that has trained",
         output_dir.string());
   }
-  const std::string name = escaped(std::filesystem::canonical(output_dir, ignored).filename().string());
+  std::error_code ignored;
+  const std::string name =
+      (is_remote ? absolute_path(output_dir) : std::filesystem::canonical(output_dir, ignored)).filename();
   if (history.damaged_lines > 0) {
     print_error(fmt::format("Warning: the report leaves out {} of the metrics\n",
                             counted(history.damaged_lines, "damaged line")));
   }
-  std::optional<runtime::TracedStep> traced = runtime::read_traced_step(output_dir);
+  std::optional<runtime::TracedStep> traced =
+      is_remote ? std::nullopt : runtime::read_traced_step(output_dir);
   if (traced && !history.steps.contains(traced->step)) {
     traced.reset();  // The job has since gone back.
   }
-  const std::filesystem::path file = output_dir / "report.html";
+  const std::filesystem::path file =
+      is_remote ? std::filesystem::path(name + "-report.html") : output_dir / "report.html";
   withhold_from_new_files(
       withheld_permissions({output_dir / "metrics.jsonl", output_dir / "history.jsonl"}, file));
-  write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", name) + summary_of(history) +
-                       charts(history) + evaluations(history) + expert_table(history) + plans(history) +
-                       candidates(history) + memberships(history) + timelines(traced));
+  write_text(file, page_head + fmt::format("<title>{0}</title>\n<h1>{0}</h1>\n", escaped(name)) +
+                       summary_of(history) + charts(history) + evaluations(history) + expert_table(history) +
+                       plans(history) + candidates(history) + memberships(history) + timelines(traced));
   print(fmt::format("The report is in {}\n", file.string()));
 }
 

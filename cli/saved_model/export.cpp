@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/saved_model/saved_model.h"
+#include "cli/saved_model/staging_folder.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
@@ -20,38 +21,6 @@ namespace braid::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A folder that is filled under another name, and deleted unless it is finished.
-class StagingFolder {
- public:
-  explicit StagingFolder(const fs::path& folder)
-      : target_(fs::absolute(folder / "").lexically_normal().parent_path()) {
-    std::error_code ignored;
-    if (!is_absent(target_) && (!fs::is_directory(target_, ignored) || !names_in(target_).empty())) {
-      throw bad_input("{} is there already, and an export replaces nothing; name a new folder",
-                      folder.string());
-    }
-    make_folder(target_.parent_path());
-    path_ = fmt::format("{}.partial-{}", target_.string(), ::getpid());
-    make_new_folder(path_);
-  }
-
-  StagingFolder(const StagingFolder&) = delete;
-  StagingFolder& operator=(const StagingFolder&) = delete;
-  ~StagingFolder() { remove_tree(path_); }
-
-  const fs::path& path() const { return path_; }
-
-  void finish() {
-    sync_folder(path_);
-    rename_entry(path_, target_);
-    sync_folder(target_.parent_path());
-  }
-
- private:
-  fs::path target_;
-  fs::path path_;
-};
 
 int64_t bytes_of(const models::HuggingFaceTensor& tensor, const ModelSpec& spec, Precision precision) {
   return element_count(tensor.shape(spec)) * element_bytes(precision);
@@ -257,7 +226,7 @@ std::string adapter_config_text(const SavedModel& saved) {
     config.task.clear();
   }
   if (const std::optional<fs::path>& moved = saved.given_base()) {
-    config.base_model = fs::absolute(*moved).lexically_normal();
+    config.base_model = absolute_path(*moved);
   } else if (const checkpoints::FrozenSource* base = saved.base_folder()) {
     const std::vector<std::string> name_and_commit = split_at(base->hub_name, "@");
     config.base_model = base->hub_name.empty() ? base->path : name_and_commit.front();

@@ -20,10 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool folder_has(const fs::path& folder, const char* name) {
-  std::error_code ignored;
-  return fs::exists(folder / name, ignored);
-}
+bool folder_has(const fs::path& folder, const char* name) { return is_present(folder / name); }
 
 // A job's output folder may have a config.json of the user's, and a model's may have a trainer's checkpoints.
 bool holds_pretrained_model(const fs::path& folder) {

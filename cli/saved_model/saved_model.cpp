@@ -19,8 +19,7 @@ namespace {
 
 // A job's output folder stands for the checkpoints in it.
 std::filesystem::path checkpoints_in(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_directory(path / "checkpoints", ignored) ? path / "checkpoints" : path;
+  return is_folder(path / "checkpoints") ? path / "checkpoints" : path;
 }
 
 // Null unless the parameter is a weight that has one.

@@ -2,6 +2,7 @@
 
 #include "config/schema/options_table.h"
 #include "data/corpus/detect_format.h"
+#include "data/corpus/downloads.h"
 #include "data/datasets/custom_formats.h"
 #include "data/tokenizers/tokenizer.h"
 #include "models/families.h"
@@ -88,10 +89,22 @@ bool names_python_object(const fs::path& path) {
          });
 }
 
-data::Paths dataset_paths(const Section& section, const std::string& key, const data::SourceConfig& source) {
+// Those in a bucket are downloaded.
+data::Paths local_paths(const Section& section, const std::string& key, bool takes_folders = false) {
   data::Paths paths = section.paths(key);
+  for (fs::path& path : paths) {
+    path = data::local_data(path, takes_folders);
+  }
+  return paths;
+}
+
+data::Paths dataset_paths(const Section& section, const std::string& key, const data::SourceConfig& source) {
   if (!is_python(source)) {
-    return paths;
+    return local_paths(section, key, /*takes_folders=*/source.corpus.format == data::DataFormat::custom);
+  }
+  data::Paths paths = section.paths(key);
+  if (std::ranges::any_of(paths, is_in_bucket)) {
+    throw section.reject(key, "a Python dataset's module must be local; it may read a bucket itself");
   }
   if (paths.size() != 1) {
     throw section.reject(key, "it must name one Python dataset; give each a [[data.mix]] table");
@@ -135,7 +148,7 @@ void read_format(const Section& section, const models::ModelConfig& model, data:
   }
   const bool can_be_detected = section.has("train") && reads_text(models::task_of(model));
   const data::DataFormat format = source.corpus.format =
-      !name && can_be_detected ? data::detect_format(section.paths("train"), section.has("dtype"))
+      !name && can_be_detected ? data::detect_format(local_paths(section, "train"), section.has("dtype"))
                                : section.required("format", section.choice_of<data::DataFormat>(
                                                                 "format", data::data_format_names));
   if (is_python(source)) {
@@ -501,6 +514,9 @@ data::DataConfig read_data(const Settings& settings, const fs::path& file, const
                         .new_tokens = job.model.new_tokens,
                         .cache = user_cache("data").value_or(job.output_dir / "cache")};
   read_keys(section, data_keys(job.model), data);
+  if (is_in_bucket(data.cache)) {
+    throw section.reject("cache", "it must be a local folder, as its files are mapped into memory");
+  }
   refuse_keys_of_other_tasks(section, models::task_of(job.model));
   section.refuse_unless(!data.isolates_documents ||
                             (models::can_pack(job.model) && models::task_of(job.model) == Task::next_token),

@@ -86,6 +86,15 @@ std::optional<checkpoints::CheckpointConfig> read_checkpoint(const Section& sect
     table.storage = checkpoints::CheckpointStorage::shared;
   }
   read_keys(section, checkpoint_keys(), table);
+  if (is_in_bucket(table.dir) && table.storage == checkpoints::CheckpointStorage::node_local) {
+    throw section.reject(
+        "storage",
+        "checkpoint.dir is in a bucket; put the bucket in checkpoint.shared_dir, and a folder "
+        "on the nodes' disks in checkpoint.dir");
+  }
+  if (is_in_bucket(table.dir) && table.dir == table.shared_dir) {
+    throw section.reject("shared_dir", "that is checkpoint.dir; name another folder, or leave it out");
+  }
   section.refuse_unless(table.shared_dir.has_value(), "shared_every", "a job with checkpoint.shared_dir");
   return table.enabled ? std::optional<checkpoints::CheckpointConfig>(table) : std::nullopt;
 }
@@ -101,7 +110,7 @@ std::optional<std::filesystem::path> profile_cache() {
 std::optional<models::HubModel> hub_model_of(const Section& section) {
   const auto folder = section.path("from");
   const std::string name = section.text("from").value_or("");
-  if (!folder || !is_absent(*folder) || !models::is_hub_name(name)) {
+  if (!folder || !models::is_hub_name(name) || !is_absent(*folder)) {
     return std::nullopt;
   }
   try {
@@ -219,6 +228,11 @@ Job job_from(const Settings& given, const std::filesystem::path& file, JobUse us
   job.switches = read_switches(settings, file);
   job.output_dir = file.parent_path() / "runs" / file.stem();
   read_keys(section("output"), output_keys(), job);
+  if (is_in_bucket(job.output_dir)) {
+    throw section("output").reject("dir",
+                                   "it must be a local folder; set checkpoint.shared_dir to the bucket, "
+                                   "which then gets the metrics too");
+  }
   if (use != JobUse::plan) {
     job.data = read_data(settings, file, job);
   }

@@ -1,5 +1,8 @@
 #include "config/schema/job_key.h"
 
+#include "data/corpus/downloads.h"
+#include "support/files.h"
+
 namespace braid::config {
 
 std::optional<std::array<double, 2>> NumberPairValue::read(const Section& section,
@@ -18,7 +21,7 @@ std::optional<std::string> PathValue::text(const std::optional<std::filesystem::
   if (!path || path->empty()) {
     return std::nullopt;
   }
-  return std::filesystem::absolute(*path).lexically_normal().string();
+  return absolute_path(data::original_path(*path)).string();
 }
 
 }  // namespace braid::config

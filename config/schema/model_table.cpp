@@ -5,6 +5,7 @@
 #include "config/schema/lora_table.h"
 #include "config/schema/new_tokens.h"
 #include "config/toml/toml.h"
+#include "data/corpus/downloads.h"
 #include "data/tokenizers/tokenizer.h"
 #include "models/common/imported_family.h"
 #include "models/common/pretrained.h"
@@ -52,7 +53,7 @@ struct ModelValueReader {
     return present(section.text(key));
   }
   models::ModelValue operator()(const models::ModelKey::Path& /*type*/) const {
-    return present(section.path(key));
+    return data::local_data(section.required(key, section.path(key)), /*takes_folders=*/true);
   }
 
   const Section& section;
@@ -97,8 +98,7 @@ models::ModelConfig read_preset(const Section& section, const std::string& name)
 
 models::ModelConfig read_pretrained_config(const Section& section, const std::filesystem::path& folder,
                                            const std::string& source) {
-  std::error_code ignored;
-  if (!std::filesystem::is_directory(folder, ignored)) {
+  if (!is_folder(folder)) {
     throw section.reject(
         "from",
         fmt::format("{} is not a folder; name one, or a model on the Hub, such as \"openai-community/gpt2\"",

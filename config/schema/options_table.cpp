@@ -1,5 +1,7 @@
 #include "config/schema/options_table.h"
 
+#include "data/corpus/downloads.h"
+
 namespace braid::config {
 
 Options read_options(const Section& section, Options declared) {
@@ -20,7 +22,7 @@ Options read_options(const Section& section, Options declared) {
       *text = section.required(key, section.text(key));
     }
     if (auto* path = std::get_if<std::filesystem::path>(&value)) {
-      *path = section.required(key, section.path(key));
+      *path = data::local_data(section.required(key, section.path(key)), /*takes_folders=*/true);
     }
   }
   return declared;

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "support/files.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -209,7 +210,23 @@ std::filesystem::path Section::resolve(const std::string& key, const std::string
   if (path.starts_with("~/")) {
     throw reject(key, "only a shell expands ~; write the path in full");
   }
+  if (is_in_bucket(path)) {
+    return bucket_path(key, path);
+  }
+  // The error does not quote the URL, as it may hold credentials.
+  if (const size_t scheme = path.find("://"); scheme < path.find('/')) {
+    throw bad_input(
+        "{} starts with {}, but the only URLs that Braid takes are s3://BUCKET/KEY; for another "
+        "service with an S3 interface, set AWS_ENDPOINT_URL",
+        subject(key), path.substr(0, scheme + 3));
+  }
   return file_.parent_path() / path;
+}
+
+std::filesystem::path Section::bucket_path(const std::string& key, const std::string& url) const try {
+  return absolute_path(url);
+} catch (const Error& error) {
+  throw bad_input("{}: {}", subject(key), error.what());
 }
 
 std::optional<std::filesystem::path> Section::path(const std::string& key) const {

@@ -136,6 +136,7 @@ class Section {
   const Setting* find(const std::string& key) const;
   std::string label() const { return name_.substr(0, name_.rfind('.')); }
   std::filesystem::path resolve(const std::string& key, const std::string& path) const;
+  std::filesystem::path bucket_path(const std::string& key, const std::string& url) const;
   template <class T>
   std::optional<T> exactly(const std::string& key, const std::string& rule) const;
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "data/corpus/downloads.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -14,11 +15,6 @@ namespace {
 namespace fs = std::filesystem;
 
 bool has_wildcards(const fs::path& path) { return path.native().find_first_of("*?[") != std::string::npos; }
-
-bool is_folder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
-}
 
 // Part by part, so that a pattern may lie in a folder whose own name has brackets.
 Paths matches_of(const fs::path& pattern) {
@@ -144,9 +140,10 @@ fs::path content_file(const fs::path& found, DataFormat format) {
 
 std::string name_of(const Paths& files) {
   if (files.size() == 1) {
-    return files.front().string();
+    return original_path(files.front());
   }
-  return fmt::format("{} and {}", files.front().string(), counted(std::ssize(files) - 1, "other file"));
+  return fmt::format("{} and {}", original_path(files.front()).string(),
+                     counted(std::ssize(files) - 1, "other file"));
 }
 
 }  // namespace braid::data

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "data/corpus/detect_format.h"
+#include "data/corpus/downloads.h"
 #include "data/datasets/custom_formats.h"
 #include "data/datasets/file_lists.h"
 #include "data/datasets/images.h"
@@ -77,7 +78,8 @@ struct Part {
   }
 
   std::string files_or(const std::string& other) const {
-    return paths.empty() ? other : paths.front().string() + (paths.size() > 1 ? " and the rest" : "");
+    return paths.empty() ? other
+                         : original_path(paths.front()).string() + (paths.size() > 1 ? " and the rest" : "");
   }
 
   std::string subject() const {

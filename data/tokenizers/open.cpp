@@ -69,9 +69,8 @@ std::shared_ptr<const Tokenizer> open_tokenizer(const fs::path& path) {
 }
 
 std::shared_ptr<const Tokenizer> open_tokenizer(const fs::path& path, const NewTokens& tokens) {
-  std::error_code ignored;
   const auto exists = [&](const char* name) { return !is_absent(path / name); };
-  const fs::path file = fs::is_directory(path, ignored) ? path / tokenizer_file_in(path, exists) : path;
+  const fs::path file = is_folder(path) ? path / tokenizer_file_in(path, exists) : path;
   FileSet files{{file.filename(), read_bytes(file)}};
   for (const char* name : tokenizer_companion_names) {
     const fs::path companion = file.parent_path() / name;

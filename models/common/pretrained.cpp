@@ -9,8 +9,7 @@
 namespace braid::models {
 
 bool has_model_config(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  return std::filesystem::exists(folder / "config.json", ignored) || is_imported_folder(folder);
+  return is_present(folder / "config.json") || is_imported_folder(folder);
 }
 
 ModelConfig read_pretrained(const std::filesystem::path& folder, const std::string& source,

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "data/corpus/downloads.h"
 #include "data/tokenizers/tokenizer.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
@@ -21,7 +22,7 @@ constexpr const char* another_model_advice = "name an adapter that was trained o
 
 std::filesystem::path adapter_weights_in(const std::filesystem::path& folder) {
   if (!is_absent(folder / adapter_weights_file)) {
-    return folder / adapter_weights_file;
+    return data::local_file(folder / adapter_weights_file);
   }
   if (!is_absent(folder / "adapter_model.bin")) {
     throw bad_input(

@@ -7,6 +7,7 @@
 
 #include <set>
 
+#include "data/corpus/downloads.h"
 #include "kernels/kernels.h"
 #include "models/families.h"
 #include "models/hugging_face/config.h"
@@ -42,7 +43,8 @@ std::set<std::string> weight_files(const fs::path& folder) {
                   weights_index_file);
 }
 
-std::unique_ptr<checkpoints::SafetensorsReader> open_weights(const fs::path& path) {
+std::unique_ptr<checkpoints::SafetensorsReader> open_weights(const fs::path& original) {
+  const fs::path path = data::local_file(original);
   try {
     return std::make_unique<checkpoints::SafetensorsReader>(path);
   } catch (const Error& error) {

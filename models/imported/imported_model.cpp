@@ -7,23 +7,21 @@ namespace {
 
 std::string read_imported_file(const std::filesystem::path& path, int64_t max_bytes) {
   // Opening a pipe would wait for a writer.
-  if (std::error_code ignored; !is_absent(path) && !std::filesystem::is_regular_file(path, ignored)) {
+  if (std::error_code ignored;
+      std::filesystem::exists(path, ignored) && !std::filesystem::is_regular_file(path, ignored)) {
     throw bad_input("{} is not a regular file; export the model again", path.string());
   }
-  const File file(path, File::Mode::read);
-  if (file.size() > max_bytes) {
+  const std::unique_ptr<Reader> file = open_reader(path);
+  if (file->size() > max_bytes) {
     throw bad_input("{} has {} bytes, but may have at most {}; export a smaller model", path.string(),
-                    file.size(), max_bytes);
+                    file->size(), max_bytes);
   }
-  return bytes_at(file, 0, file.size());
+  return bytes_at(*file, 0, file->size());
 }
 
 }  // namespace
 
-bool is_imported_folder(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  return std::filesystem::exists(folder / graph_file, ignored);
-}
+bool is_imported_folder(const std::filesystem::path& folder) { return is_present(folder / graph_file); }
 
 std::shared_ptr<const ImportedModel> open_imported(const std::filesystem::path& folder) {
   std::string graph_text = read_imported_file(folder / graph_file, max_graph_bytes);

@@ -34,8 +34,8 @@ struct Message {
 
 /// A rank's transfers keep their order within a channel. Channels do not wait for each other, so each may
 /// have a thread of its own.
-enum class Channel { training, saving, signals };
-inline constexpr int channel_count = 3;
+enum class Channel { training, saving, signals, uploading };
+inline constexpr int channel_count = 4;
 
 /// A group of ranks. Every call is asynchronous, works in place on contiguous tensors, and keeps them
 /// alive until the transfer ends.

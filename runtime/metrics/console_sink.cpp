@@ -215,6 +215,11 @@ void ConsoleSink::show(const checkpoints::CheckpointSaved& event) {
                          event.is_in_shared_dir ? ", in the shared folder too" : ""));
 }
 
+void ConsoleSink::show(const checkpoints::CheckpointUploaded& event) {
+  print_line(fmt::format("Uploaded step {} to {} ({} in {})", event.step, event.dir.string(),
+                         format_bytes(event.bytes), format_seconds(event.seconds)));
+}
+
 void ConsoleSink::show(const checkpoints::Preempted& event) {
   if (event.abandons_work) {
     show(Note{"the work in progress is abandoned, to stop within checkpoint.grace"});

@@ -29,6 +29,7 @@ class ConsoleSink {
   void show(const Evaluated& event);
   void show(const LossDiverged& event);
   void show(const checkpoints::CheckpointSaved& event);
+  void show(const checkpoints::CheckpointUploaded& event);
   void show(const checkpoints::Preempted& event);
   void show(const TrainingFinished& event);
   void show(const auto& /*event*/) {}

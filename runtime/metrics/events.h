@@ -104,9 +104,10 @@ struct TrainingFinished {
   std::filesystem::path metrics;
 };
 
-using Event = std::variant<Note, Warning, ExitMessage, GenerationStarted, TrainingStarted, Restarted, Resumed,
-                           PlanChosen, PlanChecked, AttentionChosen, StepFinished, StepBrokenDown, StepTraced,
-                           Evaluated, LossDiverged, checkpoints::CheckpointSaved,
-                           checkpoints::CheckpointFailed, checkpoints::Preempted, TrainingFinished>;
+using Event =
+    std::variant<Note, Warning, ExitMessage, GenerationStarted, TrainingStarted, Restarted, Resumed,
+                 PlanChosen, PlanChecked, AttentionChosen, StepFinished, StepBrokenDown, StepTraced,
+                 Evaluated, LossDiverged, checkpoints::CheckpointSaved, checkpoints::CheckpointUploaded,
+                 checkpoints::CheckpointFailed, checkpoints::Preempted, TrainingFinished>;
 
 }  // namespace braid::runtime

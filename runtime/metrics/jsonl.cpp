@@ -164,6 +164,10 @@ planner::Json record_of(const checkpoints::CheckpointSaved& event) {
           {"branch", event.branch}};
 }
 
+planner::Json record_of(const checkpoints::CheckpointUploaded& event) {
+  return {{"event", "upload"}, {"step", event.step}, {"bytes", event.bytes}, {"seconds", event.seconds}};
+}
+
 planner::Json record_of(const checkpoints::CheckpointFailed& event) {
   return {{"event", "checkpoint_failed"}, {"step", event.step}, {"error", event.cause}};
 }

@@ -166,6 +166,34 @@ std::string read_metrics(const fs::path& output_dir) {
   return merge_lines({read(metrics_in(output_dir)), read(copies_in(output_dir))});
 }
 
+std::string read_metrics_since(const fs::path& output_dir, const RunFilter& run, double time) {
+  constexpr size_t bytes_at_once = 1 << 20;
+  std::string taken;
+  for (const fs::path& path : {metrics_in(output_dir), copies_in(output_dir)}) {
+    if (std::error_code ignored; !fs::is_regular_file(path, ignored)) {
+      continue;
+    }
+    const MappedFile file(path);
+    std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
+    text = text.substr(0, text.rfind('\n') + 1);  // The rest is still being written.
+    for (; !text.empty(); file.drop_pages()) {
+      const size_t end = std::min(text.size() - 1, text.find('\n', bytes_at_once)) + 1;
+      TimedLines lines;
+      add_lines(lines, text.substr(0, end));
+      std::erase_if(lines, [&](const auto& line) { return line.first <= time || !run.takes(line.second); });
+      taken += joined_lines(lines);
+      text.remove_prefix(end);
+    }
+  }
+  return taken;
+}
+
+double time_of_last_line(std::string_view lines) {
+  TimedLines timed;
+  add_lines(timed, lines);
+  return timed.empty() ? 0 : timed.rbegin()->first;
+}
+
 std::string merge_lines(const std::vector<std::string>& texts) {
   TimedLines lines;
   for (const std::string& text : texts) {

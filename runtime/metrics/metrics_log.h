@@ -65,6 +65,11 @@ struct RunFilter {
   std::string apply(std::string_view lines) const;
 };
 
+/// One run's lines from after that time. It holds no others in memory.
+std::string read_metrics_since(const std::filesystem::path& output_dir, const RunFilter& run, double time);
+/// Zero if there is none.
+double time_of_last_line(std::string_view lines);
+
 /// What the lines of a folder say of the last checkpoint that was saved or resumed, and of the last step that
 /// was trained or resumed. It is step 0 if there is none, or the job has been restarted since.
 checkpoints::LoggedStep last_saved_step(const std::filesystem::path& output_dir,

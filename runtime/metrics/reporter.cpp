@@ -19,6 +19,9 @@ void Reporter::emit(const Event& event) {
     if (copies_) {
       uncopied_ += line;
     }
+    if (bucket_history_) {
+      bucket_history_->add(line);
+    }
     if (const auto reason = sinks_->log.add(line)) {
       sinks_->console.handle(
           Warning{*reason + "\n  Training goes on, and the metrics are written once they can be."});
@@ -45,6 +48,32 @@ void Reporter::begin_run(const RunFilter& run, parallel::Communicator& world) {
   }
 }
 
+void Reporter::keep_history_in(const std::filesystem::path& bucket, const RunFilter& run, bool restores) {
+  if (!sinks_ || !output_dir_) {
+    return;
+  }
+  bucket_history_.emplace(bucket, *output_dir_, run);
+  const std::string lines = restores ? read_bucket_history(bucket, run.run) : "";
+  try {
+    if (!lines.empty()) {
+      sinks_->log.catch_up(merge_lines({lines, run.apply(read_metrics(*output_dir_))}));
+    }
+  } catch (const Error& error) {
+    emit(Warning{
+        fmt::format("the run's history in {} is incomplete: {}", output_dir_->string(), error.what())});
+  }
+}
+
+void Reporter::save_history() {
+  if (bucket_history_) {
+    bucket_history_->save();
+  }
+}
+
+void Reporter::try_to_save_history() try { save_history(); } catch (const Error& error) {
+  emit(Warning{fmt::format("the bucket lacks the last of the metrics: {}", error.what())});
+}
+
 void Reporter::replicate() {
   if (!copies_) {
     return;
@@ -68,6 +97,7 @@ void Reporter::finish(int64_t step) {
     }
     emit(Warning{fmt::format("{}\n  The other nodes have the metrics, in history.jsonl.", error.what())});
   }
+  try_to_save_history();
   emit(TrainingFinished{step, log.path()});
 }
 

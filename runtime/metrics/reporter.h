@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "runtime/metrics/bucket_history.h"
 #include "runtime/metrics/console_sink.h"
 #include "runtime/metrics/log_copies.h"
 
@@ -27,6 +28,13 @@ class Reporter {
 
   /// Names the run in all later events, and gives every node's output folder the run's history. Collective.
   void begin_run(const RunFilter& run, parallel::Communicator& world);
+  /// Keeps the run's history in a bucket too. It comes before `begin_run`. With `restores`, the output folder
+  /// first gets what the bucket has.
+  void keep_history_in(const std::filesystem::path& bucket, const RunFilter& run, bool restores);
+  /// Makes the lines so far durable there, or throws. Any thread may call it.
+  void save_history();
+  /// The same, with a warning instead.
+  void try_to_save_history();
   /// Copies the new lines of the metrics to the other nodes. Collective.
   void replicate();
   /// Flushes the metrics, and throws if they are kept nowhere.
@@ -46,6 +54,7 @@ class Reporter {
   std::string run_;
   std::optional<MetricsLogCopies> copies_;
   std::string uncopied_;
+  std::optional<BucketHistory> bucket_history_;
 };
 
 }  // namespace braid::runtime

@@ -24,8 +24,7 @@ std::optional<BaseWeights> base_named_in(const config::Job& job) {
   if (!path) {
     return std::nullopt;
   }
-  return BaseWeights{job.initial_weights ? "model.weights" : "model.from",
-                     std::filesystem::absolute(*path).lexically_normal()};
+  return BaseWeights{job.initial_weights ? "model.weights" : "model.from", absolute_path(*path)};
 }
 
 std::optional<BaseWeights> base_named_in(const checkpoints::Manifest& saved) {

@@ -52,7 +52,7 @@ bool has_any(const parallel::Layout& layout, const FrozenSource& source) {
 }  // namespace
 
 std::string recorded_path(const std::filesystem::path& path) {
-  const std::filesystem::path normal = std::filesystem::absolute(path).lexically_normal();
+  const std::filesystem::path normal = absolute_path(path);
   return normal.has_filename() ? normal : normal.parent_path();
 }
 

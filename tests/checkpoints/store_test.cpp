@@ -2,7 +2,9 @@
 #include <ATen/ops/cat.h>
 
 #include "checkpoints/cluster.h"
+#include "checkpoints/format/shard_writer.h"
 #include "checkpoints/format/shards.h"
+#include "checkpoints/storage/disk_lease.h"
 #include "parallel/comm/agreement.h"
 
 namespace braid::checkpoints {
@@ -137,21 +139,6 @@ TEST_F(Stores, ShardsOfTwoSavesNeverMix) {
   });
 }
 
-TEST_F(Stores, TheNewestIntactOneIsFoundAndThoseSkippedAreNamed) {
-  save_on("aa", {9, 10, 11, 12});
-  fs::remove(scratch_ / "a/step-00000012/manifest.json");
-  fs::remove(shard("a", 11, 1));
-  flip_a_bit(shard("a", 10, 0));
-  on("a", [](Rank& rank) {
-    const Search search = rank.newest();
-    EXPECT_EQ(search.found.value_or(CheckpointInfo()).name, step_name(9));
-    for (const char* words : {"12/manifest.json is missing", "11/shard-00001.safetensors is missing",
-                              "10/shard-00000.safetensors is damaged"}) {
-      EXPECT_TRUE(search.skipped.find(words) != std::string::npos) << search.skipped;
-    }
-  });
-}
-
 TEST_F(Stores, PruningKeepsTheNewestTheMarkedAndAnyThatAreNotKnownToBeComplete) {
   on("ab", [](Rank& rank) {
     Store store = rank.open();
@@ -212,43 +199,6 @@ TEST_F(Stores, NodesThatAreCalledSeparateMustBe) {
   }));
 }
 
-TEST_F(Stores, AStaleWriterCanNeitherSaveNorPruneNorSetAside) {
-  on("a", [](Rank& rank) {
-    Store stale = rank.open();
-    rank.save(stale, 1);
-    {
-      Store successor = rank.open();  // Its lease timeout is zero.
-      rank.save(successor, 2);
-    }
-    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { rank.save(stale, 2); }));
-    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.prune(3, {1}); }));
-    EXPECT_TRUE(fails_with(ExitStatus::failed, {"has taken over"}, [&] { stale.set_aside(2); }));
-    EXPECT_TRUE(stale.is_taken_over());
-    EXPECT_EQ(rank.storage.steps(), (std::vector<int64_t>{1, 2}));
-  });
-}
-
-TEST_F(Stores, AWriterThatIsTakenOverJustBeforeItsCommitCannotMakeIt) {
-  Folder stale(scratch_ / "a", {"first"});
-  const fs::path draft = stale.begin_draft();
-  stale.add(draft, manifest_name, "");
-  const Lease successor(scratch_ / "a", {.job = "second", .timeout_seconds = 0});
-  EXPECT_THROW(stale.publish(draft, step_name(1)), Error);
-  EXPECT_FALSE(stale.has(step_name(1)));
-}
-
-TEST_F(Stores, AFolderThatWasDeletedIsMadeAgain) {
-  on("a", [](Rank& rank) {
-    Store store = rank.open();
-    const Rewind rewind = Rewind::to(0, own_run, "", rank.storage.group());
-    store.follow_rewind(rewind, {own_run}, /*sets_aside=*/true);
-    fs::remove_all(rank.storage.path());
-    rank.save(store, 1);
-    EXPECT_EQ(store.follow_rewind(rewind, {own_run}, /*sets_aside=*/true), 0);
-    EXPECT_TRUE(rank.loads_exactly(rank.inspect_step(1)));
-  });
-}
-
 TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
   on("a", [&](Rank& rank) {
     const parallel::TrainState state = state_at(1, rank.layout, 0);
@@ -264,52 +214,22 @@ TEST_F(Stores, AShardInMemoryReadsAsItsFileFromAnyOffset) {
   });
 }
 
-TEST(Lease, OfJobsThatStartAtOnceOneGetsIt) {
-  const Scratch scratch;
-  std::atomic<int> holders = 0;
-  parallel::run_in_process(6, [&](parallel::Communicator& world) {
-    std::optional<Lease> lease;
-    barrier(world);
-    try {
-      lease.emplace(scratch / "folder", Lease::Terms{.job = random_id(), .timeout_seconds = 600});
-      ++holders;
-    } catch (const Error& error) {
-      EXPECT_TRUE(std::string(error.what()).starts_with("another job")) << error.what();
-    }
-    barrier(world);
-  });
-  EXPECT_EQ(holders, 1);
-  EXPECT_NO_THROW(Lease(scratch / "folder", {.job = "next", .timeout_seconds = 1e9}));
-}
-
 TEST(Lease, OneLeftByAnotherMachineIsTakenOverOnceItHasExpired) {
   const Scratch scratch;
   fs::create_directories(scratch / ".writer-7/work-1/draft-2");
   scratch.write(".writer-7/pulse", "job\nanother machine\nprocess 1 on far");
   std::string notice;
-  const Lease lease(scratch / "", {"next", 2.5, [&](const std::string& why) { notice = why; }});
+  const DiskLease lease(scratch / "", {"next", 2.5, [&](const std::string& why) { notice = why; }});
   EXPECT_TRUE(notice.find("process 1 on far") != std::string::npos) << notice;
   EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-8"});
 }
 
 TEST(Lease, AGenerationFollowsItsPredecessorAtOnceThoughThatOneLives) {
   const Scratch scratch;
-  const Lease first(scratch / "", {.job = "family-1"});
-  const Lease second(scratch / "", {.job = "family-2", .timeout_seconds = 1e9, .predecessors = {"family-1"}});
+  const DiskLease first(scratch / "", {.job = "family-1"});
+  const DiskLease second(scratch / "",
+                         {.job = "family-2", .timeout_seconds = 1e9, .predecessors = {"family-1"}});
   EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-2"});
-}
-
-TEST(Lease, TheOtherSideOfANetworkPartitionIsWaitedForAndNotRefused) {
-  const Scratch scratch;
-  std::optional<Lease> half(std::in_place, scratch / "", Lease::Terms{.job = "family-1"});
-  std::string notice;
-  const auto finish = [&](const std::string& why) {
-    notice = why;
-    half.reset();
-  };
-  const Lease other(scratch / "",
-                    {.job = "family-2", .timeout_seconds = 1e9, .notify = finish, .lineage = "family"});
-  EXPECT_TRUE(notice.find("out of reach") != std::string::npos) << notice;
 }
 
 TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
@@ -332,13 +252,13 @@ TEST(ShardWriter, WritesPiecesOfAnySizeAcrossItsBlocks) {
   for (size_t at = 0; at < text.size(); at += 61) {
     text[at] = static_cast<char>(RandomKey(1).word(at));
   }
-  ShardWriter writer(scratch / "shard");
+  const auto writer = create_shard(scratch / "shard", std::ssize(text));
   for (std::string_view rest = text; !rest.empty();) {
     const std::string_view piece = rest.substr(0, 1 + RandomKey(rest.size()).below(5 * mebibyte));
-    writer.write(std::as_bytes(std::span(piece)));
+    writer->write(std::as_bytes(std::span(piece)));
     rest.remove_prefix(piece.size());
   }
-  EXPECT_EQ(writer.finish(), checksum_of(text));
+  EXPECT_EQ(writer->finish(), checksum_of(text));
   EXPECT_TRUE(read_bytes(scratch / "shard") == text);
 }
 

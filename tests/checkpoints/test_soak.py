@@ -1,6 +1,8 @@
 """Kills a job again and again. BRAID_SOAK_KILLS and BRAID_SOAK_SEED make it longer, or different."""
 
+import collections
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -9,7 +11,9 @@ import subprocess
 import time
 
 import pytest
-from conftest import read_until
+from cluster import wait_until
+from conftest import BRAID, read_until, run
+from s3_proxy import FAULTS
 
 KILLS = int(os.environ.get("BRAID_SOAK_KILLS", "8"))
 SEED = int(os.environ.get("BRAID_SOAK_SEED", "0"))
@@ -90,3 +94,52 @@ def test_no_kill_loses_a_checkpoint_that_was_reported(job, storage):
         f"{len(job.steps('resume'))} resumes, "
         f"{len(job.steps('checkpoint'))} saves, {last} steps, losses within {worst:.1e}"
     )
+
+
+def test_no_kill_or_fault_of_the_network_loses_a_checkpoint_that_reached_a_bucket(job, bucket, monkeypatch):
+    """Every disk is lost with each kill. The bucket is `dir` in some lives, and `shared_dir` in the others."""
+    monkeypatch.setenv("BRAID_S3_TIMEOUT", "1")
+    chance, network, faults = random.Random(SEED), random.Random(SEED), collections.Counter()
+
+    def fault(request):
+        # A timeout takes a second.
+        (kind,) = network.choices([None, *FAULTS], [300, *(1 if each == "timeout" else 5 for each in FAULTS)])
+        faults[kind] += 1
+        return kind
+
+    bucket.proxy.fault = fault
+    url, lives, durable, saves = bucket.url("run"), [], 0, 0
+    for _ in range(KILLS if "BRAID_SOAK_KILLS" in os.environ else 3):
+        settings = dict(checkpoint__every=chance.choice([1, 2, 5]), checkpoint__keep=chance.choice([1, 2]))
+        settings |= dict(via="launch", ranks=chance.randint(1, 3), parallel__zero=chance.randrange(4))
+        is_direct = chance.random() < 0.5
+        settings |= dict(checkpoint__dir=url) if is_direct else dict(checkpoint__shared_dir=url)
+        settings |= {} if is_direct else dict(checkpoint__shared_every=1)
+        with job.start(train__steps=10**9, optimizer__lr=1e-5, **settings) as launcher:
+            if chance.random() < 0.85:
+                read_until(launcher, "Saved step" if is_direct else "Uploaded step")
+            time.sleep(chance.uniform(0, 1))
+            assert launcher.poll() is None, launcher.stdout.read()
+        wait_until(lambda: not job.ranks(), "the ranks to die")
+
+        assert all(step >= durable for step in events_so_far(job, "resume"))
+        assert all(step > durable for step in events_so_far(job, "step"))
+        saved = events_so_far(job, "checkpoint" if is_direct else "upload")
+        durable, saves = max([durable, *saved]), saves + len(saved)
+        assert max(bucket.kept(), default=0) >= durable
+        lives.append(job.events("step") if events_so_far(job, "step") else [])
+        shutil.rmtree(job.folder / "out", ignore_errors=True)
+
+    last = max(event["step"] for life in lives for event in life) + 2
+    job.run(checkpoint__dir=url, train__steps=last, optimizer__lr=1e-5)
+    assert job.steps("resume")[0] >= durable > 0
+    run([BRAID, "checkpoint", "verify", url])
+    assert bucket.uploads() == []
+    assert not bucket.keys("run/set-aside")
+    history = [json.loads(line) for key in bucket.keys("run/history/") for line in bucket.read(key).splitlines()]
+    assert {event["step"] for event in history if event["event"] == "step"} == set(range(1, last + 1))
+    with (job.folder / "out/metrics.jsonl").open("a") as metrics:
+        metrics.writelines(json.dumps(event) + "\n" for life in lives for event in life)
+    worst = job.assert_equals_unbroken(1e-7, optimizer__lr=1e-5)
+    print(f"\nbucket: {len(lives)} kills, {saves} durable saves, {last} steps, losses within {worst:.1e}")
+    print(f"faults in {faults.total()} requests: { {kind: faults[kind] for kind in FAULTS} }")

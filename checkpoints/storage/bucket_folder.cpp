@@ -1,0 +1,136 @@
+#include "checkpoints/storage/bucket_folder.h"
+
+#include <algorithm>
+
+#include "checkpoints/storage/entries.h"
+#include "checkpoints/storage/retention.h"
+#include "checkpoints/storage/validation_loss.h"
+#include "support/first_error.h"
+#include "support/object_transfer.h"
+
+namespace braid::checkpoints {
+namespace {
+
+namespace fs = std::filesystem;
+
+// "step-00000001/keep" gives "step-00000001" and "keep".
+std::pair<std::string, std::string> split_off_entry(const std::string& key) {
+  const size_t slash = key.find('/');
+  return {key.substr(0, slash), slash == std::string::npos ? "" : key.substr(slash + 1)};
+}
+
+// Other jobs, and other programs, may be uploading to subfolders.
+bool is_own_upload(const std::string& key) {
+  const std::string entry = split_off_entry(key).first;
+  return step_of_entry(entry) || entry.starts_with(aside_prefix) || entry.starts_with(rewind_prefix) ||
+         entry == ".probe";
+}
+
+bool is_file_of_draft(const std::string& file) {
+  return file.starts_with("shard-") || file == keep_mark || file == validation_name;
+}
+
+}  // namespace
+
+BucketFolder::BucketFolder(const fs::path& path, const LeaseTerms& terms)
+    : Folder(path), lease_(path, terms) {
+  clean_up();
+}
+
+// The lease is confirmed after the listing, so none of those uploads is a successor's.
+void BucketFolder::clean_up() {
+  ObjectStore& store = object_store();
+  const std::vector<Upload> uploads = store.uploads_in(path());
+  lease_.confirm();
+  for_each_in_parallel(uploads.size(), [&](size_t index) {
+    if (is_own_upload(uploads[index].url.lexically_relative(path()))) {
+      store.abort(uploads[index]);
+    }
+  });
+  std::map<std::string, bool> is_draft;
+  for (const ObjectInfo& object :
+       store.list(path(), {.prefix = std::string(step_prefix), .is_recursive = true})) {
+    const auto [entry, file] = split_off_entry(object.name);
+    is_draft.try_emplace(entry, step_of_entry(entry).has_value()).first->second &= is_file_of_draft(file);
+  }
+  for (const auto& [entry, is_doomed] : is_draft) {
+    if (is_doomed) {
+      lease_.discard(entry);
+    }
+  }
+  has_leftovers_ = false;
+}
+
+bool BucketFolder::has(const std::string& name) const {
+  return lease_.is_retired(name) || object_store().stat(path() / name / manifest_name);
+}
+
+// A stale job's ranks may have left shards there since the last clean-up.
+fs::path BucketFolder::begin_draft(const std::string& name) {
+  if (has_leftovers_ || is_folder(path() / name)) {
+    clean_up();
+  } else {
+    lease_.confirm();
+  }
+  has_leftovers_ = true;
+  return name;
+}
+
+// A commit that seemed to fail may have been made, so only a folder without a manifest is deleted.
+void BucketFolder::drop_draft(const fs::path& /*draft*/) {
+  manifest_.clear();
+  if (has_leftovers_) {
+    FirstError().attempt([&] { clean_up(); });
+  }
+}
+
+void BucketFolder::add(const fs::path& draft, const std::string& file, std::string_view text) {
+  if (file == manifest_name) {
+    manifest_ = text;
+  } else {
+    annotate(draft, file, text);
+  }
+}
+
+// Other ranks have uploaded the shards, perhaps to other endpoints.
+void BucketFolder::seal(const fs::path& draft) {
+  const std::vector<ObjectInfo> objects = object_store().list(path() / draft, {});
+  for (const Manifest::Shard& shard : parse_manifest(manifest_, draft).shards) {
+    const auto object = std::ranges::lower_bound(objects, shard.file, {}, &ObjectInfo::name);
+    if (object == objects.end() || object->name != shard.file || object->bytes != shard.bytes) {
+      throw failure("{} was uploaded, but is not in the bucket", (path() / draft / shard.file).string());
+    }
+  }
+}
+
+void BucketFolder::publish(const fs::path& /*draft*/, const std::string& name) {
+  lease_.write(fs::path(name) / manifest_name, manifest_, no_object);
+  has_leftovers_ = false;
+}
+
+void BucketFolder::annotate(const std::string& name, const std::string& file, std::string_view text) {
+  lease_.write(fs::path(name) / file, text, std::nullopt);
+}
+
+void BucketFolder::mark(const std::string& name) {
+  if (is_absent(path() / name)) {
+    lease_.write(name, "", std::nullopt);
+  }
+}
+
+void BucketFolder::rename(const std::string& name, const std::string& new_name) {
+  lease_.confirm();
+  std::vector<ObjectInfo> objects = object_store().list(path() / name, {.is_recursive = true});
+  std::ranges::stable_partition(objects,
+                                [](const ObjectInfo& object) { return object.name != manifest_name; });
+  for (const ObjectInfo& object : objects) {
+    copy_object(path() / name / object.name, object.bytes, path() / new_name / object.name);
+  }
+  if (!objects.empty()) {
+    lease_.discard(name);
+  }
+}
+
+void BucketFolder::discard(const std::string& name) { lease_.discard(name); }
+
+}  // namespace braid::checkpoints

@@ -1,0 +1,246 @@
+"""Jobs whose checkpoints are in a bucket, which may be slow, down or set up wrongly."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+
+import pytest
+from cluster import free_port, wait_until
+from conftest import BRAID, ROOT, count_errors, read_until, run
+from s3_server import ACCESS_KEY, SECRET_KEY
+
+ENDLESS = dict(train__steps=10**9, optimizer__lr=1e-5)
+KEYS = ["checkpoint__dir", "checkpoint__shared_dir"]
+
+
+def statuses(folder):
+    listed = json.loads(run([BRAID, "checkpoint", "list", folder, "--json"]).stdout)
+    return [{key: value for key, value in each.items() if key in ("step", "status")} for each in listed]
+
+
+def assert_shows_no_credentials(text):
+    assert ACCESS_KEY not in text
+    assert SECRET_KEY not in text
+
+
+def skip_steps(process, count):
+    for _ in range(count):
+        read_until(process, "tokens/s")
+
+
+def test_every_command_gives_the_same_on_a_disk_and_in_a_bucket(job, bucket):
+    def use(folder, output):
+        """It returns what a user would see."""
+        saving = dict(checkpoint__dir=f"{folder}/run", checkpoint__every=2, output__dir=output)
+        printed = job.run(via="launch", ranks=2, train__steps=6, **saving).stdout
+        job.run("train --resume-from 4", via="launch", ranks=3, **saving)
+        run([BRAID, "checkpoint", "verify", f"{folder}/run"])
+        run([BRAID, "checkpoint", "collect", f"{folder}/run", f"{folder}/copy"])
+        run([BRAID, "checkpoint", "export", f"{folder}/copy", f"{folder}/model"])
+        sample = run([BRAID, "sample", f"{folder}/run", "--prompt", "the", "--tokens", "9"]).stdout
+        losses = job.losses(output)
+        losses.append(json.loads(job.run("eval --json", **saving).stdout)["loss"])
+        job.run(model__weights=f"{folder}/run/step-00000008", output__dir=f"{output}-weights", train__steps=1)
+        job.run(model=f"{{from='{folder}/model'}}", data__tokenizer="bytes", output__dir=f"{output}-from")
+        losses += job.losses(f"{output}-weights") + job.losses(f"{output}-from")
+        assert_shows_no_credentials(printed + (job.folder / output / "metrics.jsonl").read_text())
+        return sample, statuses(f"{folder}/run"), pytest.approx(losses, rel=1e-9), losses
+
+    *on_disk, _ = use(job.folder / "déjà vu", "disk")
+    sample, listed, _, losses = use(bucket.url("déjà vu"), "bucket")
+    assert [sample, listed, losses] == on_disk
+    assert [event["step"] for event in job.events("resume", "bucket")] == [4]
+    assert bucket.uploads() == []
+    for key in bucket.keys():
+        assert_shows_no_credentials(bucket.read(key).decode("latin-1"))
+
+
+def test_checkpoints_that_another_tool_has_copied_resume_in_both_directions(job, bucket):
+    job.run(train__steps=3)
+    bucket.upload(job.folder / "out/checkpoints", "run")
+    job.run(checkpoint__dir=bucket.url("run"), train__steps=5)
+    for key in bucket.keys("run/step-"):
+        (job.folder / key).parent.mkdir(parents=True, exist_ok=True)
+        (job.folder / key).write_bytes(bucket.read(key))
+    job.run(checkpoint__dir="run")
+    assert job.steps("resume") == [3, 5]
+    job.assert_equals_unbroken()
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_bucket_that_is_set_up_wrongly_stops_the_job_before_its_first_step(job, bucket, key):
+    def error_of(url=None, **variables):
+        result = job.run(status=2, env=variables, **{key: url or bucket.url("run")})
+        assert count_errors(result.stderr) == 1
+        assert "step 1/" not in result.stdout
+        assert_shows_no_credentials(result.stdout + result.stderr)
+        return result.stderr
+
+    assert "has no bucket named no-such-bucket" in error_of("s3://no-such-bucket/run")
+    assert "SignatureDoesNotMatch" in error_of(AWS_SECRET_ACCESS_KEY="another-secret")
+    assert "InvalidAccessKeyId" in error_of(AWS_ACCESS_KEY_ID="another-key")
+    assert "no credentials were found" in error_of(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="")
+    closed = f"http://127.0.0.1:{free_port()}"
+    assert f"{closed} cannot be reached" in error_of(AWS_ENDPOINT_URL=closed, AWS_MAX_ATTEMPTS="2")
+    assert "must not hold credentials" in error_of(f"s3://{ACCESS_KEY}:{SECRET_KEY}@{bucket.name}/run")
+    for condition in ("if-match", "if-none-match"):
+        for fault in ("accept", "unsupported"):
+            bucket.proxy.fault = lambda request, c=condition, f=fault: f if c in request.headers else None
+            assert "does not support conditional writes" in error_of()
+    assert bucket.kept() == []
+
+
+def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_wrong(job, bucket, monkeypatch):
+    (job.folder / "config").write_text(f"[profile spot]\nendpoint_url = {bucket.proxy.url}\n")
+    (job.folder / "credentials").write_text(
+        f"[spot]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
+    )
+    for name in ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    files = dict(AWS_CONFIG_FILE="config", AWS_SHARED_CREDENTIALS_FILE="credentials")
+    variables = {name: str(job.folder / file) for name, file in files.items()} | dict(AWS_PROFILE="spot")
+    # If the profile's endpoint were ignored, requests would go to this closed port, and not to AWS.
+    variables["https_proxy"] = f"http://127.0.0.1:{free_port()}"
+    bucket.proxy.fault = lambda request: None if "eu-north-1" in request.headers["authorization"] else "redirect"
+    job.run(checkpoint__dir=bucket.url("run"), env=variables)
+    assert bucket.kept() == [8]
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_training_goes_on_through_an_outage_and_saves_again_after_it(job, bucket, monkeypatch, key):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    settings = {key: bucket.url("run")} | (dict(checkpoint__shared_every=1) if "shared" in key else {})
+    with job.start(via="launch", ranks=2, checkpoint__every=5, **settings, **ENDLESS) as process:
+        read_until(process, "Uploaded step" if "shared" in key else "Saved step")
+        bucket.proxy.fault = lambda request: "reset"
+        read_until(process, "cannot be reached")
+        skip_steps(process, 2)
+        last = job.steps("step")[-1]
+        bucket.proxy.fault = lambda request: None
+        threading.Thread(target=process.stdout.read).start()
+        wait_until(lambda: max(bucket.kept()) > last, "a save")
+        process.send_signal(signal.SIGUSR1)
+        assert process.wait() == 128 + signal.SIGUSR1
+    assert job.steps("checkpoint_failed")
+    assert max(bucket.kept()) == job.steps("stop")[0]
+    assert {each["status"] for each in statuses(bucket.url("run"))} == {"complete"}
+    assert bucket.uploads() == []
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_an_upload_that_stalls_delays_neither_steps_nor_local_saves(job, bucket, key):
+    is_shared = "shared" in key
+    has_arrived, may_go = bucket.proxy.hold(lambda request: request.method == "PUT" and "shard-" in request.key)
+    settings = {key: bucket.url("run")} | (dict(checkpoint__shared_every=1) if is_shared else {})
+    saving = dict(checkpoint__every=2, checkpoint__keep=1, train__steps=30, data__validation=0)
+    with job.start(via="launch", ranks=2, **settings, **saving) as process:
+        read_until(process, "step 30/30")
+        assert has_arrived.wait(120)
+        if is_shared:
+            wait_until(lambda: job.steps("checkpoint") == list(range(2, 31, 2)), "every local save")
+        assert bucket.kept() == []
+        may_go.set()
+        assert process.wait() == 0, process.stdout.read()
+    assert bucket.kept()[-1] == 30
+    assert job.steps("checkpoint_failed") == []
+
+
+def test_a_last_save_that_does_not_reach_the_bucket_fails_the_job_and_a_rerun_uploads_it(job, bucket):
+    bucket.proxy.fault = lambda request: "error" if "shard-" in request.key else None
+    failed = job.run(checkpoint__shared_dir=bucket.url("run"), status=1, env=dict(AWS_MAX_ATTEMPTS="2"))
+    assert "500 InternalError" in failed.stderr
+    bucket.proxy.fault = lambda request: None
+    job.run(checkpoint__shared_dir=bucket.url("run"))
+    assert bucket.kept() == [8]
+    assert job.steps("step") == list(range(1, 9))
+
+
+def test_a_second_job_is_refused_and_a_frozen_one_cannot_commit_once_it_is_replaced(job, bucket):
+    saving = dict(checkpoint__dir=bucket.url("run"), checkpoint__every=3, checkpoint__keep=1)
+    with job.start(**saving, **ENDLESS) as stale:
+        read_until(stale, "Saved step")
+        has_arrived, may_go = bucket.proxy.hold(lambda request: request.commits())
+        assert has_arrived.wait(120)
+        held = [request for request in bucket.proxy.requests if request.commits()][-1]
+        bucket.proxy.fault = lambda request: None
+        second = dict(optimizer__lr=1e-5, output__dir="second")
+        assert "another job" in job.run(status=2, **saving, **second).stderr
+
+        os.kill(stale.pid, signal.SIGSTOP)
+        last = max(bucket.kept()) + 1
+        job.run(train__steps=last, **saving, **second)
+        before = {key: bucket.read(key) for key in bucket.keys("run/step-")}
+        may_go.set()
+        wait_until(lambda: held.is_done, "the commit to reach the server")
+        os.kill(stale.pid, signal.SIGCONT)
+        assert "another job has taken over" in stale.stdout.read()
+        assert stale.wait() == 1
+    assert bucket.kept()[-1] == last
+    assert before.items() <= {key: bucket.read(key) for key in bucket.keys("run/step-")}.items()
+
+
+def test_each_rank_fetches_only_its_own_ranges_and_fetches_a_damaged_one_again(job, bucket):
+    large = dict(model__hidden=192, model__layers=4, train__batch=3, data__validation=0)
+    saving = dict(checkpoint__dir=bucket.url("run"), **large)
+    job.run(train__steps=1, **saving)
+    stored = job.events("checkpoint")[0]["bytes"]
+    damaged = []
+
+    def damage_some(request):
+        is_new = request.headers.get("range") not in damaged
+        if request.method == "GET" and request.key.endswith(".safetensors") and is_new and len(damaged) < 2:
+            damaged.append(request.headers["range"])
+            return "corrupt"
+
+    bucket.proxy.fault = damage_some
+    job.run(via="launch", ranks=3, parallel__data=3, parallel__zero=3, train__steps=2, **saving)
+    reads = [each for each in bucket.proxy.requests if each.method == "GET" and "00001/shard" in each.key]
+    assert stored < sum(request.received for request in reads) < 1.5 * stored
+    assert len(damaged) == 2
+    job.assert_equals_unbroken(**large)
+
+
+def test_a_damaged_or_missing_checkpoint_is_skipped_but_one_that_cannot_be_read_is_not(job, bucket):
+    saving = dict(checkpoint__dir=bucket.url("run"), data__validation=0)
+    for steps in (1, 2, 3):
+        job.run(train__steps=steps, **saving)
+    bucket.proxy.fault = lambda request: "error" if "00003/shard" in request.key else None
+    assert "500" in job.run(status=1, env=dict(AWS_MAX_ATTEMPTS="2"), **saving).stderr
+    assert bucket.kept() == [1, 2, 3]
+
+    bucket.proxy.fault = lambda request: None
+    bucket.delete("run/step-00000003/shard-00000.safetensors")
+    shard = "run/step-00000002/shard-00000.safetensors"
+    bucket.write(shard, bucket.read(shard)[:-1] + b"?")
+    assert "is damaged" in run([BRAID, "checkpoint", "verify", bucket.url("run")], status=1).stdout
+    job.run(**saving)
+    assert job.steps("resume") == [1, 2, 1]
+    assert len([key for key in bucket.keys("run/set-aside") if key.endswith("manifest.json")]) == 2
+    job.assert_equals_unbroken(data__validation=0)
+
+
+def test_the_spot_example_trains(job, bucket):
+    settings = dict(checkpoint__shared_dir=bucket.url("run"), output__dir=job.folder / "out", train__steps=2)
+    run([BRAID, *job.words("train", ROOT / "examples/spot/job.toml", settings)])
+    assert job.kept() == bucket.kept() == job.steps("upload") == [2]
+
+
+def test_the_doctor_checks_a_bucket_and_leaves_nothing_in_it(job, bucket):
+    printed = run([BRAID, "doctor", "--dir", bucket.url("run")]).stdout
+    assert "with conditional writes" in printed
+    assert "MB/s" in printed
+    bucket.proxy.fault = lambda request: "accept"
+    assert "does not support conditional writes" in run([BRAID, "doctor", "--dir", bucket.url()], 1).stdout
+    assert bucket.keys() == bucket.uploads() == []
+
+
+def test_the_report_of_a_bucket_has_the_steps_of_machines_that_are_gone(job, bucket, monkeypatch):
+    for steps in (3, 8):
+        shutil.rmtree(job.folder / "out", ignore_errors=True)
+        job.run(checkpoint__shared_dir=bucket.url("my run"), train__steps=steps)
+    monkeypatch.chdir(job.folder)
+    for folder, report in [("out", "out/report.html"), (bucket.url("my run"), "my run-report.html")]:
+        run([BRAID, "report", folder])
+        assert "8 steps in" in (job.folder / report).read_text()

@@ -1,0 +1,54 @@
+"""Elastic jobs with node-local checkpoints, and a bucket behind them."""
+
+import signal
+
+from cluster import wait_until
+from conftest import BRAID, run
+from viewers import shown_report
+
+
+def test_a_job_that_loses_every_node_and_disk_finishes_on_new_ones_with_a_complete_report(cluster, bucket):
+    steps = 150
+    # The job cannot end while an upload is held.
+    has_arrived, may_go = bucket.proxy.hold(lambda request: request.commits() and bucket.kept())
+    saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=1)
+    nodes = cluster.start([1, 1, 1], train__steps=steps, **saving)
+    assert has_arrived.wait(120)
+    for node in nodes:
+        node.signal_machine(signal.SIGSTOP)
+    for index in range(3):
+        cluster.kill(index)
+    bucket.proxy.fault = lambda request: None
+    (saved,) = bucket.kept()
+    assert saved < steps
+
+    cluster.list_hosts([0, 0, 0, 1, 1])
+    flags = ["--hostfile", cluster.hostfile, "--no-ssh", *cluster.flags, "--node-rank"]
+    for node in [cluster.start_node(3 + rank, [*flags, str(rank)]) for rank in range(2)]:
+        node.await_end()
+    may_go.set()
+    assert [(event["step"], event["world"]) for event in cluster.of_kind("resume")] == [(saved, 2)]
+    assert cluster.of_kind("step")[-1]["step"] == bucket.kept()[-1] == steps
+    cluster.assert_equals_unbroken()
+    assert bucket.uploads() == []
+    run([BRAID, "checkpoint", "verify", bucket.url("run")])
+
+    shown = shown_report(cluster.disk(3) / "out")["text"]
+    assert f"{steps} steps in" in shown
+    assert "now world 2 " in shown
+
+
+def test_a_node_is_replaced_while_the_bucket_is_down(cluster, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    cluster.start([1, 1], checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=1)
+    cluster.await_first("upload")
+    bucket.proxy.fault = lambda request: "reset"
+    cluster.kill(0)
+    cluster.await_saved(world=1)
+    cluster.start_node(0)
+    last = cluster.await_event("step", world=2)["step"]
+    bucket.proxy.fault = lambda request: None
+    wait_until(lambda: max(bucket.kept()) > last, "an upload")
+    cluster.stop()
+    assert max(bucket.kept()) == cluster.of_kind("stop")[-1]["step"]
+    cluster.assert_equals_unbroken()
