@@ -80,7 +80,10 @@ def time_s5cmd(checkpoint: Path, url: str, size: int, times: Times) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         shutil.copytree(checkpoint, name, dirs_exist_ok=True)
         for flags in S5CMD_SETTINGS:
-            up, down = ["cp", *flags, f"{name}/*", f"{url}/plain/"], ["cp", *flags, f"{url}/plain/*", f"{name}/"]
+            up, down = (
+                ["cp", *flags, f"{name}/*", f"{url}/plain/"],
+                ["cp", *flags, f"{url}/plain/*", f"{name}/"],
+            )
             uploads.append(timed(functools.partial(s5cmd, *up)))
             for file in Path(name).iterdir():
                 file.unlink()

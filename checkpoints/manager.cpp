@@ -61,16 +61,13 @@ void CheckpointManager::open_shared_dir(const std::filesystem::path& dir) {
   tiers_.push_back({.store = Store(storage, 1, terms_), .is_shared_dir = true});
 }
 
-void CheckpointManager::open_bucket_unless_has(int64_t step) {
-  if (!config_.shared_dir || tiers_.back().is_shared_dir || step == 0) {
-    return;
-  }
-  const Search search = newest_intact(storages(), std::nullopt, VerifyLevel::sizes);
-  if (search.found && search.found->manifest.progress.step >= step) {
-    return;
+bool CheckpointManager::open_deferred_bucket() {
+  if (!config_.shared_dir || tiers_.back().is_shared_dir) {
+    return false;
   }
   open_shared_dir(*config_.shared_dir);
   tiers_.back().store.open_run(run_);
+  return true;
 }
 
 void CheckpointManager::select_run(const RunEvidence& evidence, const StartOptions& start) {
@@ -368,6 +365,10 @@ void CheckpointManager::record_validation(int64_t step, const ValidationLoss& va
     annotate(tier.store, step, validation_name, to_json(validation));
     rank_by_validation(step, validation);
   }
+  if (step == step_in_bucket_) {
+    upload_goal_.annotations[step][validation_name] = to_json(validation);
+    rank_by_validation(step, validation);
+  }
   has_pending_upload_ = uploader_ != nullptr;
 }
 
@@ -381,6 +382,10 @@ std::optional<int64_t> CheckpointManager::keep_permanently(int64_t step) {
     }
     annotate(tier.store, *std::prev(after), keep_mark, "");
     newest = std::max(newest.value_or(0), *std::prev(after));
+  }
+  if (step_in_bucket_ > newest && step_in_bucket_ <= step) {
+    newest = step_in_bucket_;
+    upload_goal_.annotations[newest.value_or(0)][keep_mark] = "";
   }
   if (newest) {
     copy_to_shared_dir(*newest);
@@ -450,7 +455,11 @@ std::optional<std::filesystem::path> CheckpointManager::set_aside(int64_t step) 
   std::optional<std::filesystem::path> aside;
   if (uploader_) {
     uploader_->wait();
-    aside = uploader_->set_aside(step);
+    try {
+      aside = uploader_->set_aside(step);
+    } catch (const AgreedError& error) {
+      emit_(Warning{fmt::format("step {} could not be set aside in the bucket: {}", step, error.what())});
+    }
   }
   for (Tier& tier : tiers_) {
     if (tier.newest != step) {

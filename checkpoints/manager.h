@@ -26,8 +26,8 @@ class CheckpointManager {
   /// only once the leases are held, as an earlier job may write metrics until then.
   void select_run(const RunEvidence& evidence, const StartOptions& start);
 
-  /// Opens a bucket that was left for later, unless `checkpoint.dir` has all of that step or of a later one.
-  void open_bucket_unless_has(int64_t step);
+  /// Returns false if no bucket was left for later. Otherwise, it invalidates the `storages`.
+  bool open_deferred_bucket();
 
   const CheckpointConfig& config() const { return config_; }
   const Run& run() const { return run_; }
@@ -60,6 +60,9 @@ class CheckpointManager {
   void start_upload();
   /// Returns the cause, if the newest step could not be uploaded.
   std::optional<std::string> finish_uploads(bool copies_older);
+
+  /// For a job that will not train: `finish_uploads`, with the newest step that is on the disks.
+  std::optional<std::string> upload_newest();
 
   /// Whether that step is complete in every tier but an uploader's.
   bool has(int64_t step) const;
@@ -138,7 +141,8 @@ class CheckpointManager {
   bool shared_dir_is_behind_ = false;
   std::unique_ptr<Uploader> uploader_;
   Uploader::Goal upload_goal_;
-  std::set<int64_t> uploading_steps_;  // They are not pruned.
+  std::optional<int64_t> step_in_bucket_;  // It was resumed or saved there, so no disk may have it.
+  std::set<int64_t> uploading_steps_;      // They are not pruned.
   std::atomic<bool> has_pending_upload_ = false;
   std::atomic<bool> saves_to_bucket_;
 };

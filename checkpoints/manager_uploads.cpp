@@ -12,6 +12,7 @@ void CheckpointManager::begin_training() {
   if (Tier& tier = tiers_.back(); tier.is_shared_dir) {
     store.emplace(std::move(tier.store));
     intact_step = tier.is_verified ? tier.newest : std::nullopt;
+    step_in_bucket_ = intact_step;
     tiers_.pop_back();
   }
   const Uploader::Config config{.dir = absolute_path(config_.shared_dir.value_or("")),
@@ -54,6 +55,16 @@ std::optional<std::string> CheckpointManager::finish_uploads(bool copies_older) 
   return uploader_->run(goal);
 }
 
+std::optional<std::string> CheckpointManager::upload_newest() {
+  Tier& tier = tiers_.front();
+  if (const Search search = newest_intact({&tier.store.storage()}, std::nullopt, VerifyLevel::sizes);
+      search.found) {
+    tier.newest = search.found->manifest.progress.step;
+  }
+  begin_training();
+  return finish_uploads(/*copies_older=*/true);
+}
+
 // There are no files to upload, so it is saved from memory.
 void CheckpointManager::save_to_bucket_instead(const Request& request, SaveResult& result) {
   if (!request.is_last && on_any_rank(*group_, is_uploading())) {
@@ -63,6 +74,7 @@ void CheckpointManager::save_to_bucket_instead(const Request& request, SaveResul
   try {
     result.bytes = uploader_->save(request.manifest, request.layout, request.buffers, request.is_permanent);
     result.is_in_shared_dir = true;
+    step_in_bucket_ = request.manifest.progress.step;
     upload_goal_.wants_newest = false;
   } catch (const NonFiniteState&) {
     throw;

@@ -51,13 +51,17 @@ std::string why_nothing_resumes(const CheckpointManager& manager, const Search& 
 
 }  // namespace
 
-ResumePoint find_resume_point(const CheckpointManager& manager, const StartOptions& start,
-                              int64_t logged_step, const std::filesystem::path& output_dir) {
+ResumePoint find_resume_point(CheckpointManager& manager, const StartOptions& start, int64_t logged_step,
+                              const std::filesystem::path& output_dir) {
   const Stopwatch searching;
   const auto name = start.step ? std::optional(step_name(*start.step)) : std::nullopt;
   ResumePoint point{.search = newest_intact(manager.storages(), name, VerifyLevel::every_copy)};
-  point.search_seconds = searching.seconds();
   const Search& search = point.search;
+  const int64_t found_step = search.found ? search.found->manifest.progress.step : 0;
+  if (found_step < std::max(start.generation.saved_step, logged_step) && manager.open_deferred_bucket()) {
+    point.search = newest_intact(manager.storages(), name, VerifyLevel::every_copy);
+  }
+  point.search_seconds = searching.seconds();
   if (!search.found) {
     if (start.step || logged_step > 0 || start.generation.saved_step > 0 || !search.skipped.empty()) {
       throw StateMissing(why_nothing_resumes(manager, search, start, logged_step, output_dir));

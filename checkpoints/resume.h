@@ -18,7 +18,7 @@ struct ResumePoint {
 /// The newest intact checkpoint of the manager's run, or the one that `--resume-from` names. It is bad input
 /// if there are or were checkpoints, and none can be used. The metrics in `output_dir` say that `logged_step`
 /// was saved. It changes nothing. Collective.
-ResumePoint find_resume_point(const CheckpointManager& manager, const StartOptions& start,
-                              int64_t logged_step, const std::filesystem::path& output_dir);
+ResumePoint find_resume_point(CheckpointManager& manager, const StartOptions& start, int64_t logged_step,
+                              const std::filesystem::path& output_dir);
 
 }  // namespace braid::checkpoints

@@ -104,6 +104,7 @@ void Saver::reserve_snapshot(const StateView& view) {
 
 void Saver::release_snapshot() {
   wait();
+  is_release_pending_ = false;
   snapshot_.reset();
 }
 
@@ -170,12 +171,13 @@ Saver::BoundaryStatus Saver::agree_on_status() {
       largest_of(world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_saving),
                           flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed()),
                           flag(is_awaiting_bucket()), flag(manager_->is_uploading()),
-                          flag(manager_->has_pending_upload())});
+                          flag(manager_->has_pending_upload()), flag(manager_->saves_to_bucket())});
   return {.signal = static_cast<int>(largest[0]),
           .is_saving = largest[1] > 0,
           .has_failed = largest[2] > 0,
           .is_taken_over = largest[3] > 0,
           .interval_has_passed = largest[4] > 0,
+          .saves_to_bucket = largest[8] > 0,
           .is_awaiting_bucket = largest[5] > 0,
           .is_uploading = largest[6] > 0,
           .has_pending_upload = largest[7] > 0};
@@ -184,6 +186,7 @@ Saver::BoundaryStatus Saver::agree_on_status() {
 void Saver::on_step_boundary(const StateView& view, bool may_save) {
   const BoundaryStatus status = agree_on_status();
   is_busy_ = status.is_saving;
+  saves_to_bucket_ = status.saves_to_bucket;
   if (status.has_failed) {
     wait();  // It throws the failure.
   }
@@ -198,8 +201,8 @@ void Saver::on_step_boundary(const StateView& view, bool may_save) {
   const bool is_wanted = status.interval_has_passed || (config_.is_automatic && view.evaluation_is_pending);
   const int64_t step = view.state.progress.step;
   is_postponed_ |= may_save && is_multiple(step, config_.every);
-  const bool is_due = (is_postponed_ && !status.is_awaiting_bucket) || is_multiple(step, config_.keep_every);
-  const bool saves = may_save && ((is_wanted && !is_busy_) || is_due);
+  const bool is_due = (is_postponed_ && !status.is_awaiting_bucket) || (is_wanted && !is_busy_);
+  const bool saves = may_save && ((is_due && !is_release_pending_) || is_multiple(step, config_.keep_every));
   if (saves) {
     start_save(view);
   } else if (status.has_pending_upload && !status.is_uploading && !is_busy_) {

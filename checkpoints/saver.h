@@ -53,6 +53,10 @@ class Saver {
   /// Whether a background save may have run since the last `on_step_boundary`. All ranks say the same.
   bool is_busy() const { return is_busy_; }
 
+  /// Whether `release_snapshot` might wait for a bucket. If so, saves that can wait do, until it has been
+  /// called.
+  bool postpones_release() { return is_release_pending_ = is_busy_ && saves_to_bucket_; }
+
   /// Saves the state, if it can. A failure is only recorded.
   void try_to_save(const StateView& view);
 
@@ -72,6 +76,7 @@ class Saver {
     bool has_failed = false;
     bool is_taken_over = false;
     bool interval_has_passed = false;
+    bool saves_to_bucket = false;
     bool is_awaiting_bucket = false;
     bool is_uploading = false;
     bool has_pending_upload = false;
@@ -106,6 +111,8 @@ class Saver {
   bool pruning_is_pending_ = false;
   bool has_trained_ = false;
   bool is_busy_ = false;
+  bool saves_to_bucket_ = false;
+  bool is_release_pending_ = false;
   bool is_postponed_ = false;  // A save was due while the last one was still on its way to a bucket.
   std::atomic<bool> is_writing_ = false;  // From the snapshot.
   std::atomic<double> expected_seconds_;

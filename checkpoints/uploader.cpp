@@ -12,6 +12,7 @@ namespace braid::checkpoints {
 Uploader::Uploader(Config config, StorageView source, std::optional<Store> store,
                    std::optional<int64_t> intact_step)
     : config_(std::move(config)), source_(std::move(source)), store_(std::move(store)) {
+  config_.terms.on_refusal = [this] { was_refused_ = true; };
   if (store_) {
     opened_ = &*store_;
   }
@@ -29,7 +30,7 @@ Uploader::~Uploader() {
 
 bool Uploader::is_taken_over() const {
   const Store* opened = opened_;
-  return opened != nullptr && opened->is_taken_over();
+  return was_refused_ || (opened != nullptr && opened->is_taken_over());
 }
 
 void Uploader::start(Goal goal) {
@@ -64,6 +65,7 @@ std::optional<std::string> Uploader::run(const Goal& goal) {
     is_behind_ = false;
     const Annotations annotations = annotations_in(source_);
     copy_annotations(annotations);
+    copy_annotations(goal.annotations);
     prune(goal);
     if (goal.copies_older) {
       copy_older(goal, annotations);

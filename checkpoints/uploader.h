@@ -27,6 +27,7 @@ class Uploader {
     std::optional<int64_t> newest;  ///< Of the source.
     bool wants_newest = false;      ///< If not, it is still copied if the last such copy failed.
     std::set<int64_t> best_steps;
+    Annotations annotations;  ///< Of steps that the source may lack.
     std::optional<RetentionPolicy> retention;
     int64_t confirmed_step = 0;  ///< Only a checkpoint up to this one allows older ones to be pruned.
     bool copies_older = true;    ///< The permanent and best ones.
@@ -69,6 +70,7 @@ class Uploader {
   StorageView source_;
   std::optional<Store> store_;
   std::atomic<const Store*> opened_ = nullptr;
+  std::atomic<bool> was_refused_ = false;  // Another job had the lease.
   bool has_listed_ = false;
   Annotations stored_;  // Of each step that the bucket has had since it was opened.
   std::set<int64_t> intact_steps_;

@@ -60,6 +60,7 @@ int run_train(const JobArguments& arguments, checkpoints::StartOptions start) {
             worker.is_node_leader ? runtime::identity_of(job, start) : std::map<std::string, std::string>(),
         .can_resume = job.checkpoint.has_value(),
         .is_node_local = job.checkpoint && job.checkpoint->storage != checkpoints::CheckpointStorage::shared,
+        .has_bucket = job.checkpoint && is_in_bucket(job.checkpoint->shared_dir.value_or("")),
         .data_files = start.data_files};
     return launch::PreflightResult{traits, job.output_dir / "logs", texts, config::withheld_from_output(job)};
   };

@@ -51,7 +51,7 @@ struct nlohmann::adl_serializer<std::variant<Types...>> {
 namespace braid {
 
 BRAID_MESSAGE_FIELDS(Generation, number, id, reason, lineage, ancestors, job_has_begun, saved_step, run,
-                     trained_nodes, leaving_nodes, first_ranks)
+                     trained_nodes, leaving_nodes, uploads, first_ranks)
 BRAID_MESSAGE_FIELDS(Heartbeat, marks, is_waiting, has_begun, saved_step, run, activity, awaited)
 BRAID_MESSAGE_FIELDS(Diagnosis, subject, found, level, remedy)
 
@@ -66,7 +66,7 @@ BRAID_MESSAGE_FIELDS(Interface, address, name, is_up)
 BRAID_MESSAGE_FIELDS(Node, name, id, endpoint, node_rank)
 BRAID_MESSAGE_FIELDS(LaunchPolicy, min_nodes, max_nodes, max_restarts, wait_seconds, heartbeat_seconds,
                      stuck_seconds)
-BRAID_MESSAGE_FIELDS(JobTraits, identity, can_resume, is_node_local, data_files)
+BRAID_MESSAGE_FIELDS(JobTraits, identity, can_resume, is_node_local, has_bucket, data_files)
 BRAID_MESSAGE_FIELDS(JobHistory, policy, last, traits, state_holders, spares, restarts, failures, stop_signal)
 BRAID_MESSAGE_FIELDS(WorkerOutcome, kind, status, message, is_agreed, is_hang)
 BRAID_MESSAGE_FIELDS(StallLocation, rank, activity, is_waiting, awaited)

@@ -77,11 +77,43 @@ void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
   if (!job.checkpoint) {
     return;
   }
+  const Generation& generation = start.generation;
   const std::vector<std::string> nodes = gather_text(world, node_name());
-  checkpoints::CheckpointManager manager(*job.checkpoint, start.generation, nodes, world,
-                                         [](const checkpoints::CheckpointEvent& /*event*/) {});
+  std::optional<Reporter> reporter;  // It only reports the upload.
+  const auto report = [&](const checkpoints::CheckpointEvent& event) {
+    if (reporter) {
+      reporter->checkpoint_listener()(event);
+    }
+  };
+  checkpoints::CheckpointManager manager(*job.checkpoint, generation, nodes, world, report, [&] {
+    if (reporter) {
+      reporter->save_history();
+    }
+  });
   manager.select_run(run_evidence(job, nodes, world), start);
-  manager.drain_nodes(start.generation.leaving_nodes);
+  const bool has_staying_node = std::ranges::any_of(nodes, [&](const std::string& node) {
+    return std::ranges::count(generation.leaving_nodes, node) == 0;
+  });
+  if (has_staying_node) {
+    manager.drain_nodes(generation.leaving_nodes);
+  }
+  if (!generation.uploads) {
+    return;
+  }
+
+  const RunFilter run{manager.run().id, !manager.run().adopted.empty()};
+  with_synced_errors(world, [&] {
+    reporter.emplace(job.output_dir, world.rank() == 0);
+    reporter->keep_history_in(job.checkpoint->bucket().value_or(""), run, /*restores=*/false);
+  });
+  reporter->begin_run(run, world);
+  const std::optional<std::string> cause = manager.upload_newest();
+  if (cause && !has_staying_node) {
+    throw AgreedError(ExitStatus::failed, *cause);
+  }
+  if (cause) {
+    reporter->emit(Warning{*cause});
+  }
 }
 
 }  // namespace braid::runtime

@@ -82,7 +82,6 @@ EarlierRun find_earlier_run(const Session& session, checkpoints::CheckpointManag
                       job.output_dir, session.resources.nodes, session.world());
   earlier.trained_step = own.steps.front().step;
   if (checkpoints != nullptr) {
-    checkpoints->open_bucket_unless_has(std::max(start.generation.saved_step, own.saves.front().step));
     earlier.resume =
         checkpoints::find_resume_point(*checkpoints, start, own.saves.front().step, job.output_dir);
   }

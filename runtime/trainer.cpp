@@ -200,7 +200,13 @@ void Trainer::evaluate_base_model() {
 }
 
 void Trainer::maybe_replan() {
-  if (controller_.has_decision()) {
+  bool is_postponed = false;
+  if (controller_.has_optional_decision()) {
+    with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& /*now*/) {
+      is_postponed = saver.postpones_release();
+    });
+  }
+  if (controller_.has_decision() && !is_postponed) {
     with_failure_handling([&] { change_plan([&] { return controller_.decide(); }); });
   }
 }

@@ -10,6 +10,7 @@ namespace {
 std::atomic<int64_t> marks = 0;
 std::atomic<int> waiters = 0;
 std::atomic<int64_t> saved_step = 0;
+thread_local bool is_thread_ignored = false;
 
 std::mutex guard;  // For the rest.
 std::array<char, 200> activity{"starting"};
@@ -32,7 +33,9 @@ Heartbeat current_heartbeat() {
   return {marks, waiters > 0, has_begun, saved_step, serialized_run, activity.data(), awaited};
 }
 
-void mark_progress() { marks.fetch_add(1, std::memory_order_relaxed); }
+void mark_progress() { marks.fetch_add(is_thread_ignored ? 0 : 1, std::memory_order_relaxed); }
+
+void ignore_progress_of_this_thread() { is_thread_ignored = true; }
 
 void mark_begun(const std::string& run) {
   const std::scoped_lock lock(guard);

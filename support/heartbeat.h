@@ -22,6 +22,8 @@ struct Heartbeat {
 /// Any thread may call any of these, and they cost next to nothing.
 Heartbeat current_heartbeat();
 void mark_progress();
+/// For a thread that would keep working while the rank hangs.
+void ignore_progress_of_this_thread();
 void mark_begun(const std::string& run);
 void mark_saved(int64_t step);
 /// Set the rank's current phase, and the action within it.

@@ -10,9 +10,11 @@ import threading
 import urllib.parse
 
 ERRORS = dict(throttle=(503, "SlowDown"), error=(500, "InternalError"), unsupported=(501, "NotImplemented"))
+ERRORS["deny"] = (403, "AccessDenied")
 # Without an answer, "timeout" waits for the client to give up, "reset" closes the connection, and "lose" does that
 # after the server has done the work.
 FAULTS = ["throttle", "error", "timeout", "reset", "truncate", "lose"]
+ACCEPTED = b'<CompleteMultipartUploadResult><ETag>"1"</ETag></CompleteMultipartUploadResult>'
 
 
 @dataclasses.dataclass
@@ -57,7 +59,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def relay(self):
         url = urllib.parse.urlsplit(self.path)
         headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(self.command, urllib.parse.unquote(url.path[1:].partition("/")[2]), url.query, headers)
+        request = Request(
+            self.command, urllib.parse.unquote(url.path[1:].partition("/")[2]), url.query, headers
+        )
         body = self.rfile.read(size := int(headers.get("content-length", 0)))
         self.server.requests.append(request)
         fault = self.server.fault(request) if len(body) == size else "reset"
@@ -75,8 +79,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         response = self.upstream.getresponse()
         body = response.read()
         request.received, request.is_done = len(body), True
-        status = 200 if fault == "accept" and response.status == 412 else response.status
-        headers = {name.lower(): value for name, value in response.getheaders() if name != "Transfer-Encoding"}
+        status = response.status
+        headers = {
+            name.lower(): value for name, value in response.getheaders() if name != "Transfer-Encoding"
+        }
+        if fault == "accept" and status == 412:  # As a server that ignores conditions would.
+            status, headers, body = 200, dict(etag='"1"'), ACCEPTED if self.command == "POST" else b""
         if self.command != "HEAD":
             headers["content-length"] = len(body)
         if fault == "truncate":

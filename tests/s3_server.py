@@ -21,7 +21,9 @@ SECRET_KEY = "a/secret+key-never-to-show"
 @functools.cache
 def tools():
     """The folder of scripts/with-s3, whose packages become importable."""
-    result = subprocess.run([ROOT / "scripts/with-s3", "printenv", "BRAID_S3_TOOLS"], capture_output=True, text=True)
+    result = subprocess.run(
+        [ROOT / "scripts/with-s3", "printenv", "BRAID_S3_TOOLS"], capture_output=True, text=True
+    )
     if result.returncode != 0:
         fail_or_skip_download("the S3 server", result.stderr)
     folder = Path(result.stdout.strip())
@@ -46,10 +48,20 @@ class Server:
         )
         settings = dict(MINIO_ROOT_USER=ACCESS_KEY, MINIO_ROOT_PASSWORD=SECRET_KEY, HOME=str(folder))
         settings |= dict(MINIO_UPDATE="off", MINIO_BROWSER="off", MINIO_CI_CD="1", MINIO_DRIVE_SYNC="off")
-        command = [tools() / "bin/minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}", folder / "data"]
+        command = [
+            tools() / "bin/minio",
+            "server",
+            "--quiet",
+            "--address",
+            f"127.0.0.1:{self.port}",
+            folder / "data",
+        ]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                ["setpriv", "--pdeathsig", "KILL", *command], env=settings | dict(PATH=os.environ["PATH"]), stdout=log, stderr=log
+                ["setpriv", "--pdeathsig", "KILL", *command],
+                env=settings | dict(PATH=os.environ["PATH"]),
+                stdout=log,
+                stderr=log,
             )
 
         def is_ready():
@@ -101,7 +113,9 @@ class Bucket:
 
     def uploads(self):
         """The keys of unfinished multipart uploads."""
-        return [each["Key"] for each in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])]
+        return [
+            each["Key"] for each in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+        ]
 
     def kept(self, folder="run"):
         """The steps that have a manifest."""
@@ -116,4 +130,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, contextlib.closing(Server(Path(name))) as server:
         server.client.create_bucket(Bucket="tests")
         others = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
-        sys.exit(subprocess.call(sys.argv[1:], env=others | server.variables | dict(BRAID_TEST_BUCKET="s3://tests")))
+        sys.exit(
+            subprocess.call(
+                sys.argv[1:], env=others | server.variables | dict(BRAID_TEST_BUCKET="s3://tests")
+            )
+        )

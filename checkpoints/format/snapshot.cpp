@@ -45,12 +45,15 @@ Snapshot::Snapshot(const ShardBuffers& like) {
 }
 
 void Snapshot::touch() const {
-  for (const at::Tensor& slab : slabs_) {
-    std::memset(slab.data_ptr(), 0, slab.nbytes());
-  }
+  std::call_once(first_write_, [&] {
+    for (const at::Tensor& slab : slabs_) {
+      std::memset(slab.data_ptr(), 0, slab.nbytes());
+    }
+  });
 }
 
 const ShardBuffers& Snapshot::take(const ShardBuffers& buffers) const {
+  std::call_once(first_write_, [] {});
   auto slab = slabs_.begin();
   int64_t filled = 0;
   // A GPU's copies run in order, so only those of its last run are waited for.

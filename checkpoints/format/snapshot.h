@@ -1,6 +1,8 @@
 // The copy of a rank's state in host memory that lets an asynchronous save run while training continues.
 #pragma once
 
+#include <mutex>
+
 #include "parallel/train_state.h"
 
 namespace braid::checkpoints {
@@ -17,7 +19,8 @@ class Snapshot {
   /// Allocates memory for runs of the same sizes as these.
   explicit Snapshot(const ShardBuffers& like);
 
-  /// Faults the pages in now, so that the first save pauses training no longer than later ones.
+  /// Faults the pages in now, so that the first save pauses training no longer than later ones. It may
+  /// run beside `take`, and never overwrites a copy.
   void touch() const;
 
   /// Returns once the copy is complete. It is valid until the next call.
@@ -25,6 +28,7 @@ class Snapshot {
 
  private:
   ShardBuffers slabs_;
+  mutable std::once_flag first_write_;
 };
 
 }  // namespace braid::checkpoints

@@ -72,6 +72,10 @@ fs::path BucketFolder::begin_draft(const std::string& name) {
   } else {
     lease_.confirm();
   }
+  if (lease_.is_retired(name)) {
+    throw failure("cannot write {}, as an earlier job was stopped while deleting it, and may yet go on",
+                  (path() / name).string());
+  }
   has_leftovers_ = true;
   return name;
 }

@@ -10,6 +10,7 @@
 #include "checkpoints/format/limits.h"
 #include "checkpoints/storage/entries.h"
 #include "support/first_error.h"
+#include "support/heartbeat.h"
 #include "support/machine.h"
 #include "support/object_transfer.h"
 
@@ -73,6 +74,7 @@ BucketLease::BucketLease(fs::path folder, LeaseTerms terms)
   claim();
   settle();
   renewer_ = std::make_unique<Ticker>(bucket_renewal_seconds, [this, is_first = true](bool is_last) mutable {
+    ignore_progress_of_this_thread();
     const CancellableRequests scope(stop_renewing_.get_token());
     if (!std::exchange(is_first, false) && !is_last) {
       FirstError().attempt([&] { renew(std::nullopt); });
@@ -95,6 +97,8 @@ BucketLease::~BucketLease() {
 
 void BucketLease::claim() {
   require_conditional_writes(folder_ / ".probe");
+  // Without that permission, the first pruning could never be settled.
+  object_store().remove(folder_ / ".probe-of-deletion");
   while (true) {
     const std::optional<Record> holder = read();
     std::optional<Record> latest = holder;

@@ -41,6 +41,7 @@ void wait_for_lease(const std::filesystem::path& folder, const LeaseTerms& terms
       first = now;
       waited = {};
     } else if (now != first) {
+      terms.on_refusal();
       throw bad_input("another job ({}) is using {}; stop it first, or give this job another folder",
                       holder.description, folder.string());
     }

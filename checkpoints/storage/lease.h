@@ -19,6 +19,8 @@ struct LeaseTerms {
   /// A job whose name starts with this is the other side of a network partition, and is waited for, not
   /// refused.
   std::string lineage;
+  /// Called just before the refusal, if another job is using the folder.
+  std::function<void()> on_refusal = [] {};
 };
 
 struct LeaseHolder {

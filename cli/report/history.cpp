@@ -106,7 +106,8 @@ class HistoryReader {
       history_.saves[step] =
           fmt::format("saved, pausing for {}", format_seconds(event.number("pause_seconds")));
     } else if (kind == "generation") {
-      membership_ = event.number("number") > 1 ? describe_generation(event) : "";
+      membership_ = describe_generation(event);
+      is_first_generation_ = !(event.number("number") > 1);
     } else if (kind == "plan" || kind == "plan_trial") {
       go_on_after(step);
       history_.plans[step] = logged_choice(event, line);
@@ -156,7 +157,8 @@ class HistoryReader {
 
   // Every start has a plan, so this is where a step back shows.
   void go_on_after(int64_t step) {
-    if (step == 0 && membership_.empty()) {
+    if (step == 0 && (membership_.empty() || is_first_generation_)) {
+      membership_.clear();
       history_ = {.damaged_lines = history_.damaged_lines};
     }
     const auto is_later = [&](const auto& entry) { return entry.first > step; };
@@ -176,6 +178,7 @@ class HistoryReader {
 
   RunHistory history_;
   std::string membership_;  // A change, until the plan after it says at which step.
+  bool is_first_generation_ = false;
 };
 
 }  // namespace

@@ -173,8 +173,14 @@ fs::path local_data(const fs::path& path, bool takes_folders) {
     refuse_folders(folder, pattern, objects);
   }
   remove_other_copies(copy_of(folder), pattern, objects);
-  for_each_in_parallel(objects.size(),
+  // A large object's own parts are fetched in parallel.
+  const auto large =
+      std::ranges::partition(objects, [](const ObjectInfo& object) { return object.bytes <= part_bytes; });
+  for_each_in_parallel(objects.size() - large.size(),
                        [&](size_t index) { download(folder / objects[index].name, objects[index]); });
+  for (const ObjectInfo& object : large) {
+    download(folder / object.name, object);
+  }
   return copy_of(path);
 }
 

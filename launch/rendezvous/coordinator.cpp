@@ -272,7 +272,8 @@ bool Coordinator::dismiss_leavers() {
     }
     Members participants = choose(filter_members(staying, &Member::is_ready));
     const Members ready_holders = filter_members(leaving_holders, &Member::is_ready);
-    if (!participants.empty() && !ready_holders.empty()) {
+    const bool is_last_upload = staying.empty() && history_.traits.has_bucket;
+    if ((!participants.empty() || is_last_upload) && !ready_holders.empty()) {
       participants.insert(participants.end(), ready_holders.begin(), ready_holders.end());
       start(participants, names_of(ready_holders));
       return false;
@@ -360,6 +361,7 @@ void Coordinator::start(Members members, const std::vector<std::string>& leaving
   generation.id = random_id();
   generation.reason = generation.number++ == 0 ? "the job started" : reason_;
   generation.leaving_nodes = leaving_nodes;
+  generation.uploads = history_.traits.has_bucket && std::ssize(available()) < history_.policy.min_nodes;
 
   const std::vector<std::string> names = names_of(members);
   previous_state_holders_ = history_.state_holders;

@@ -50,6 +50,7 @@ struct JobTraits {
   std::map<std::string, std::string> identity;  ///< Settings and digests that all nodes must agree on.
   bool can_resume = false;
   bool is_node_local = false;  ///< Its checkpoints may be on node-local disks.
+  bool has_bucket = false;     ///< It uploads them in the background.
   FileLists data_files;
 
   bool operator==(const JobTraits&) const = default;

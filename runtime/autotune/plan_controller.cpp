@@ -119,8 +119,12 @@ void PlanController::record_start(const planner::Decision& decision, double paus
 
 std::optional<double> PlanController::observe(double seconds, double work,
                                               std::optional<double> update_seconds) {
+  const bool is_decision_put_off = has_optional_decision();
   ++step_;
   policy_.record_run(running_.plan);
+  if (is_decision_put_off) {
+    return std::nullopt;
+  }
   const double step_seconds = seconds / (1 + (work - 1) * running_.time.share_that_grows_with_tokens());
   if (profile_after_) {
     first_steps_.push_back(step_seconds);
@@ -171,8 +175,9 @@ PlanController::Need PlanController::review(planner::StepTimeMonitor::Advice adv
   return proposal_ ? Need::proposed_plan : Need::nothing;
 }
 
-bool PlanController::has_decision() const {
-  return scheduled_.contains(step_) || step_ == profile_after_ || need_ != Need::nothing;
+bool PlanController::has_optional_decision() const {
+  return !scheduled_.contains(step_) &&
+         ((profile_after_ && step_ >= *profile_after_) || need_ != Need::nothing);
 }
 
 planner::Decision PlanController::decide() {

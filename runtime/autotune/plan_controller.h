@@ -44,7 +44,9 @@ class PlanController {
   /// Whether `observe` needs the update's time, for which the caller must wait for a GPU.
   bool is_profiling() const { return profile_after_.has_value(); }
 
-  bool has_decision() const;
+  bool has_decision() const { return scheduled_.contains(step_) || has_optional_decision(); }
+  /// One that the job file has not scheduled. It may be put off, and the steps until then are ignored.
+  bool has_optional_decision() const;
   /// Call it with the engine released, as profiling needs its memory.
   planner::Decision decide();
 

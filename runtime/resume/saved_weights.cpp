@@ -169,7 +169,9 @@ std::vector<SavedWeights::Place> SavedWeights::places_of(const FrozenSource& sou
     return places;
   }
   const std::filesystem::path step = named->path / std::filesystem::path(source.path).filename();
-  if (!is_folder && on_any_rank(world_, !is_absent(step))) {
+  bool has_step = false;
+  with_synced_errors(world_, [&] { has_step = !is_folder && !is_absent(step); });
+  if (on_any_rank(world_, has_step)) {
     named->path = step;
   }
   if (on_any_rank(world_, recorded_path(named->path) != source.path)) {

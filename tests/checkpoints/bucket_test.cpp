@@ -3,6 +3,7 @@
 #include "helpers.h"
 #include "support/machine.h"
 #include "support/object_transfer.h"
+#include "support/random.h"
 
 namespace braid {
 namespace {

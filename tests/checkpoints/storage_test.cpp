@@ -60,7 +60,7 @@ INSTANTIATE_TEST_SUITE_P(On, SharedStorage, testing::Values("Disk", "Bucket"),
 TEST_P(SharedStorage, ShardsOfSeveralPartsLoadUnderOtherPlansAndAfterBeingSetAside) {
   models::ModelConfig config = awkward_model("gpt2");
   config.layers = 1;
-  config.mlp = 40'011;
+  config.mlp = 60'011;
   model_ = models::build_model(config, Precision::fp32);
   save_on(2, {1});
   ASSERT_GT(open_reader(shard(1, 0))->size(), 8 * mebibyte);

@@ -232,6 +232,14 @@ TEST(Lease, AGenerationFollowsItsPredecessorAtOnceThoughThatOneLives) {
   EXPECT_EQ(names_in(scratch / ""), std::vector<std::string>{".writer-2"});
 }
 
+TEST(Snapshot, IsNotErasedByATouchThatComesLate) {
+  const ShardBuffers runs{at::empty({100}).fill_(1)};
+  const Snapshot snapshot(runs);
+  const ShardBuffers& copy = snapshot.take(runs);
+  snapshot.touch();
+  EXPECT_TRUE(copy.front().equal(runs.front()));
+}
+
 TEST(Snapshot, IsACopyAcrossSlabsInBuffersThatAreReused) {
   const ShardBuffers runs{at::arange(5, at::kDouble), at::arange(9'000'001, at::kDouble).slice(0, 3),
                           at::arange(77, at::kDouble)};

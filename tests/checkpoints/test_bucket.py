@@ -15,9 +15,9 @@ ENDLESS = dict(train__steps=10**9, optimizer__lr=1e-5)
 KEYS = ["checkpoint__dir", "checkpoint__shared_dir"]
 
 
-def statuses(folder):
+def states(folder):
     listed = json.loads(run([BRAID, "checkpoint", "list", folder, "--json"]).stdout)
-    return [{key: value for key, value in each.items() if key in ("step", "status")} for each in listed]
+    return {each["step"]: each["state"] for each in listed["checkpoints"]}
 
 
 def assert_shows_no_credentials(text):
@@ -46,7 +46,7 @@ def test_every_command_gives_the_same_on_a_disk_and_in_a_bucket(job, bucket):
         job.run(model=f"{{from='{folder}/model'}}", data__tokenizer="bytes", output__dir=f"{output}-from")
         losses += job.losses(f"{output}-weights") + job.losses(f"{output}-from")
         assert_shows_no_credentials(printed + (job.folder / output / "metrics.jsonl").read_text())
-        return sample, statuses(f"{folder}/run"), pytest.approx(losses, rel=1e-9), losses
+        return sample, states(f"{folder}/run"), pytest.approx(losses, rel=1e-9), losses
 
     *on_disk, _ = use(job.folder / "déjà vu", "disk")
     sample, listed, _, losses = use(bucket.url("déjà vu"), "bucket")
@@ -89,10 +89,14 @@ def test_a_bucket_that_is_set_up_wrongly_stops_the_job_before_its_first_step(job
         for fault in ("accept", "unsupported"):
             bucket.proxy.fault = lambda request, c=condition, f=fault: f if c in request.headers else None
             assert "does not support conditional writes" in error_of()
+    bucket.proxy.fault = lambda request: "deny" if request.method == "DELETE" and not request.query else None
+    assert "cannot delete" in error_of()
     assert bucket.kept() == []
 
 
-def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_wrong(job, bucket, monkeypatch):
+def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_wrong(
+    job, bucket, monkeypatch
+):
     (job.folder / "config").write_text(f"[profile spot]\nendpoint_url = {bucket.proxy.url}\n")
     (job.folder / "credentials").write_text(
         f"[spot]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
@@ -103,7 +107,9 @@ def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_
     variables = {name: str(job.folder / file) for name, file in files.items()} | dict(AWS_PROFILE="spot")
     # If the profile's endpoint were ignored, requests would go to this closed port, and not to AWS.
     variables["https_proxy"] = f"http://127.0.0.1:{free_port()}"
-    bucket.proxy.fault = lambda request: None if "eu-north-1" in request.headers["authorization"] else "redirect"
+    bucket.proxy.fault = lambda request: (
+        None if "eu-north-1" in request.headers["authorization"] else "redirect"
+    )
     job.run(checkpoint__dir=bucket.url("run"), env=variables)
     assert bucket.kept() == [8]
 
@@ -125,14 +131,16 @@ def test_training_goes_on_through_an_outage_and_saves_again_after_it(job, bucket
         assert process.wait() == 128 + signal.SIGUSR1
     assert job.steps("checkpoint_failed")
     assert max(bucket.kept()) == job.steps("stop")[0]
-    assert {each["status"] for each in statuses(bucket.url("run"))} == {"complete"}
+    assert set(states(bucket.url("run")).values()) == {"complete"}
     assert bucket.uploads() == []
 
 
 @pytest.mark.parametrize("key", KEYS)
 def test_an_upload_that_stalls_delays_neither_steps_nor_local_saves(job, bucket, key):
     is_shared = "shared" in key
-    has_arrived, may_go = bucket.proxy.hold(lambda request: request.method == "PUT" and "shard-" in request.key)
+    has_arrived, may_go = bucket.proxy.hold(
+        lambda request: request.method == "PUT" and "shard-" in request.key
+    )
     settings = {key: bucket.url("run")} | (dict(checkpoint__shared_every=1) if is_shared else {})
     saving = dict(checkpoint__every=2, checkpoint__keep=1, train__steps=30, data__validation=0)
     with job.start(via="launch", ranks=2, **settings, **saving) as process:
@@ -219,6 +227,22 @@ def test_a_damaged_or_missing_checkpoint_is_skipped_but_one_that_cannot_be_read_
     assert job.steps("resume") == [1, 2, 1]
     assert len([key for key in bucket.keys("run/set-aside") if key.endswith("manifest.json")]) == 2
     job.assert_equals_unbroken(data__validation=0)
+
+
+def test_a_checkpoint_that_only_the_bucket_has_is_kept_once_it_turns_out_to_be_the_best(job, bucket):
+    """At this learning rate, the loss only gets worse."""
+    settings = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__keep=1, checkpoint__shared_every=1)
+    settings |= dict(train__eval_every=1, checkpoint__every=1, optimizer__lr=0.3)
+    job.run(train__steps=1, **settings)
+    # As if every node had been lost between the upload and the evaluation.
+    for key in bucket.keys("run/"):
+        if not any(part in key for part in ("shard-", "manifest")):
+            bucket.delete(key)
+    shutil.rmtree(job.folder / "out")
+    job.run(train__steps=4, **settings)
+    losses = {event["step"]: event["loss"] for event in job.events("eval")}
+    assert min(losses, key=losses.get) == 1
+    assert bucket.kept() == [1, 4]
 
 
 def test_the_spot_example_trains(job, bucket):

@@ -1,7 +1,9 @@
 """Elastic jobs with node-local checkpoints, and a bucket behind them."""
 
+import json
 import signal
 
+import pytest
 from cluster import wait_until
 from conftest import BRAID, run
 from viewers import shown_report
@@ -36,6 +38,28 @@ def test_a_job_that_loses_every_node_and_disk_finishes_on_new_ones_with_a_comple
     shown = shown_report(cluster.disk(3) / "out")["text"]
     assert f"{steps} steps in" in shown
     assert "now world 2 " in shown
+
+
+@pytest.mark.parametrize("during", ["regrouping", "a shortage"])
+def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(cluster, bucket, during):
+    flags = ["--min-nodes", "2" if during == "a shortage" else "1", "--max-nodes", "2"]
+    saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=10**6)
+    first, second = cluster.start([1, 1], flags, **saving)
+    cluster.await_saved(world=2)
+    first.signal(signal.SIGTERM)
+    if during == "a shortage":
+        first.await_end(143)
+        assert bucket.kept() == [cluster.of_kind("checkpoint")[-1]["step"]]
+    else:
+        second.await_words("so the job saves and regroups")
+    second.signal(signal.SIGTERM)
+    first.await_end(143)
+    second.await_end(143)
+    last = cluster.of_kind("step")[-1]["step"]
+    assert bucket.kept()[-1] == last
+    history = b"".join(bucket.read(key) for key in bucket.keys("run/history/"))
+    events = [json.loads(line) for line in history.splitlines()]
+    assert {event["step"] for event in events if event["event"] == "step"} == set(range(1, last + 1))
 
 
 def test_a_node_is_replaced_while_the_bucket_is_down(cluster, bucket, monkeypatch):
