@@ -112,10 +112,16 @@ class Bucket:
                 self.write(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
 
     def uploads(self):
-        """The keys of unfinished multipart uploads."""
-        return [
-            each["Key"] for each in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
-        ]
+        """The keys of unfinished multipart uploads. MinIO also lists those of other buckets."""
+
+        def is_here(upload):
+            with contextlib.suppress(self.client.exceptions.NoSuchUpload):
+                return self.client.list_parts(
+                    Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"]
+                )
+
+        listed = self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+        return [upload["Key"] for upload in listed if is_here(upload)]
 
     def kept(self, folder="run"):
         """The steps that have a manifest."""

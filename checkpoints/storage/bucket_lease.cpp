@@ -226,11 +226,15 @@ void require_conditional_writes(const fs::path& probe) {
   ObjectStore& store = object_store();
   constexpr std::string_view content = "Braid tests conditional writes on this object.\n";
   store.put(probe, content, std::nullopt);
+  bool is_written = store.put(probe, content, no_object) ||
+                    store.put(probe, content, "\"0123456789abcdef0123456789abcdef\"");
   const Upload upload = store.begin_upload(probe);
-  const bool is_written = store.put(probe, content, no_object) ||
-                          store.put(probe, content, "\"0123456789abcdef0123456789abcdef\"") ||
-                          store.complete(upload, {store.put_part(upload, 1, content)}, no_object);
+  FirstError error;
+  error.attempt([&] {
+    is_written = is_written || store.complete(upload, {store.put_part(upload, 1, content)}, no_object);
+  });
   store.abort(upload);
+  error.rethrow();
   if (is_written) {
     throw lacks_conditional_writes(probe.parent_path());
   }

@@ -233,7 +233,7 @@ TEST(Lease, AGenerationFollowsItsPredecessorAtOnceThoughThatOneLives) {
 }
 
 TEST(Snapshot, IsNotErasedByATouchThatComesLate) {
-  const ShardBuffers runs{at::empty({100}).fill_(1)};
+  const ShardBuffers runs{at::arange(100, at::kDouble)};
   const Snapshot snapshot(runs);
   const ShardBuffers& copy = snapshot.take(runs);
   snapshot.touch();

@@ -25,15 +25,10 @@ def assert_shows_no_credentials(text):
     assert SECRET_KEY not in text
 
 
-def skip_steps(process, count):
-    for _ in range(count):
-        read_until(process, "tokens/s")
-
-
 def test_every_command_gives_the_same_on_a_disk_and_in_a_bucket(job, bucket):
     def use(folder, output):
         """It returns what a user would see."""
-        saving = dict(checkpoint__dir=f"{folder}/run", checkpoint__every=2, output__dir=output)
+        saving = dict(checkpoint__dir=f"{folder}/run", checkpoint__keep_every=2, output__dir=output)
         printed = job.run(via="launch", ranks=2, train__steps=6, **saving).stdout
         job.run("train --resume-from 4", via="launch", ranks=3, **saving)
         run([BRAID, "checkpoint", "verify", f"{folder}/run"])
@@ -91,7 +86,7 @@ def test_a_bucket_that_is_set_up_wrongly_stops_the_job_before_its_first_step(job
             assert "does not support conditional writes" in error_of()
     bucket.proxy.fault = lambda request: "deny" if request.method == "DELETE" and not request.query else None
     assert "cannot delete" in error_of()
-    assert bucket.kept() == []
+    assert bucket.kept() == bucket.uploads() == []
 
 
 def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_wrong(
@@ -122,10 +117,10 @@ def test_training_goes_on_through_an_outage_and_saves_again_after_it(job, bucket
         read_until(process, "Uploaded step" if "shared" in key else "Saved step")
         bucket.proxy.fault = lambda request: "reset"
         read_until(process, "cannot be reached")
-        skip_steps(process, 2)
-        last = job.steps("step")[-1]
-        bucket.proxy.fault = lambda request: None
         threading.Thread(target=process.stdout.read).start()
+        last = job.steps("step")[-1] + 100
+        wait_until(lambda: job.steps("step")[-1] > last, "more steps")
+        bucket.proxy.fault = lambda request: None
         wait_until(lambda: max(bucket.kept()) > last, "a save")
         process.send_signal(signal.SIGUSR1)
         assert process.wait() == 128 + signal.SIGUSR1
