@@ -69,7 +69,7 @@ def time_braid(folder: Path, url: str, times: Times) -> int:
 
     for key, kind in [("dir", "checkpoint"), ("shared_dir", "upload")]:
         once = settings | SAVED_PLAN | {f"checkpoint.{key}": f"{url}/{key}", "checkpoint.every": 0}
-        times[key].append(runs.of_kind(runs.train("gpt2", RANKS, folder, once), kind)[0]["seconds"])
+        times[key].append(runs.of_kind(runs.train("gpt2", RANKS, folder / key, once), kind)[0]["seconds"])
         s5cmd("rm", f"{url}/*")
     return int(first["bytes"])
 
@@ -107,7 +107,7 @@ def main() -> None:
             bucket = options.bucket or stack.enter_context(local_bucket(folder))
             url = f"{bucket.rstrip('/')}/benchmark-{secrets.token_hex(4)}"
             size = time_braid(folder, url, times)
-            time_s5cmd(folder / f"checkpoints/step-{STEPS:08}", url, size, times)
+            time_s5cmd(folder / f"shared_dir/checkpoints/step-{STEPS:08}", url, size, times)
             time_memcpy(size // 4, times)
 
     print(f"The state is {size / 2**30:.2f} GiB. Over {options.rounds} rounds:")

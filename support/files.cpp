@@ -106,6 +106,15 @@ void File::read(int64_t offset, std::span<std::byte> bytes) const {
   }
 }
 
+void File::read_uncached(int64_t offset, std::span<std::byte> bytes) const {
+  ssize_t count = 0;
+  if (::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0) {
+    count = std::max<ssize_t>(0, ::pread(descriptor_, bytes.data(), bytes.size(), offset));
+    ::fcntl(descriptor_, F_SETFL, 0);
+  }
+  read(offset + count, bytes.subspan(count));
+}
+
 void File::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());

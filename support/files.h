@@ -47,6 +47,9 @@ class File final : public Reader {
 
   int64_t size() const override;
   void read(int64_t offset, std::span<std::byte> bytes) const override;
+  /// As `read`, but it bypasses the page cache if `offset` and `bytes` are aligned to a page, and the file
+  /// system allows. No other thread may use the file meanwhile.
+  void read_uncached(int64_t offset, std::span<std::byte> bytes) const;
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
   void truncate(int64_t size);

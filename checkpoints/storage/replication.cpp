@@ -44,6 +44,12 @@ std::span<std::byte> chunk_bytes_of(const at::Tensor& chunk) {
   return {static_cast<std::byte*>(chunk.data_ptr()), chunk.nbytes()};
 }
 
+at::Tensor page_aligned_chunk() {
+  constexpr int64_t page = 4096;
+  const at::Tensor memory = at::empty({chunk_bytes + page}, at::kByte);
+  return memory.narrow(0, page - reinterpret_cast<intptr_t>(memory.data_ptr()) % page, chunk_bytes);
+}
+
 class ShardReplicator {
  public:
   ShardReplicator(const std::vector<Manifest::Shard>& shards, const ReplicationFolders& folders,
@@ -77,7 +83,11 @@ class ShardReplicator {
         sends = {{outgoing->to, send_buffer_.slice(0, 0, to_send - start)}};
         const std::span<std::byte> bytes = chunk_bytes_of(sends[0].data);
         reading_.attempt([&] {
-          if (source) {
+          // Filling the page cache would take processor time from training.
+          if (const auto* file = dynamic_cast<const File*>(source.get());
+              file != nullptr && is_in_bucket(folders_.target)) {
+            file->read_uncached(start, bytes);
+          } else if (source) {
             source->read(start, bytes);
           } else {
             folders_.own_shard->read(start, bytes);
@@ -126,7 +136,7 @@ class ShardReplicator {
   const std::vector<Manifest::Shard>& shards_;
   const ReplicationFolders& folders_;
   parallel::Communicator& group_;
-  at::Tensor send_buffer_ = at::empty({chunk_bytes}, at::kByte);
+  at::Tensor send_buffer_ = page_aligned_chunk();
   at::Tensor receive_buffer_ = at::empty({chunk_bytes}, at::kByte);
   FirstError reading_;
   FirstError checking_;
