@@ -169,7 +169,7 @@ endif()
 set(longest nodes.membership references.lora ranks_in_process references.import_architectures nodes.ssh
     references.export references.transformers references.hugging_face references.deepspeed nodes.schedulers
     references.readme nodes.stalls nodes.disks end_to_end.train nodes.restarts unit end_to_end.launchers nodes.fault_soak faults
-    end_to_end.node_local end_to_end.resume end_to_end.gpu_check end_to_end.examples)
+    end_to_end.bucket end_to_end.node_local end_to_end.resume end_to_end.gpu_check end_to_end.examples)
 set(cost 1000)
 foreach(name ${longest})
   math(EXPR cost "${cost} - 1")

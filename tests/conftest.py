@@ -204,7 +204,8 @@ class Job:
         return [json.loads(line) for line in lines]
 
     def events(self, kind, output="out"):
-        lines = (self.folder / output / "metrics.jsonl").read_text().splitlines()
+        """A job that is running may be in the middle of a line."""
+        *lines, _ = (self.folder / output / "metrics.jsonl").read_text().split("\n")
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
     def losses(self, output="out"):
