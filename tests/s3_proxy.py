@@ -11,8 +11,8 @@ import urllib.parse
 
 ERRORS = dict(throttle=(503, "SlowDown"), error=(500, "InternalError"), unsupported=(501, "NotImplemented"))
 ERRORS["deny"] = (403, "AccessDenied")
-# Without an answer, "timeout" waits for the client to give up, "reset" closes the connection, and "lose" does that
-# after the server has done the work.
+# Without an answer, "timeout" waits for the client to give up, "reset" closes the connection, and "lose" does
+# that after the server has done the work.
 FAULTS = ["throttle", "error", "timeout", "reset", "truncate", "lose"]
 ACCEPTED = b'<CompleteMultipartUploadResult><ETag>"1"</ETag></CompleteMultipartUploadResult>'
 

@@ -48,7 +48,7 @@ def test_every_command_gives_the_same_on_a_disk_and_in_a_bucket(job, bucket):
     assert [sample, listed, losses] == on_disk
     assert [event["step"] for event in job.events("resume", "bucket")] == [4]
     assert bucket.uploads() == []
-    for key in bucket.keys():
+    for key in bucket.keys("déjà vu"):
         assert_shows_no_credentials(bucket.read(key).decode("latin-1"))
 
 

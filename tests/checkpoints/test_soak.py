@@ -97,7 +97,7 @@ def test_no_kill_loses_a_checkpoint_that_was_reported(job, storage):
 
 
 def test_no_kill_or_fault_of_the_network_loses_a_checkpoint_that_reached_a_bucket(job, bucket, monkeypatch):
-    """Every disk is lost with each kill. The bucket is `dir` in some lives, and `shared_dir` in the others."""
+    """Every disk is lost with each kill. The bucket is `dir` in some lives, and `shared_dir` in others."""
     monkeypatch.setenv("BRAID_S3_TIMEOUT", "1")
     chance, network, faults = random.Random(SEED), random.Random(SEED), collections.Counter()
 
