@@ -26,7 +26,7 @@ class CheckpointManager {
   /// only once the leases are held, as an earlier job may write metrics until then.
   void select_run(const RunEvidence& evidence, const StartOptions& start);
 
-  /// Returns false if no bucket was left for later. Otherwise, it invalidates the `storages`.
+  /// Opens the bucket that was left for later, which invalidates the `storages`. Returns false if none was.
   bool open_deferred_bucket();
 
   const CheckpointConfig& config() const { return config_; }
@@ -47,8 +47,8 @@ class CheckpointManager {
   /// of it.
   void drain_nodes(const std::vector<std::string>& leaving_nodes);
 
-  /// Ends the start-up. It invalidates the `storages`.
-  void begin_training();
+  /// Ends the start-up, by giving a `shared_dir` in a bucket to an `Uploader`. It invalidates the `storages`.
+  void start_uploader();
 
   /// Any thread may ask these three, about this rank.
   bool is_uploading() const { return uploader_ && uploader_->is_running(); }
@@ -61,8 +61,9 @@ class CheckpointManager {
   /// Returns the cause, if the newest step could not be uploaded.
   std::optional<std::string> finish_uploads(bool copies_older);
 
-  /// For a job that will not train: `finish_uploads`, with the newest step that is on the disks.
-  std::optional<std::string> upload_newest();
+  /// For a job that will not train: `finish_uploads`, with the newest step that is on the disks. It is a
+  /// failure if they have only a part of `saved_step`.
+  std::optional<std::string> upload_from_disks(int64_t saved_step);
 
   /// Whether that step is complete in every tier but an uploader's.
   bool has(int64_t step) const;
@@ -141,7 +142,7 @@ class CheckpointManager {
   bool shared_dir_is_behind_ = false;
   std::unique_ptr<Uploader> uploader_;
   Uploader::Goal upload_goal_;
-  std::optional<int64_t> step_in_bucket_;  // It was resumed or saved there, so no disk may have it.
+  std::optional<int64_t> step_in_bucket_;  // It was resumed or saved there, so the disks may lack it.
   std::set<int64_t> uploading_steps_;      // They are not pruned.
   std::atomic<bool> has_pending_upload_ = false;
   std::atomic<bool> saves_to_bucket_;

@@ -3,7 +3,7 @@
 
 namespace braid::checkpoints {
 
-void CheckpointManager::begin_training() {
+void CheckpointManager::start_uploader() {
   if (!upload_group_) {
     return;
   }
@@ -55,14 +55,21 @@ std::optional<std::string> CheckpointManager::finish_uploads(bool copies_older) 
   return uploader_->run(goal);
 }
 
-std::optional<std::string> CheckpointManager::upload_newest() {
+std::optional<std::string> CheckpointManager::upload_from_disks(int64_t saved_step) {
   Tier& tier = tiers_.front();
-  if (const Search search = newest_intact({&tier.store.storage()}, std::nullopt, VerifyLevel::sizes);
-      search.found) {
+  const Search search = newest_intact({&tier.store.storage()}, std::nullopt, VerifyLevel::sizes);
+  if (search.found) {
     tier.newest = search.found->manifest.progress.step;
   }
-  begin_training();
-  return finish_uploads(/*copies_older=*/true);
+  const bool lacks_newest = tier.newest.value_or(0) < saved_step && !search.skipped.empty();
+  for (const auto& [step, validation] : validation_losses(tier.store.storage())) {
+    rank_by_validation(step, validation);
+  }
+  start_uploader();
+  const std::optional<std::string> cause = finish_uploads(/*copies_older=*/true);
+  return lacks_newest
+             ? fmt::format("step {} cannot be uploaded from these nodes:{}", saved_step, search.skipped)
+             : cause;
 }
 
 // There are no files to upload, so it is saved from memory.

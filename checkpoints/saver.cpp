@@ -49,7 +49,7 @@ Saver::Saver(Manifest base_manifest, std::string validation_data, std::unique_pt
       pruning_is_pending_(base_manifest_.number > 0),
       expected_seconds_(guess_seconds(base_manifest_, config_, *manager_->storages().front())),
       automatic_interval_(shortest_interval) {
-  manager_->begin_training();
+  manager_->start_uploader();
 }
 
 Saver::~Saver() {
@@ -170,23 +170,22 @@ Saver::BoundaryStatus Saver::agree_on_status() {
   const std::vector<double> largest =
       largest_of(world_, {static_cast<double>(stop_request().value_or(StopRequest()).signal), flag(is_saving),
                           flag(has_failed_), flag(manager_->is_taken_over()), flag(interval_has_passed()),
-                          flag(is_awaiting_bucket()), flag(manager_->is_uploading()),
-                          flag(manager_->has_pending_upload()), flag(manager_->saves_to_bucket())});
+                          flag(manager_->saves_to_bucket()), flag(is_awaiting_bucket()),
+                          flag(manager_->is_uploading()), flag(manager_->has_pending_upload())});
   return {.signal = static_cast<int>(largest[0]),
           .is_saving = largest[1] > 0,
           .has_failed = largest[2] > 0,
           .is_taken_over = largest[3] > 0,
           .interval_has_passed = largest[4] > 0,
-          .saves_to_bucket = largest[8] > 0,
-          .is_awaiting_bucket = largest[5] > 0,
-          .is_uploading = largest[6] > 0,
-          .has_pending_upload = largest[7] > 0};
+          .saves_to_bucket = largest[5] > 0,
+          .is_awaiting_bucket = largest[6] > 0,
+          .is_uploading = largest[7] > 0,
+          .has_pending_upload = largest[8] > 0};
 }
 
 void Saver::on_step_boundary(const StateView& view, bool may_save) {
   const BoundaryStatus status = agree_on_status();
   is_busy_ = status.is_saving;
-  saves_to_bucket_ = status.saves_to_bucket;
   if (status.has_failed) {
     wait();  // It throws the failure.
   }
@@ -203,6 +202,8 @@ void Saver::on_step_boundary(const StateView& view, bool may_save) {
   is_postponed_ |= may_save && is_multiple(step, config_.every);
   const bool is_due = (is_postponed_ && !status.is_awaiting_bucket) || (is_wanted && !is_busy_);
   const bool saves = may_save && ((is_due && !is_release_pending_) || is_multiple(step, config_.keep_every));
+  // Permanent saves cannot be held back, and might otherwise postpone a release for ever.
+  may_postpone_release_ = status.saves_to_bucket && !(saves && is_release_pending_);
   if (saves) {
     start_save(view);
   } else if (status.has_pending_upload && !status.is_uploading && !is_busy_) {
@@ -211,6 +212,11 @@ void Saver::on_step_boundary(const StateView& view, bool may_save) {
   if (saves || (may_save && !is_busy_)) {
     repair_one_older();
   }
+}
+
+bool Saver::try_to_postpone_release() {
+  is_release_pending_ = is_busy_ && may_postpone_release_;
+  return is_release_pending_;
 }
 
 // One at a time, so that no save waits long for them.

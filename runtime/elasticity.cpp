@@ -107,7 +107,9 @@ void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
     reporter->keep_history_in(job.checkpoint->bucket().value_or(""), run, /*restores=*/false);
   });
   reporter->begin_run(run, world);
-  const std::optional<std::string> cause = manager.upload_newest();
+  const std::optional<std::string> cause = manager.upload_from_disks(generation.saved_step);
+  reporter->replicate();
+  on_first_rank(world, [&] { reporter->try_to_save_history(); });
   if (cause && !has_staying_node) {
     throw AgreedError(ExitStatus::failed, *cause);
   }

@@ -13,7 +13,7 @@ void require_elastic(const config::Job& job, const std::vector<int>& rank_counts
 std::map<std::string, std::string> identity_of(const config::Job& job,
                                                const checkpoints::StartOptions& start);
 
-/// Moves the checkpoints off the generation's `leaving_nodes`. Collective.
+/// Moves the checkpoints off the generation's `leaving_nodes`, and to the bucket if it `uploads`. Collective.
 void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
                  parallel::Communicator& world);
 

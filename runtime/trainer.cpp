@@ -203,7 +203,7 @@ void Trainer::maybe_replan() {
   bool is_postponed = false;
   if (controller_.has_optional_decision()) {
     with_saver([&](checkpoints::Saver& saver, const checkpoints::StateView& /*now*/) {
-      is_postponed = saver.postpones_release();
+      is_postponed = saver.try_to_postpone_release();
     });
   }
   if (controller_.has_decision() && !is_postponed) {

@@ -34,8 +34,8 @@ struct Generation {
   std::vector<std::string> trained_nodes;  ///< The nodes of the last generation that has begun.
   /// If there are any, it does not train. It only moves the checkpoints off these nodes.
   std::vector<std::string> leaving_nodes;
-  bool uploads =
-      false;            ///< That handover also uploads the newest checkpoint, as too few nodes stay to train.
+  /// That handover also uploads the checkpoints, as too few nodes stay to train.
+  bool uploads = false;
   int first_ranks = 0;  ///< Of the first generation that has begun, or until then of this one.
 
   void merge_progress(bool has_begun, int64_t step, const std::string& their_run) {

@@ -47,7 +47,7 @@ struct Upload {
 
 /// What a conditional write requires: the version that it replaces, or `no_object`.
 using Precondition = std::optional<std::string>;
-inline const Precondition no_object = "";
+inline constexpr const char* no_object = "";
 
 /// S3's limits on an upload. Only the last part may be under 5 MiB.
 inline constexpr int64_t max_upload_parts = 10'000;

@@ -53,7 +53,7 @@ void Snapshot::touch() const {
 }
 
 const ShardBuffers& Snapshot::take(const ShardBuffers& buffers) const {
-  std::call_once(first_write_, [] {});
+  std::call_once(first_write_, [] {});  // Waits for `touch`, or keeps it from running later.
   auto slab = slabs_.begin();
   int64_t filled = 0;
   // A GPU's copies run in order, so only those of its last run are waited for.

@@ -73,8 +73,10 @@ fs::path BucketFolder::begin_draft(const std::string& name) {
     lease_.confirm();
   }
   if (lease_.is_retired(name)) {
-    throw failure("cannot write {}, as an earlier job was stopped while deleting it, and may yet go on",
-                  (path() / name).string());
+    throw failure(
+        "cannot write {}, as an earlier job was stopped while deleting it, and may yet go on. Use another "
+        "folder, or delete {} once no job is running",
+        (path() / name).string(), (path() / ".writer").string());
   }
   has_leftovers_ = true;
   return name;

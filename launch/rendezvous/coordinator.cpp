@@ -272,10 +272,14 @@ bool Coordinator::dismiss_leavers() {
     }
     Members participants = choose(filter_members(staying, &Member::is_ready));
     const Members ready_holders = filter_members(leaving_holders, &Member::is_ready);
-    const bool is_last_upload = staying.empty() && history_.traits.has_bucket;
+    const bool is_last_upload = staying.empty() && uploads_on_handover();
     if ((!participants.empty() || is_last_upload) && !ready_holders.empty()) {
       participants.insert(participants.end(), ready_holders.begin(), ready_holders.end());
       start(participants, names_of(ready_holders));
+      return false;
+    }
+    if (is_last_upload) {
+      dismiss_with_state(leaving_holders, "no workers were ready to upload them");
       return false;
     }
     if (participants.empty() && !staying.empty() && now_ < idle_since_ + history_.policy.stuck_seconds) {
@@ -297,6 +301,11 @@ bool Coordinator::dismiss_leavers() {
   }
   dismiss_with_state(leaving_holders, "no workers were ready to move them");
   return !has_left_;
+}
+
+// A job on one machine has no lineage, and never regroups.
+bool Coordinator::uploads_on_handover() const {
+  return history_.traits.has_bucket && history_.last.job_has_begun && !history_.last.lineage.empty();
 }
 
 // Scripts release a machine when it exits with the status of a clean handover, so these nodes get another.
@@ -361,7 +370,7 @@ void Coordinator::start(Members members, const std::vector<std::string>& leaving
   generation.id = random_id();
   generation.reason = generation.number++ == 0 ? "the job started" : reason_;
   generation.leaving_nodes = leaving_nodes;
-  generation.uploads = history_.traits.has_bucket && std::ssize(available()) < history_.policy.min_nodes;
+  generation.uploads = uploads_on_handover() && std::ssize(available()) < history_.policy.min_nodes;
 
   const std::vector<std::string> names = names_of(members);
   previous_state_holders_ = history_.state_holders;

@@ -75,6 +75,7 @@ class Coordinator {
 
   void try_to_start();
   bool dismiss_leavers();
+  bool uploads_on_handover() const;
   void wait(const std::string& why, int status = 1);
   void report_delay(const std::string& subject);
   void start(Members members, const std::vector<std::string>& leaving_nodes);

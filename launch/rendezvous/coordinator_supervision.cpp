@@ -150,9 +150,9 @@ void Coordinator::handle_generation_end(const GenerationMonitor::EndCause& cause
                                   stop_signal_name(halt));
   }
   if (outcome.kind == Kind::stopped && history_.stop_signal == 0) {
-    // Every node was leaving, but another may have joined since. Workers that were still starting have no
-    // message, and have uploaded nothing.
-    if (!available().empty() || (history_.traits.has_bucket && outcome.message.empty())) {
+    // Every node was leaving, but another may have joined since. Workers that stop without a message may
+    // have been starting, and so have uploaded nothing.
+    if (!available().empty() || (uploads_on_handover() && outcome.message.empty())) {
       return;
     }
     return end(shutdown_after(outcome, Shutdown::Kind::left));

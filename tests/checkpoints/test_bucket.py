@@ -150,6 +150,22 @@ def test_an_upload_that_stalls_delays_neither_steps_nor_local_saves(job, bucket,
     assert job.steps("checkpoint_failed") == []
 
 
+def test_a_job_on_one_machine_that_is_stopped_while_it_starts_exits_without_a_handover(job, bucket):
+    has_arrived, may_go = bucket.proxy.hold(lambda request: True)
+    launch = "launch -n 2 --stuck-timeout 1h train"
+    with job.start(launch, checkpoint__shared_dir=bucket.url("run")) as process:
+        assert has_arrived.wait(120)
+        process.terminate()
+        assert process.wait(120) == 128 + signal.SIGTERM
+    may_go.set()
+
+
+def test_saves_at_every_step_do_not_keep_a_job_from_choosing_its_plan(job, bucket):
+    job.run(via="launch", ranks=2, checkpoint__dir=bucket.url("run"), checkpoint__keep_every=1)
+    assert bucket.kept() == list(range(1, 9))
+    assert any(event.get("candidates") for event in job.events("plan"))
+
+
 def test_a_last_save_that_does_not_reach_the_bucket_fails_the_job_and_a_rerun_uploads_it(job, bucket):
     bucket.proxy.fault = lambda request: "error" if "shard-" in request.key else None
     failed = job.run(checkpoint__shared_dir=bucket.url("run"), status=1, env=dict(AWS_MAX_ATTEMPTS="2"))

@@ -62,6 +62,24 @@ def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(clust
     assert {event["step"] for event in events if event["event"] == "step"} == set(range(1, last + 1))
 
 
+def test_the_last_upload_includes_a_best_step_that_the_bucket_lacks(cluster, bucket):
+    """At this learning rate, the loss only gets worse."""
+    _, may_go = bucket.proxy.hold(lambda request: "shard-" in request.key)
+    saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=10**6)
+    flags = ["--min-nodes", "2", "--max-nodes", "2"]
+    first, second = cluster.start([1, 1], flags, train__eval_every=1, optimizer__lr=0.3, **saving)
+    cluster.await_first("eval", step=2)
+    first.signal(signal.SIGTERM)
+    second.await_words("moving the checkpoints off")
+    may_go.set()
+    first.await_end(143)
+    best = min(cluster.of_kind("eval"), key=lambda event: event["loss"])["step"]
+    assert bucket.kept() == [best, cluster.of_kind("step")[-1]["step"]]
+    history = b"".join(bucket.read(key) for key in bucket.keys("run/history/"))
+    events = map(json.loads, history.splitlines())
+    assert sorted(event["step"] for event in events if event["event"] == "upload") == bucket.kept()
+
+
 def test_a_node_is_replaced_while_the_bucket_is_down(cluster, bucket, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     cluster.start([1, 1], checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=1)
