@@ -78,7 +78,9 @@ void CheckpointManager::select_run(const RunEvidence& evidence, const StartOptio
   if (catch_up_on_rewinds(catalog, may_have_been_away)) {
     catalog = Catalog::of(storages());
   }
-  const std::optional<Run> earlier = earlier_run(catalog, evidence, start, config_.dir, *group_);
+  const std::string folders =
+      config_.dir.string() + (config_.shared_dir ? " or " + config_.shared_dir->string() : "");
+  const std::optional<Run> earlier = earlier_run(catalog, evidence, start, folders, *group_);
   run_ = earlier && !start.restarts ? *earlier : new_run(start.generation, *group_);
   // After --restart, `rewind_to` moves the stores on to the new run.
   for (Tier& tier : tiers_) {

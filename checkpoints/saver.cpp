@@ -8,6 +8,7 @@
 #include "checkpoints/format/shards.h"
 #include "parallel/comm/agreement.h"
 #include "support/heartbeat.h"
+#include "support/object_store.h"
 #include "support/signals.h"
 
 namespace braid::checkpoints {
@@ -375,7 +376,11 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const int64_t step = view.state.progress.step;
   // After a regrouping, the next generation uploads the checkpoint while it trains.
   const bool uploads = signal != regroup_signal;
-  save_or_throw(view, uploads);
+  {
+    const double elapsed = stop_request().value_or(StopRequest()).seconds_ago;
+    const WaitingOutOutages within_grace(uploads ? config_.grace_seconds.value_or(0) - elapsed : 0);
+    save_or_throw(view, uploads);
+  }
   RetentionPolicy kept = retention(last_good_weights(view.loss_trend));
   kept.count = std::max<int64_t>(2, kept.count);
   if (!config_.grace_seconds) {

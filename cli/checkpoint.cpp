@@ -206,7 +206,10 @@ struct ExportArguments {
 
   void add_to(CLI::App& command) {
     add_model_choice(command, model);
-    command.add_option("out", options.folder, "The folder to make")->required()->type_name("OUT");
+    command.add_option("out", options.folder, "The folder to make")
+        ->check(path_or_bucket())
+        ->required()
+        ->type_name("OUT");
     command.add_flag("--adapter", options.is_adapter,
                      "Write only the LoRA adapter, in PEFT's format, instead of merged weights");
     const auto set_precision = [this](const std::string& name) {
@@ -247,11 +250,15 @@ struct CheckpointArguments {
     for (CLI::App* each : {list, verify, collect}) {
       add_run(*each, where.run);
       each->add_option("dir", where.folder, "A folder of checkpoints, or one of them")
+          ->check(path_or_bucket())
           ->required()
           ->type_name("DIR");
     }
     list->add_flag("--json", as_json, "Print JSON");
-    collect->add_option("out", target, "The folder to put it in")->required()->type_name("OUT");
+    collect->add_option("out", target, "The folder to put it in")
+        ->check(path_or_bucket())
+        ->required()
+        ->type_name("OUT");
     export_command = command.add_subcommand("export", "Write a checkpoint's model as a Hugging Face folder");
     exporting.add_to(*export_command);
     list->footer("Example: braid checkpoint list runs/job/checkpoints");

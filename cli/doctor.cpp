@@ -11,10 +11,11 @@ Command doctor_command(CLI::App& command) {
   const auto hosts = std::make_shared<launch::LaunchOptions>();
   const auto folder = std::make_shared<std::filesystem::path>(".");
   add_host_flags(command, *hosts);
-  for (const char* flag : {"--ssh-command", "--ssh-port", "--master-port"}) {
+  for (const char* flag : {"--ssh-command", "--ssh-port", "--master-port", "--env"}) {
     command.get_option(flag)->needs("--hostfile");
   }
   command.add_option("--dir", *folder, "A folder on the disk that jobs will write to, or an s3:// URL")
+      ->check(path_or_bucket())
       ->type_name("DIR");
   command.footer("Example: braid doctor --hostfile hosts");
   return [hosts, folder](const Words& /*words*/) {

@@ -77,6 +77,7 @@ Command eval_command(CLI::App& command) {
       .add_option("--model", flags->options.model,
                   "A checkpoint, a Hugging Face folder or a PEFT adapter; by default the job's latest "
                   "checkpoint, or its start")
+      ->check(path_or_bucket())
       ->type_name("DIR");
   add_run(command, flags->options.run);
   command.add_flag("--json", flags->prints_json, "Print the result as one JSON object");

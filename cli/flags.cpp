@@ -6,6 +6,14 @@
 namespace braid::cli {
 
 // CLI11 would read the leading zeros of a pod's number as octal.
+CLI::Validator path_or_bucket() {
+  return {[](const std::string& path) {
+            const auto problem = wrong_url_problem(path);
+            return problem ? "it " + *problem : "";
+          },
+          ""};
+}
+
 CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>& value, int least, int most,
                         const char* help) {
   const auto take = [=, &value](const std::string& text) {
@@ -37,6 +45,7 @@ CLI::Option* add_run(CLI::App& command, std::optional<std::string>& run) {
 
 void add_model_choice(CLI::App& command, ModelChoice& choice) {
   command.add_option("dir", choice.checkpoints, "A folder of checkpoints, or one of them")
+      ->check(path_or_bucket())
       ->required()
       ->type_name("DIR");
   add_run(command, choice.run);
@@ -44,12 +53,14 @@ void add_model_choice(CLI::App& command, ModelChoice& choice) {
   command
       .add_option("--tokenizer", choice.tokenizer,
                   "The tokenizer, if the checkpoint has none, or one that adds tokens")
+      ->check(path_or_bucket())
       ->type_name("PATH");
   command
       .add_option("--chat-template", choice.chat_template,
                   "A Jinja file, \"chatml\", or the number of a corpus of the job's mix")
       ->type_name("TEMPLATE");
   command.add_option("--base", choice.base, "The model that holds the frozen weights, if it has moved")
+      ->check(path_or_bucket())
       ->type_name("DIR");
 }
 
@@ -62,6 +73,11 @@ void add_host_flags(CLI::App& command, launch::LaunchOptions& options) {
              "The port that the hosts' ssh servers listen on");
   add_number(command, "--master-port", options.master_port, 1, 65535,
              "The port that the nodes listen on (default: 29500)");
+  command
+      .add_option("--env", options.variables,
+                  "Give the workers a variable, besides NCCL_* and UCX_*; may be repeated")
+      ->type_name("NAME[=VALUE]")
+      ->allow_extra_args(false);
 }
 
 }  // namespace braid::cli

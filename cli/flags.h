@@ -8,6 +8,9 @@
 
 namespace braid::cli {
 
+/// Refuses a path that looks like a URL, unless it is that of a bucket.
+CLI::Validator path_or_bucket();
+
 CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>& value, int least, int most,
                         const char* help);
 /// It also takes the name of a checkpoint's folder.

@@ -34,11 +34,6 @@ void add_launch_flags(CLI::App& command, launch::LaunchOptions& options) {
   add_number(command, "--num-gpus,--num-accelerators", options.filter.slots_per_host, 1, launch::max_slots,
              "The number of ranks on each host")
       ->excludes(ranks, include, exclude);
-  command
-      .add_option("--env", options.variables,
-                  "Give the workers a variable, besides NCCL_* and UCX_*; may be repeated")
-      ->type_name("NAME[=VALUE]")
-      ->allow_extra_args(false);
   command.add_flag("--no-ssh", options.without_ssh,
                    "Start only this node; run the same on each, with BRAID_JOB_TOKEN set");
   add_number(command, "--node-rank", options.node_rank, 0, most_nodes,

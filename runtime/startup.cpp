@@ -50,6 +50,25 @@ std::unique_ptr<checkpoints::CheckpointManager> open_checkpoints(const Session& 
   return nullptr;
 }
 
+// A new machine has no metrics of its own that would tell it. Collective.
+void require_nothing_was_saved(const checkpoints::CheckpointConfig& config, parallel::Communicator& world) {
+  const std::optional<std::filesystem::path> bucket = config.bucket();
+  if (!bucket) {
+    return;
+  }
+  on_first_rank(world, [&] {
+    if (const int64_t step =
+            last_step_in_bucket_history(*bucket, *bucket == config.dir ? "checkpoint" : "upload");
+        step > 0) {
+      throw bad_input(
+          "the history in {} says that step {} was saved, but there is no checkpoint there.\n  Put back what "
+          "is "
+          "missing. To train from step 0, add --restart.",
+          bucket->string(), step);
+    }
+  });
+}
+
 EarlierRun find_earlier_run(const Session& session, checkpoints::CheckpointManager* checkpoints,
                             parallel::Communicator& host, Reporter& reporter) {
   const config::Job& job = session.job;
@@ -84,6 +103,10 @@ EarlierRun find_earlier_run(const Session& session, checkpoints::CheckpointManag
   if (checkpoints != nullptr) {
     earlier.resume =
         checkpoints::find_resume_point(*checkpoints, start, own.saves.front().step, job.output_dir);
+    if (earlier.resume.manifest() == nullptr && earlier.trained_step == 0 &&
+        !start.generation.job_has_begun) {
+      require_nothing_was_saved(checkpoints->config(), session.world());
+    }
   }
   return earlier;
 }

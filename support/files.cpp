@@ -19,6 +19,7 @@
 #include "support/heartbeat.h"
 #include "support/machine.h"
 #include "support/object_transfer.h"
+#include "support/text.h"
 
 namespace braid {
 
@@ -46,6 +47,20 @@ void require_local(const fs::path& path) {
 }
 
 }  // namespace
+
+std::optional<std::string> wrong_url_problem(const std::string& path) {
+  const std::string text = lower_case(path);
+  const size_t end = std::min(text.find_first_not_of(" abcdefghijklmnopqrstuvwxyz0123456789+-"), text.size());
+  const bool has_scheme = end > 1 && text.substr(end).starts_with(":/");
+  if (is_in_bucket(path) || !(has_scheme || text.starts_with("s3:") || text.starts_with("s3//"))) {
+    return std::nullopt;
+  }
+  return fmt::format(
+      "starts with {:?}, but the only URLs that Braid takes are s3://BUCKET/KEY; for another service with an "
+      "S3 "
+      "interface, set AWS_ENDPOINT_URL",
+      path.substr(0, path.find_first_not_of(":/", end)));
+}
 
 fs::path absolute_path(const fs::path& path) {
   return is_in_bucket(path) ? ObjectName(path).url() : fs::absolute(path).lexically_normal();

@@ -31,6 +31,10 @@ inline bool is_in_bucket(const std::filesystem::path& path) {
   return path.native().starts_with(bucket_scheme);
 }
 
+/// If the system would take `path` for a local one, although it looks like a URL, this says so, as the rest
+/// of a sentence about it. It quotes only the start, as the rest may hold credentials.
+std::optional<std::string> wrong_url_problem(const std::string& path);
+
 /// Absolute, and without `.`, `..` or repeated slashes. It takes a URL too.
 std::filesystem::path absolute_path(const std::filesystem::path& path);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 namespace braid {
 namespace {
@@ -9,7 +10,11 @@ namespace {
 constexpr size_t max_key_bytes = 1024;
 
 thread_local std::stop_token current_stop_token;
-std::atomic<int> outage_waiters = 0;
+std::atomic<double> outage_deadline = 0;
+
+double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 // Other servers than AWS allow capitals and underscores.
 bool is_bucket_name(std::string_view name) {
@@ -26,7 +31,7 @@ ObjectName::ObjectName(const std::filesystem::path& url) {
   const size_t slash = std::min(rest.find('/'), rest.size());
   bucket = rest.substr(0, slash);
   // A secret key may hold slashes. The error does not quote the URL.
-  if (bucket.find('@') != std::string::npos ||
+  if (bucket.find('@') != std::string::npos || rest.find("X-Amz-Signature=") != std::string::npos ||
       (bucket.find(':') != std::string::npos && rest.find('@') != std::string::npos)) {
     throw bad_input(
         "an s3:// URL must not hold credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
@@ -66,10 +71,11 @@ CancellableRequests::~CancellableRequests() { current_stop_token = outer_; }
 
 std::stop_token CancellableRequests::token() { return current_stop_token; }
 
-WaitingOutOutages::WaitingOutOutages() { ++outage_waiters; }
+WaitingOutOutages::WaitingOutOutages(double seconds)
+    : outer_deadline_(outage_deadline.exchange(steady_seconds() + seconds)) {}
 
-WaitingOutOutages::~WaitingOutOutages() { --outage_waiters; }
+WaitingOutOutages::~WaitingOutOutages() { outage_deadline = outer_deadline_; }
 
-bool WaitingOutOutages::is_active() { return outage_waiters > 0; }
+bool WaitingOutOutages::is_active() { return steady_seconds() < outage_deadline; }
 
 }  // namespace braid

@@ -2,6 +2,7 @@
 // objects whose keys start with its own and a slash.
 #pragma once
 
+#include <cmath>
 #include <stop_token>
 
 #include "support/files.h"
@@ -107,16 +108,19 @@ class CancellableRequests {
   std::stop_token outer_;
 };
 
-/// While one exists, the process retries temporary failures without limit. It is for a job that is
-/// recovering, and cannot go on without the bucket.
+/// While one exists, the process retries temporary failures, for up to `seconds`. It is for a job that is
+/// recovering or stopping, and has nothing to do without the bucket. They may be nested.
 class WaitingOutOutages {
  public:
-  WaitingOutOutages();
+  explicit WaitingOutOutages(double seconds = INFINITY);
   WaitingOutOutages(const WaitingOutOutages&) = delete;
   WaitingOutOutages& operator=(const WaitingOutOutages&) = delete;
   ~WaitingOutOutages();
 
   static bool is_active();
+
+ private:
+  double outer_deadline_;
 };
 
 }  // namespace braid

@@ -237,6 +237,11 @@ std::string S3Connection::describe(const Request& request, const S3Error& error)
   const std::string server = endpoint_.empty() ? "AWS" : endpoint_;
   const std::string& code = error.GetExceptionName();
   std::string words = error.GetMessage();
+  // The SDK puts this before the server's message, for each code that it does not know.
+  if (const std::string preamble = "Unable to parse ExceptionName: " + code + " Message: ";
+      words.starts_with(preamble)) {
+    words.erase(0, preamble.size());
+  }
   for (const std::string& secret :
        {credentials.GetAWSSecretKey(), credentials.GetSessionToken(), credentials.GetAWSAccessKeyId()}) {
     words = without(words, secret);
@@ -246,13 +251,22 @@ std::string S3Connection::describe(const Request& request, const S3Error& error)
       fmt::format("{} answers {}{}: {}", server, status_of(error), code.empty() ? "" : " " + code,
                   words.substr(0, words.find_last_not_of('.') + 1));
   if (is_network_error(error) || status_of(error) < 0) {
-    cause = fmt::format("{} cannot be reached ({}); check the network and AWS_ENDPOINT_URL", server, words);
+    cause = fmt::format("{} cannot be reached ({}); check the network and AWS_ENDPOINT_URL{}", server, words,
+                        endpoint_.empty() || endpoint_.find("://") != std::string::npos
+                            ? ""
+                            : ", which means https:// unless it starts with http://");
   } else if (error.GetErrorType() == Aws::S3::S3Errors::NO_SUCH_BUCKET) {
     cause =
         fmt::format("{} has no bucket named {}; create it, or correct the name", server, request.name.bucket);
   } else if (status_of(error) == 403 && credentials.IsEmpty()) {
-    cause +=
-        "; no credentials were found, so set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE";
+    cause += fmt::format(
+        "; no credentials were found in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which other nodes get "
+        "only "
+        "with --env, or for the profile {:?} in {}, which must have lower-case keys and no byte-order mark",
+        Aws::Auth::GetConfigProfileName(),
+        Aws::Auth::ProfileConfigFileAWSCredentialsProvider::GetCredentialsProfileFilename());
+  } else if (credentials.GetAWSAccessKeyId().find_first_of(" \t\r\n") != std::string::npos) {
+    cause += "; the access key's id has white space in it, so remove that";
   } else if (status_of(error) == 403) {
     cause += "; check the credentials and their permissions";
   }

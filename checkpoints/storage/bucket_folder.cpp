@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "checkpoints/storage/entries.h"
-#include "checkpoints/storage/retention.h"
-#include "checkpoints/storage/validation_loss.h"
 #include "support/first_error.h"
 #include "support/object_transfer.h"
 
@@ -26,8 +24,20 @@ bool is_own_upload(const std::string& key) {
          entry == ".probe";
 }
 
-bool is_file_of_draft(const std::string& file) {
-  return file.starts_with("shard-") || file == keep_mark || file == validation_name;
+std::vector<std::string> steps_without_manifest(const fs::path& folder) {
+  std::map<std::string, bool> has_manifest;
+  for (const ObjectInfo& object :
+       object_store().list(folder, {.prefix = std::string(step_prefix), .is_recursive = true})) {
+    const auto [entry, file] = split_off_entry(object.name);
+    has_manifest[entry] |= file == manifest_name;
+  }
+  std::vector<std::string> names;
+  for (const auto& [entry, is_committed] : has_manifest) {
+    if (!is_committed && step_of_entry(entry)) {
+      names.push_back(entry);
+    }
+  }
+  return names;
 }
 
 }  // namespace
@@ -35,6 +45,11 @@ bool is_file_of_draft(const std::string& file) {
 BucketFolder::BucketFolder(const fs::path& path, const LeaseTerms& terms)
     : Folder(path), lease_(path, terms) {
   clean_up();
+  // A user may be copying it, or may still have the manifest.
+  for (const std::string& name : steps_without_manifest(path)) {
+    terms.notify(fmt::format("{} is ignored, as it has no {}; put that back, or delete the folder",
+                             (path / name).string(), manifest_name));
+  }
 }
 
 // The lease is confirmed after the listing, so none of those uploads is a successor's.
@@ -47,17 +62,11 @@ void BucketFolder::clean_up() {
       store.abort(uploads[index]);
     }
   });
-  std::map<std::string, bool> is_draft;
-  for (const ObjectInfo& object :
-       store.list(path(), {.prefix = std::string(step_prefix), .is_recursive = true})) {
-    const auto [entry, file] = split_off_entry(object.name);
-    is_draft.try_emplace(entry, step_of_entry(entry).has_value()).first->second &= is_file_of_draft(file);
+  if (const std::string draft = lease_.draft();
+      !draft.empty() && !store.stat(path() / draft / manifest_name)) {
+    lease_.discard(draft);
   }
-  for (const auto& [entry, is_doomed] : is_draft) {
-    if (is_doomed) {
-      lease_.discard(entry);
-    }
-  }
+  lease_.set_draft("");
   has_leftovers_ = false;
 }
 
@@ -65,12 +74,10 @@ bool BucketFolder::has(const std::string& name) const {
   return lease_.is_retired(name) || object_store().stat(path() / name / manifest_name);
 }
 
-// A stale job's ranks may have left shards there since the last clean-up.
 fs::path BucketFolder::begin_draft(const std::string& name) {
-  if (has_leftovers_ || is_folder(path() / name)) {
+  const bool is_in_the_way = is_folder(path() / name);
+  if (has_leftovers_ || is_in_the_way) {
     clean_up();
-  } else {
-    lease_.confirm();
   }
   if (lease_.is_retired(name)) {
     throw failure(
@@ -78,7 +85,13 @@ fs::path BucketFolder::begin_draft(const std::string& name) {
         "folder, or delete {} once no job is running",
         (path() / name).string(), (path() / ".writer").string());
   }
+  // These may be a user's objects, or late ones of a stale job's ranks.
+  if (is_in_the_way && !has(name)) {
+    rename(name, aside_name(name));
+  }
   has_leftovers_ = true;
+  lease_.set_draft(name);
+  lease_.confirm();
   return name;
 }
 

@@ -9,7 +9,7 @@ namespace braid::checkpoints {
 
 class BucketFolder final : public Folder {
  public:
-  /// Deletes the drafts and the unfinished uploads of earlier jobs.
+  /// Deletes the draft that the lease records, and the unfinished uploads of earlier jobs.
   BucketFolder(const std::filesystem::path& path, const LeaseTerms& terms);
 
   bool is_taken_over() const override { return lease_.is_lost(); }

@@ -42,7 +42,8 @@ struct BucketLease::Record {
                   .id = text("id"),
                   .job = text("job"),
                   .description = text("description"),
-                  .change = {text("upload_key"), text("upload_id"), text("discarded")}};
+                  .change = {text("upload_key"), text("upload_id"), text("discarded")},
+                  .draft = step_of_entry(text("draft")) ? text("draft") : ""};
     if (!step_of_entry(record.change.discarded)) {
       record.change.discarded.clear();
     }
@@ -63,6 +64,7 @@ struct BucketLease::Record {
   std::string job;
   std::string description;
   Change change;
+  std::string draft;
   std::vector<std::string> retired;
   bool has_gone = false;
 };
@@ -114,6 +116,7 @@ void BucketLease::claim() {
                       .poll_seconds = 0.25});
     }
     change_ = latest ? latest->change : Change();
+    draft_ = latest ? latest->draft : "";
     retired_ = latest ? latest->retired : std::vector<std::string>();
     if (!change_.discarded.empty()) {
       retired_.insert(retired_.begin(), change_.discarded);
@@ -149,6 +152,7 @@ bool BucketLease::try_to_write(const Precondition& precondition) {
                               {"upload_key", change_.upload_key},
                               {"upload_id", change_.upload_id},
                               {"discarded", change_.discarded},
+                              {"draft", draft_},
                               {"retired", retired_}};
   const auto version =
       object_store().put(folder_ / lease_object,
@@ -157,14 +161,19 @@ bool BucketLease::try_to_write(const Precondition& precondition) {
   return version.has_value();
 }
 
-// A renewal that seemed to fail may have been made, and a user may have deleted the folder.
-void BucketLease::renew(const std::optional<Change>& change) {
+std::unique_lock<std::timed_mutex> BucketLease::lock_unless_cancelled() {
   std::unique_lock lock(mutex_, std::defer_lock);
   while (!lock.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(100))) {
     if (CancellableRequests::token().stop_requested()) {
       throw failure("a change to {} was cancelled", folder_.string());
     }
   }
+  return lock;
+}
+
+// A renewal that seemed to fail may have been made, and a user may have deleted the folder.
+void BucketLease::renew(const std::optional<Change>& change) {
+  const std::unique_lock lock = lock_unless_cancelled();
   if (change) {
     change_ = *change;
   }
@@ -212,12 +221,20 @@ void BucketLease::write(const std::string& key, std::string_view content, const 
   }
   const std::scoped_lock lock(mutex_);
   change_ = {};
+  if (key == fs::path(draft_) / manifest_name) {
+    draft_.clear();
+  }
 }
 
 void BucketLease::discard(const std::string& name) {
   confirm();
   renew(Change{.discarded = name});
   settle();
+}
+
+void BucketLease::set_draft(const std::string& name) {
+  const std::unique_lock lock = lock_unless_cancelled();
+  draft_ = name;
 }
 
 bool BucketLease::is_retired(const std::string& name) const { return std::ranges::count(retired_, name) > 0; }

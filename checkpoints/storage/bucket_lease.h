@@ -37,6 +37,11 @@ class BucketLease {
   /// Deletes a subfolder, starting with its manifest.
   void discard(const std::string& name);
 
+  /// The subfolder that this holder, or else the last, has begun to fill and has not committed. A new name is
+  /// stored by the next `confirm`. They are for the thread that makes the changes.
+  const std::string& draft() const { return draft_; }
+  void set_draft(const std::string& name);
+
   /// Whether an earlier holder may still be deleting that subfolder.
   bool is_retired(const std::string& name) const;
   /// Whether another job is known to have taken over. It makes no request.
@@ -53,6 +58,7 @@ class BucketLease {
   void claim();
   std::optional<Record> read() const;
   bool try_to_write(const Precondition& precondition);
+  std::unique_lock<std::timed_mutex> lock_unless_cancelled();
   void renew(const std::optional<Change>& change);
   void settle();
 
@@ -60,8 +66,9 @@ class BucketLease {
   LeaseTerms terms_;
   std::string id_;
   std::vector<std::string> retired_;
-  std::timed_mutex mutex_;  // Held during a renewal. The renewing thread only reads `change_`.
+  std::timed_mutex mutex_;  // Held during a renewal. The renewing thread only reads the next two.
   Change change_;
+  std::string draft_;
   std::string version_;
   int64_t renewals_ = 0;
   bool is_released_ = false;

@@ -4,6 +4,7 @@
 
 #include "checkpoints/storage/legacy_runs.h"
 #include "support/heartbeat.h"
+#include "support/machine.h"
 #include "support/object_store.h"
 #include "support/privacy.h"
 #include "support/text.h"
@@ -59,6 +60,10 @@ std::optional<int64_t> step_named(std::string_view name) {
   const auto step =
       name.starts_with(step_prefix) ? parse_integer(name.substr(step_prefix.size())) : std::nullopt;
   return step >= 0 && step_name(step.value_or(0)) == name ? step : std::nullopt;
+}
+
+std::string aside_name(const std::string& name) {
+  return fmt::format("{}{}-{}", aside_prefix, name, random_id());
 }
 
 std::string name_with_run(const std::string& name, const std::string& branch_id) {

@@ -18,6 +18,8 @@ inline constexpr std::string_view rewind_prefix = ".rewound-";
 /// "step-00000200"
 std::string step_name(int64_t step);
 std::optional<int64_t> step_named(std::string_view name);
+/// A new name under which to set that entry aside.
+std::string aside_name(const std::string& name);
 
 /// A name with the id of its run's branch at the end. A checkpoint uses it when another run's checkpoint
 /// already has its `step_name`.

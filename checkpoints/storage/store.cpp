@@ -16,10 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string aside_name(const std::string& name) {
-  return fmt::format("{}{}-{}", aside_prefix, name, random_id());
-}
-
 // For a draft on a disk that is no new checkpoint.
 std::string no_name(Folder& /*folder*/) { return ""; }
 

@@ -213,12 +213,8 @@ std::filesystem::path Section::resolve(const std::string& key, const std::string
   if (is_in_bucket(path)) {
     return bucket_path(key, path);
   }
-  // The error does not quote the URL, as it may hold credentials.
-  if (const size_t scheme = path.find("://"); scheme < path.find('/')) {
-    throw bad_input(
-        "{} starts with {}, but the only URLs that Braid takes are s3://BUCKET/KEY; for another "
-        "service with an S3 interface, set AWS_ENDPOINT_URL",
-        subject(key), path.substr(0, scheme + 3));
+  if (const auto problem = wrong_url_problem(path)) {
+    throw bad_input("{} {}", subject(key), *problem);
   }
   return file_.parent_path() / path;
 }

@@ -128,8 +128,8 @@ void refuse_folders(const fs::path& folder, const fs::path& pattern, const std::
     const std::string subfolder = object.name.substr(0, object.name.size() - rest.size());
     if (!rest.empty() &&
         !std::ranges::binary_search(objects, subfolder + "state.json", {}, &ObjectInfo::name)) {
-      throw bad_input(R"({} is a folder, but data is read from files; name one, such as "{}", or a pattern)",
-                      (folder / subfolder).string(), (folder / object.name).string());
+      throw bad_input(R"({} is a folder, but data is read from files; name one, or a pattern such as "{}")",
+                      (folder / subfolder).string(), (folder / subfolder / "*.jsonl").string());
     }
   }
 }

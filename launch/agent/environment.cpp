@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "launch/agent/process.h"
@@ -72,10 +73,12 @@ std::map<std::string, std::string> parse_variables(const std::string& text, cons
 }
 
 std::map<std::string, std::string> chosen_variables(const std::vector<std::string>& requests) {
+  // Without the endpoint, other nodes would take a bucket's name for one at AWS.
+  constexpr std::array names{"BRAID_NCCL_TIMEOUT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION"};
   const Variables present = current_variables();
   std::map<std::string, std::string> chosen;
   for (const auto& [name, value] : present) {
-    if (name.starts_with("NCCL_") || name.starts_with("UCX_") || name == "BRAID_NCCL_TIMEOUT") {
+    if (name.starts_with("NCCL_") || name.starts_with("UCX_") || std::ranges::count(names, name) > 0) {
       chosen[name] = value.value_or("");
     }
   }

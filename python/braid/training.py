@@ -18,7 +18,7 @@ from braid import engine
 from braid.data.channel import Refusal
 from braid.data.forked import serving
 from braid.data.lookup import MapDataset, require_map_style
-from braid.exporter.folder import GRAPH_FILE, WEIGHTS_FILE
+from braid.exporter.folder import GRAPH_FILE, WEIGHTS_FILE, local_folder
 from braid.fit_export import export_for
 from braid.job_file import flattened, job_text
 
@@ -97,19 +97,24 @@ def fit(
     with contextlib.ExitStack() as stack:
         # This forks first, so that the workers share no file that a dataset opens for its first sample.
         socket = stack.enter_context(serving(datasets))
-        folder = Path(output if output is not None else stack.enter_context(temporary_folder())).absolute()
-        checkpoints = folder / keys.get("checkpoint.dir", "checkpoints")
+        folder = local_folder(
+            output if output is not None else stack.enter_context(temporary_folder())
+        ).absolute()
+        checkpoints = place_of(keys.get("checkpoint.dir", "checkpoints"), folder)
         export_into(folder, checkpoints, module, list(datasets.values()), task, keys.get("model.sequence"))
         (folder / "job.toml").write_text(job_text(keys | {"output.dir": folder}), encoding="utf-8")
         command = [program, "launch", "-n", str(ranks), "train", str(folder / "job.toml")]
         try:
             engine.run_visibly(command, {"BRAID_FIT_SOCKET": str(socket)}, socket)
         except KeyboardInterrupt:
-            if has_checkpoint(checkpoints):
-                load_weights(module, program, checkpoints)
+            if has_checkpoint(checkpoints, folder):
+                load_weights(module, program, checkpoints, folder)
             raise
-        load_weights(module, program, checkpoints)
-        losses = read_losses(folder / "metrics.jsonl")
+        # A run that was finished on another machine has saved nothing here.
+        if "checkpoint.shared_dir" in keys and not has_checkpoint(checkpoints, folder):
+            checkpoints = place_of(keys["checkpoint.shared_dir"], folder)
+        load_weights(module, program, checkpoints, folder)
+        losses = {kind: read_losses(folder, kind) for kind in ("step", "eval")}
     removal = "" if output is not None else " The run's files are removed; pass `output` to keep them."
     print(f"The module now has the trained weights.{removal}")
     return FitResult(list(losses["step"].values()), losses["eval"], folder if output is not None else None)
@@ -146,13 +151,21 @@ def temporary_folder(within: Path | None = None) -> "tempfile.TemporaryDirectory
     return tempfile.TemporaryDirectory(prefix="braid-fit-", dir=within)
 
 
-def has_checkpoint(checkpoints: Path) -> bool:
+def place_of(setting: str | os.PathLike[str], folder: Path) -> Path | str:
+    """A path, or the URL of a folder in a bucket."""
+    return str(setting) if str(setting).startswith("s3://") else folder / setting
+
+
+def has_checkpoint(checkpoints: Path | str, folder: Path) -> bool:
+    """For a bucket, it goes by the metrics in `folder`."""
+    if isinstance(checkpoints, str):
+        return bool(read_events(folder, "checkpoint"))
     return any(checkpoints.glob("step-*/manifest.json"))
 
 
 def export_into(
     folder: Path,
-    checkpoints: Path,
+    checkpoints: Path | str,
     module: nn.Module,
     datasets: Sequence[MapDataset],
     task: str,
@@ -164,7 +177,7 @@ def export_into(
         raise ValueError(
             f"{folder} has a job.toml that braid.fit did not write; name another folder in `output`"
         )
-    if not (has_checkpoint(checkpoints) and (model / GRAPH_FILE).exists()):
+    if not (has_checkpoint(checkpoints, folder) and (model / GRAPH_FILE).exists()):
         export_for(module, datasets, model, task, sequence)
         return
     with temporary_folder(folder) as scratch:
@@ -181,8 +194,8 @@ def structure_in(model: Path) -> dict[str, Any]:
     return {**json.loads((model / GRAPH_FILE).read_bytes()), "needs_fp32": None}
 
 
-def load_weights(module: nn.Module, program: str, checkpoints: Path) -> None:
-    with temporary_folder(checkpoints.parent) as scratch:
+def load_weights(module: nn.Module, program: str, checkpoints: Path | str, folder: Path) -> None:
+    with temporary_folder(checkpoints.parent if isinstance(checkpoints, Path) else folder) as scratch:
         trained = Path(scratch, "trained")
         engine.run_quietly([program, "checkpoint", "export", checkpoints, trained, "--shard-size", "1000TB"])
         # What `get_extra_state` gives is not exported, unless it is a tensor.
@@ -192,13 +205,18 @@ def load_weights(module: nn.Module, program: str, checkpoints: Path) -> None:
         module.load_state_dict(extras | load_file(trained / WEIGHTS_FILE))
 
 
-def read_losses(metrics: Path) -> dict[str, dict[int, float]]:
-    """By event and step. After a crash, a step may be there twice, and a line may be cut short."""
-    losses: dict[str, dict[int, float]] = {"step": {}, "eval": {}}
-    with metrics.open(encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            with contextlib.suppress(json.JSONDecodeError):
-                event = json.loads(line)
-                if event["event"] in losses:
-                    losses[event["event"]][event["step"]] = event["loss"]
-    return losses
+def read_events(folder: Path, kind: str) -> list[dict[str, Any]]:
+    """Those of other machines come first. After a crash, a line may be cut short."""
+    events = []
+    for file in filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"]):
+        with file.open(encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                with contextlib.suppress(json.JSONDecodeError):
+                    if (event := json.loads(line))["event"] == kind:
+                        events.append(event)
+    return events
+
+
+def read_losses(folder: Path, kind: str) -> dict[int, float]:
+    """By step, in order. After a crash, a step may have been logged twice."""
+    return dict(sorted({event["step"]: event["loss"] for event in read_events(folder, kind)}.items()))

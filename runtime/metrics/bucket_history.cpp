@@ -4,6 +4,7 @@
 
 #include "support/machine.h"
 #include "support/object_transfer.h"
+#include "support/text.h"
 
 namespace braid::runtime {
 namespace {
@@ -50,6 +51,16 @@ std::string read_bucket_history(const std::filesystem::path& folder, const std::
     texts[index] = read_history_object(history / objects[index].name);
   });
   return merge_lines(texts);
+}
+
+int64_t last_step_in_bucket_history(const std::filesystem::path& folder, std::string_view kind) {
+  int64_t step = 0;
+  for (const std::string& line : split_at(read_bucket_history(folder, std::nullopt), "\n")) {
+    if (const LoggedEvent event(line); event.kind == kind) {
+      step = event.step;
+    }
+  }
+  return step;
 }
 
 BucketHistory::BucketHistory(const std::filesystem::path& folder, std::filesystem::path output_dir,

@@ -13,6 +13,9 @@ namespace braid::runtime {
 /// The lines of one run, or else of the run that logged last, each once and in the order of their times.
 std::string read_bucket_history(const std::filesystem::path& folder, const std::optional<std::string>& run);
 
+/// The step of the last event of that kind in the history of the run that logged last, or 0.
+int64_t last_step_in_bucket_history(const std::filesystem::path& folder, std::string_view kind);
+
 /// Any thread may call it.
 class BucketHistory {
  public:

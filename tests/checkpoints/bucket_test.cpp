@@ -78,11 +78,16 @@ TEST_F(Objects, ANewWriterAbortsOnlyItsOwnFoldersUploadsAndDeletesOnlyDrafts) {
        {"step-00000001/shard-00000.safetensors", "other-job/step-00000001/shard-00000.safetensors"}) {
     object_store().begin_upload(folder_ / key);
   }
-  for (const char* key :
-       {"step-00000002/shard-00000.safetensors", "step-00000003/notes.txt", "step-by-step/keep"}) {
+  for (const char* key : {"step-00000002/shard-00000.safetensors", "step-00000003/shard-00000.safetensors",
+                          "step-by-step/keep"}) {
     write(key, "content");
   }
-  checkpoints::open_folder(folder_, {"job"});
+  write(".writer", R"({"state": "released", "draft": "step-00000002"})");
+  std::vector<std::string> notes;
+  checkpoints::open_folder(folder_,
+                           {.job = "job", .notify = [&](const std::string& note) { notes.push_back(note); }});
+  ASSERT_EQ(notes.size(), 1);
+  EXPECT_NE(notes.front().find("step-00000003 is ignored"), std::string::npos);
   const std::vector<Upload> left = object_store().uploads_in(folder_);
   ASSERT_EQ(left.size(), 1);
   EXPECT_EQ(left.front().url, folder_ / "other-job/step-00000001/shard-00000.safetensors");
@@ -90,10 +95,19 @@ TEST_F(Objects, ANewWriterAbortsOnlyItsOwnFoldersUploadsAndDeletesOnlyDrafts) {
             (std::vector<std::string>{".probe", ".writer", "step-00000003", "step-by-step"}));
 }
 
+TEST_F(Objects, ADraftThatWasNeverCommittedIsDeletedByTheNextWriter) {
+  const std::filesystem::path draft =
+      checkpoints::open_folder(folder_, {"first"})->begin_draft("step-00000001");
+  write("step-00000001/shard-00000.safetensors", "content");
+  checkpoints::open_folder(folder_, {"second"});
+  EXPECT_TRUE(is_absent(folder_ / draft));
+}
+
 TEST_F(Objects, ADamagedLeaseExpiresAndDeletesNothing) {
   write("data/file", "content");
-  for (const char* lease : {"", "[1", R"({"discarded": "data", "retired": [1], "process": 1e99})",
-                            R"({"discarded": "..", "upload_id": 7, "retired": 3})"}) {
+  for (const char* lease :
+       {"", "[1", R"({"discarded": "data", "draft": "data", "retired": [1], "process": 1e99})",
+        R"({"discarded": "..", "upload_id": 7, "retired": 3})"}) {
     object_store().put(folder_ / ".writer", lease, std::nullopt);
     checkpoints::open_folder(folder_, {.job = "job", .timeout_seconds = 0});
     EXPECT_EQ(read_bytes(folder_ / "data/file"), "content");

@@ -95,7 +95,7 @@ TEST_P(SharedStorage, TheNewestIntactOneIsFoundAndThoseSkippedAreNamed) {
   });
 }
 
-TEST_P(SharedStorage, AFolderWithoutAManifestIsDamagedOnADiskAndADraftInABucket) {
+TEST_P(SharedStorage, ACheckpointThatHasLostItsManifestIsSkippedAndNeverDeleted) {
   save_on(1, {1, 2});
   remove(folder_ / "step-00000002/manifest.json");
   on(1, [&](Rank& rank) {
@@ -104,7 +104,15 @@ TEST_P(SharedStorage, AFolderWithoutAManifestIsDamagedOnADiskAndADraftInABucket)
     EXPECT_EQ(search.skipped.find("2/manifest.json is missing") == std::string::npos, is_bucket());
     rank.open();
   });
-  EXPECT_EQ(is_absent(shard(2, 0)), is_bucket());
+  EXPECT_FALSE(is_absent(shard(2, 0)));
+  save_on(1, {2});
+  on(1, [&](Rank& rank) {
+    EXPECT_EQ(rank.newest().found.value_or(CheckpointInfo()).manifest.progress.step, 2);
+  });
+  const auto has_shard = [&](const std::string& name) {
+    return !is_absent(folder_ / name / "shard-00000.safetensors");
+  };
+  EXPECT_EQ(std::ranges::count_if(names_in(folder_), has_shard), 3);
 }
 
 TEST_P(SharedStorage, PruningKeepsTheNewestAndTheMarkedAndLeavesNothingOfTheRest) {

@@ -80,6 +80,7 @@ def test_a_bucket_that_is_set_up_wrongly_stops_the_job_before_its_first_step(job
     closed = f"http://127.0.0.1:{free_port()}"
     assert f"{closed} cannot be reached" in error_of(AWS_ENDPOINT_URL=closed, AWS_MAX_ATTEMPTS="2")
     assert "must not hold credentials" in error_of(f"s3://{ACCESS_KEY}:{SECRET_KEY}@{bucket.name}/run")
+    assert "must not hold credentials" in error_of(bucket.url(f"run?X-Amz-Signature={SECRET_KEY}"))
     for condition in ("if-match", "if-none-match"):
         for fault in ("accept", "unsupported"):
             bucket.proxy.fault = lambda request, c=condition, f=fault: f if c in request.headers else None
@@ -87,6 +88,34 @@ def test_a_bucket_that_is_set_up_wrongly_stops_the_job_before_its_first_step(job
     bucket.proxy.fault = lambda request: "deny" if request.method == "DELETE" and not request.query else None
     assert "cannot delete" in error_of()
     assert bucket.kept() == bucket.uploads() == []
+
+
+def test_a_mistyped_url_is_not_taken_for_a_local_folder(job, monkeypatch):
+    job.run(train__steps=1)
+    monkeypatch.chdir(job.folder)
+    before = sorted(job.folder.iterdir())
+    for url in ("s3:/bucket/run", "s3:bucket", "s3//bucket", "S3://bucket", f"s3a://key:{SECRET_KEY}@bucket"):
+        assert "s3://BUCKET/KEY" in job.run(checkpoint__shared_dir=url, status=2).stderr
+    saved = "out/checkpoints"
+    for words in (f"checkpoint export {saved}", f"checkpoint collect {saved}", "doctor --dir", "report"):
+        error = run([BRAID, *words.split(), f"gs://key:{SECRET_KEY}@bucket/run"], status=2).stderr
+        assert "s3://BUCKET/KEY" in error
+        assert_shows_no_credentials(error)
+    assert sorted(job.folder.iterdir()) == before
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_new_machine_neither_starts_over_nor_deletes_when_a_manifest_is_missing(job, bucket, key):
+    saving = {key: bucket.url("run")}
+    job.run(train__steps=2, **saving)
+    name = "run/step-00000002/manifest.json"
+    manifest = bucket.read(name)
+    bucket.delete(name)
+    shutil.rmtree(job.folder / "out")
+    assert "says that step 2 was saved" in job.run(status=2, **saving).stderr
+    bucket.write(name, manifest)
+    job.run(**saving)
+    assert job.steps("resume") == [2]
 
 
 def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_wrong(
@@ -148,6 +177,21 @@ def test_an_upload_that_stalls_delays_neither_steps_nor_local_saves(job, bucket,
         assert process.wait() == 0, process.stdout.read()
     assert bucket.kept()[-1] == 30
     assert job.steps("checkpoint_failed") == []
+
+
+def test_the_last_upload_waits_out_an_outage_within_the_grace_period(job, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__grace="1h", checkpoint__every=0)
+    with job.start(**saving, **ENDLESS) as process:
+        read_until(process, "tokens/s")
+        refusals = iter(range(20))
+        bucket.proxy.fault = lambda request: (
+            "error" if "shard-" in request.key and next(refusals, None) is not None else None
+        )
+        process.terminate()
+        printed = process.stdout.read()
+        assert process.wait() == 128 + signal.SIGTERM, printed
+    assert bucket.kept() == job.steps("stop")
 
 
 def test_a_job_on_one_machine_that_is_stopped_while_it_starts_exits_without_a_handover(job, bucket):

@@ -91,6 +91,28 @@ def test_a_run_on_two_ranks_that_resumes_on_one_is_pytorchs(job, points, capsys)
         braid.fit(module, named, steps=4, **options)
 
 
+@pytest.mark.parametrize("key", ["checkpoint.dir", "checkpoint.shared_dir"])
+def test_a_run_in_a_bucket_resumes_without_its_output_folder(points, bucket, key):
+    module = Regression()
+    twin = copy.deepcopy(module)
+    starts = [copy.deepcopy(module) for _ in range(3)]
+    expected = sgd_losses(twin, lambda *batch: twin(*batch).mean(), points, 4)
+    for module, steps in zip(starts, [2, 3, 3], strict=True):
+        result = braid.fit(
+            module, points, batch=4, steps=steps, settings=PLAIN_SGD | {key: bucket.url("run")}
+        )
+        assert result.losses == pytest.approx(expected[:steps], rel=1e-12)
+    torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=1e-12, atol=1e-14)
+
+
+def test_a_url_is_not_taken_for_a_local_folder(job, points, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    with pytest.raises(ValueError, match="must be local"):
+        braid.fit(Regression(), points, batch=4, steps=1, output="s3://bucket/run")
+    with pytest.raises(ValueError, match="must be local"):
+        braid.export(Regression(), dict(zip(["x", "target"], points[:2], strict=True)), "gs://bucket/model")
+
+
 def test_a_network_that_gives_logits_gets_its_weights_and_statistics_back():
     layers = [nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 36, 3)]
     module = nn.Sequential(*layers).double()

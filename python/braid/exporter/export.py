@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from braid.exporter.blocks import cut_into_blocks
 from braid.exporter.capture import Capture, capture
 from braid.exporter.details import TASKS, Details
 from braid.exporter.document import FORMAT_VERSION, ParameterTable, block_entry, module_of
-from braid.exporter.folder import check_destination, write_folder
+from braid.exporter.folder import check_destination, local_folder, write_folder
 from braid.exporter.fusion import fuse_within_block, stack_projections
 from braid.exporter.graph import Graph, Split
 from braid.exporter.layers import lower_embeddings, lower_layers, name_sites
@@ -161,7 +160,7 @@ def export(
     Raises `ExportError` for a module whose result could depend on the parallel plan, or that Braid cannot
     run.
     """
-    path = Path(folder)
+    path = local_folder(folder)
     check_destination(path)
     source = Source(module, sample, task, details or Details(), weights)
     with source.working_copy():

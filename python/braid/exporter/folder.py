@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import struct
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,16 @@ _TYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+
+
+def local_folder(name: str | os.PathLike[str]) -> Path:
+    """`Path` would make a relative path of a URL."""
+    if url := re.match(r"[A-Za-z][\w+.-]+:/+", os.fspath(name)):
+        raise ValueError(
+            f"the folder starts with {url[0]!r}, but it must be local; checkpoints reach a bucket through "
+            "the setting checkpoint.shared_dir"
+        )
+    return Path(name)
 
 
 def check_destination(folder: Path) -> None:

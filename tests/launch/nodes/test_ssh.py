@@ -108,7 +108,7 @@ def test_arguments_and_variables_arrive_intact_and_ctrl_c_saves_everywhere(clust
             "--env",
             f"SET={awkward}",
         ],
-        env=dict(KEPT=awkward, NCCL_NOTE=awkward, PRIVATE="1"),
+        env=dict(KEPT=awkward, NCCL_NOTE=awkward, PRIVATE="1", AWS_ENDPOINT_URL="http://127.0.0.1:9"),
         output__dir=folder,
     )
     console.await_words("step 1/")
@@ -118,6 +118,7 @@ def test_arguments_and_variables_arrive_intact_and_ctrl_c_saves_everywhere(clust
     for variables in ranks:
         assert variables["KEPT"] == variables["SET"] == variables["NCCL_NOTE"] == awkward
         assert (variables["UCX_TLS"], variables["NCCL_SOCKET_IFNAME"]) == ("tcp,self", "=lo")
+        assert variables["AWS_ENDPOINT_URL"] == "http://127.0.0.1:9"
         assert "PRIVATE" not in variables
     assert TOKEN not in run(["ps", "-eww", "-o", "args"]).stdout
 
