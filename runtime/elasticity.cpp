@@ -79,7 +79,7 @@ void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
   }
   const Generation& generation = start.generation;
   const std::vector<std::string> nodes = gather_text(world, node_name());
-  std::optional<Reporter> reporter;  // It only reports the upload.
+  std::unique_ptr<Reporter> reporter;  // It only reports the upload.
   const auto report = [&](const checkpoints::CheckpointEvent& event) {
     if (reporter) {
       reporter->checkpoint_listener()(event);
@@ -103,7 +103,7 @@ void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
 
   const RunFilter run{manager.run().id, !manager.run().adopted.empty()};
   with_synced_errors(world, [&] {
-    reporter.emplace(job.output_dir, world.rank() == 0);
+    reporter = std::make_unique<Reporter>(job.output_dir, world.rank() == 0);
     reporter->keep_history_in(job.checkpoint->bucket().value_or(""), run, /*restores=*/false);
   });
   reporter->begin_run(run, world);

@@ -28,7 +28,8 @@ class Objects : public testing::Test {
     writer.finish();
   }
 
-  std::filesystem::path folder_ = environment_variable("BRAID_TEST_BUCKET").value() + "/" + random_id();
+  std::filesystem::path folder_ =
+      environment_variable("BRAID_TEST_BUCKET").value_or("s3://set BRAID_TEST_BUCKET") + "/" + random_id();
 };
 
 TEST_F(Objects, AreWrittenWholeAtEverySizeAroundAPartAndNeverReplaced) {

@@ -47,9 +47,12 @@ class SharedStorage : public testing::TestWithParam<std::string> {
   }
 
   Scratch scratch_;
-  fs::path root_ = (is_bucket() ? fs::path(environment_variable("BRAID_TEST_BUCKET").value()) / random_id()
-                                : scratch_ / "") /
-                   "déjà vu & 100%+";
+  fs::path root_ =
+      (is_bucket()
+           ? fs::path(environment_variable("BRAID_TEST_BUCKET").value_or("s3://set BRAID_TEST_BUCKET")) /
+                 random_id()
+           : scratch_ / "") /
+      "déjà vu & 100%+";
   fs::path folder_ = root_ / "a";
   std::unique_ptr<Model> model_ = models::build_model(awkward_model("gpt2"), Precision::fp32);
 };
