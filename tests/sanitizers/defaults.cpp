@@ -22,5 +22,9 @@ const char* __ubsan_default_options() { return "halt_on_error=1:print_stacktrace
 const char* __tsan_default_options() {
   return "halt_on_error=1:second_deadlock_stack=1:allow_addr2line=1:ignore_noninstrumented_modules=1";
 }
+
+// As the process exits, the AWS SDK starts a thread to end its event loop, and never joins it. This exempts
+// only leaks of its threads, and no race.
+const char* __tsan_default_suppressions() { return "thread:aws_thread_launch\n"; }
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
