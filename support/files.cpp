@@ -50,15 +50,14 @@ void require_local(const fs::path& path) {
 
 std::optional<std::string> wrong_url_problem(const std::string& path) {
   const std::string text = lower_case(path);
-  const size_t end = std::min(text.find_first_not_of(" abcdefghijklmnopqrstuvwxyz0123456789+-"), text.size());
-  const bool has_scheme = end > 1 && text.substr(end).starts_with(":/");
+  const size_t end = std::min(text.find_first_of(":/"), text.size());
+  const bool has_scheme = text.substr(end).starts_with(end > 1 ? ":/" : "://");
   if (is_in_bucket(path) || !(has_scheme || text.starts_with("s3:") || text.starts_with("s3//"))) {
     return std::nullopt;
   }
   return fmt::format(
       "starts with {:?}, but the only URLs that Braid takes are s3://BUCKET/KEY; for another service with an "
-      "S3 "
-      "interface, set AWS_ENDPOINT_URL",
+      "S3 interface, set AWS_ENDPOINT_URL",
       path.substr(0, path.find_first_not_of(":/", end)));
 }
 

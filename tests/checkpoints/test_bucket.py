@@ -48,7 +48,7 @@ def test_every_command_gives_the_same_on_a_disk_and_in_a_bucket(job, bucket):
     assert [sample, listed, losses] == on_disk
     assert [event["step"] for event in job.events("resume", "bucket")] == [4]
     assert bucket.uploads() == []
-    for key in bucket.keys("déjà vu"):
+    for key in bucket.keys(""):
         assert_shows_no_credentials(bucket.read(key).decode("latin-1"))
 
 
@@ -94,7 +94,14 @@ def test_a_mistyped_url_is_not_taken_for_a_local_folder(job, monkeypatch):
     job.run(train__steps=1)
     monkeypatch.chdir(job.folder)
     before = sorted(job.folder.iterdir())
-    for url in ("s3:/bucket/run", "s3:bucket", "s3//bucket", "S3://bucket", f"s3a://key:{SECRET_KEY}@bucket"):
+    for url in (
+        "a.b://bucket",
+        "s3:/bucket/run",
+        "s3:bucket",
+        "s3//bucket",
+        "S3://bucket",
+        f"s3a://key:{SECRET_KEY}@bucket",
+    ):
         assert "s3://BUCKET/KEY" in job.run(checkpoint__shared_dir=url, status=2).stderr
     saved = "out/checkpoints"
     for words in (f"checkpoint export {saved}", f"checkpoint collect {saved}", "doctor --dir", "report"):
