@@ -5,7 +5,6 @@
 
 namespace braid::cli {
 
-// CLI11 would read the leading zeros of a pod's number as octal.
 CLI::Validator path_or_bucket() {
   return {[](const std::string& path) {
             const auto problem = wrong_url_problem(path);
@@ -14,6 +13,7 @@ CLI::Validator path_or_bucket() {
           ""};
 }
 
+// CLI11 would read the leading zeros of a pod's number as octal.
 CLI::Option* add_number(CLI::App& command, const char* name, std::optional<int>& value, int least, int most,
                         const char* help) {
   const auto take = [=, &value](const std::string& text) {

@@ -62,8 +62,7 @@ void require_nothing_was_saved(const checkpoints::CheckpointConfig& config, para
         step > 0) {
       throw bad_input(
           "the history in {} says that step {} was saved, but there is no checkpoint there.\n  Put back what "
-          "is "
-          "missing. To train from step 0, add --restart.",
+          "is missing. To train from step 0, add --restart.",
           bucket->string(), step);
     }
   });

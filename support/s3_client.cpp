@@ -261,8 +261,8 @@ std::string S3Connection::describe(const Request& request, const S3Error& error)
   } else if (status_of(error) == 403 && credentials.IsEmpty()) {
     cause += fmt::format(
         "; no credentials were found in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, which other nodes get "
-        "only "
-        "with --env, or for the profile {:?} in {}, which must have lower-case keys and no byte-order mark",
+        "only with --env, or for the profile {:?} in {}, which must have lower-case keys and no byte-order "
+        "mark",
         Aws::Auth::GetConfigProfileName(),
         Aws::Auth::ProfileConfigFileAWSCredentialsProvider::GetCredentialsProfileFilename());
   } else if (credentials.GetAWSAccessKeyId().find_first_of(" \t\r\n") != std::string::npos) {

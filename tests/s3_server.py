@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import subprocess
 import sys
@@ -122,6 +123,11 @@ class Bucket:
 
         listed = self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
         return [upload["Key"] for upload in listed if is_here(upload)]
+
+    def logged_steps(self, kind):
+        """Those of the events of that kind in the history."""
+        lines = [line for key in self.keys("run/history/") for line in self.read(key).splitlines()]
+        return [event["step"] for event in map(json.loads, lines) if event["event"] == kind]
 
     def kept(self, folder="run"):
         """The steps that have a manifest."""

@@ -5,7 +5,7 @@ import json
 import numbers
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -114,7 +114,7 @@ def fit(
         if "checkpoint.shared_dir" in keys and not has_checkpoint(checkpoints, folder):
             checkpoints = place_of(keys["checkpoint.shared_dir"], folder)
         load_weights(module, program, checkpoints, folder)
-        losses = {kind: read_losses(folder, kind) for kind in ("step", "eval")}
+        losses = read_losses(folder)
     removal = "" if output is not None else " The run's files are removed; pass `output` to keep them."
     print(f"The module now has the trained weights.{removal}")
     return FitResult(list(losses["step"].values()), losses["eval"], folder if output is not None else None)
@@ -159,7 +159,7 @@ def place_of(setting: str | os.PathLike[str], folder: Path) -> Path | str:
 def has_checkpoint(checkpoints: Path | str, folder: Path) -> bool:
     """For a bucket, it goes by the metrics in `folder`."""
     if isinstance(checkpoints, str):
-        return bool(read_events(folder, "checkpoint"))
+        return any(event["event"] == "checkpoint" for event in read_events(folder))
     return any(checkpoints.glob("step-*/manifest.json"))
 
 
@@ -205,18 +205,19 @@ def load_weights(module: nn.Module, program: str, checkpoints: Path | str, folde
         module.load_state_dict(extras | load_file(trained / WEIGHTS_FILE))
 
 
-def read_events(folder: Path, kind: str) -> list[dict[str, Any]]:
+def read_events(folder: Path) -> Iterator[dict[str, Any]]:
     """Those of other machines come first. After a crash, a line may be cut short."""
-    events = []
     for file in filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"]):
         with file.open(encoding="utf-8", errors="replace") as lines:
             for line in lines:
                 with contextlib.suppress(json.JSONDecodeError):
-                    if (event := json.loads(line))["event"] == kind:
-                        events.append(event)
-    return events
+                    yield json.loads(line)
 
 
-def read_losses(folder: Path, kind: str) -> dict[int, float]:
-    """By step, in order. After a crash, a step may have been logged twice."""
-    return dict(sorted({event["step"]: event["loss"] for event in read_events(folder, kind)}.items()))
+def read_losses(folder: Path) -> dict[str, dict[int, float]]:
+    """By event and step, in order. After a crash, a step may have been logged twice."""
+    losses: dict[str, dict[int, float]] = {"step": {}, "eval": {}}
+    for event in read_events(folder):
+        if event["event"] in losses:
+            losses[event["event"]][event["step"]] = event["loss"]
+    return {kind: dict(sorted(by_step.items())) for kind, by_step in losses.items()}

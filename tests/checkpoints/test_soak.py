@@ -136,10 +136,7 @@ def test_no_kill_or_fault_of_the_network_loses_a_checkpoint_that_reached_a_bucke
     run([BRAID, "checkpoint", "verify", url])
     assert bucket.uploads() == []
     assert not bucket.keys("run/set-aside")
-    history = [
-        json.loads(line) for key in bucket.keys("run/history/") for line in bucket.read(key).splitlines()
-    ]
-    assert {event["step"] for event in history if event["event"] == "step"} == set(range(1, last + 1))
+    assert set(bucket.logged_steps("step")) == set(range(1, last + 1))
     with (job.folder / "out/metrics.jsonl").open("a") as metrics:
         metrics.writelines(json.dumps(event) + "\n" for life in lives for event in life)
     worst = job.assert_equals_unbroken(1e-7, optimizer__lr=1e-5)

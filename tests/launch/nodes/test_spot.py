@@ -1,6 +1,5 @@
 """Elastic jobs with node-local checkpoints, and a bucket behind them."""
 
-import json
 import signal
 
 import pytest
@@ -57,9 +56,7 @@ def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(clust
     second.await_end(143)
     last = cluster.of_kind("step")[-1]["step"]
     assert bucket.kept()[-1] == last
-    history = b"".join(bucket.read(key) for key in bucket.keys("run/history/"))
-    events = [json.loads(line) for line in history.splitlines()]
-    assert {event["step"] for event in events if event["event"] == "step"} == set(range(1, last + 1))
+    assert set(bucket.logged_steps("step")) == set(range(1, last + 1))
 
 
 def test_the_last_upload_includes_a_best_step_that_the_bucket_lacks(cluster, bucket):
@@ -75,9 +72,7 @@ def test_the_last_upload_includes_a_best_step_that_the_bucket_lacks(cluster, buc
     first.await_end(143)
     best = min(cluster.of_kind("eval"), key=lambda event: event["loss"])["step"]
     assert bucket.kept() == [best, cluster.of_kind("step")[-1]["step"]]
-    history = b"".join(bucket.read(key) for key in bucket.keys("run/history/"))
-    events = map(json.loads, history.splitlines())
-    assert sorted(event["step"] for event in events if event["event"] == "upload") == bucket.kept()
+    assert sorted(bucket.logged_steps("upload")) == bucket.kept()
 
 
 def test_a_node_is_replaced_while_the_bucket_is_down(cluster, bucket, monkeypatch):
