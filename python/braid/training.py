@@ -1,6 +1,7 @@
 """`braid.fit`: export a module, train it in the engine, and load the weights back."""
 
 import contextlib
+import heapq
 import json
 import numbers
 import os
@@ -110,9 +111,6 @@ def fit(
             if has_checkpoint(checkpoints, folder):
                 load_weights(module, program, checkpoints, folder)
             raise
-        # A run that was finished on another machine has saved nothing here.
-        if "checkpoint.shared_dir" in keys and not has_checkpoint(checkpoints, folder):
-            checkpoints = place_of(keys["checkpoint.shared_dir"], folder)
         load_weights(module, program, checkpoints, folder)
         losses = read_losses(folder)
     removal = "" if output is not None else " The run's files are removed; pass `output` to keep them."
@@ -197,7 +195,9 @@ def structure_in(model: Path) -> dict[str, Any]:
 def load_weights(module: nn.Module, program: str, checkpoints: Path | str, folder: Path) -> None:
     with temporary_folder(checkpoints.parent if isinstance(checkpoints, Path) else folder) as scratch:
         trained = Path(scratch, "trained")
-        engine.run_quietly([program, "checkpoint", "export", checkpoints, trained, "--shard-size", "1000TB"])
+        # A checkpoint from another machine names that machine's export for its frozen weights.
+        options: list[Path | str] = ["--base", folder / MODEL_FOLDER, "--shard-size", "1000TB"]
+        engine.run_quietly([program, "checkpoint", "export", checkpoints, trained, *options])
         # What `get_extra_state` gives is not exported, unless it is a tensor.
         extras = {
             name: each for name, each in module.state_dict().items() if not isinstance(each, torch.Tensor)
@@ -206,12 +206,17 @@ def load_weights(module: nn.Module, program: str, checkpoints: Path | str, folde
 
 
 def read_events(folder: Path) -> Iterator[dict[str, Any]]:
-    """Those of other machines come first. After a crash, a line may be cut short."""
-    for file in filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"]):
-        with file.open(encoding="utf-8", errors="replace") as lines:
-            for line in lines:
-                with contextlib.suppress(json.JSONDecodeError):
-                    yield json.loads(line)
+    """Those of this machine and of others, in order of time."""
+    files = filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"])
+    return heapq.merge(*map(events_in, files), key=lambda event: event["time"])
+
+
+def events_in(file: Path) -> Iterator[dict[str, Any]]:
+    """After a crash, a line may be cut short."""
+    with file.open(encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            with contextlib.suppress(json.JSONDecodeError):
+                yield json.loads(line)
 
 
 def read_losses(folder: Path) -> dict[str, dict[int, float]]:

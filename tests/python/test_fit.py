@@ -1,6 +1,7 @@
 """`braid.fit`, called as a script or a notebook does."""
 
 import copy
+import json
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import braid
 import pytest
 import torch
 from braid import engine
+from braid.training import read_losses
 from cluster import braid_processes, wait_until
 from conftest import BRAID, ROOT, long_test, put_stand_ins, read_until, run
 from torch import nn
@@ -94,6 +96,7 @@ def test_a_run_on_two_ranks_that_resumes_on_one_is_pytorchs(job, points, capsys)
 @pytest.mark.parametrize("key", ["checkpoint.dir", "checkpoint.shared_dir"])
 def test_a_run_in_a_bucket_resumes_without_its_output_folder(points, bucket, key):
     module = Regression()
+    module.layers[0].bias.requires_grad = False
     twin = copy.deepcopy(module)
     starts = [copy.deepcopy(module) for _ in range(3)]
     expected = sgd_losses(twin, lambda *batch: twin(*batch).mean(), points, 4)
@@ -103,12 +106,22 @@ def test_a_run_in_a_bucket_resumes_without_its_output_folder(points, bucket, key
         )
         assert result.losses == pytest.approx(expected[:steps], rel=1e-12)
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=1e-12, atol=1e-14)
+    with pytest.raises(braid.EngineError, match="base model .* has changed"):
+        braid.fit(twin, points, batch=4, steps=4, settings=PLAIN_SGD | {key: bucket.url("run")})
+
+
+def test_losses_are_those_of_the_machine_that_trained_each_step_last(tmp_path):
+    for name, times in dict(history=[3, 4], metrics=[1, 5]).items():
+        events = [dict(event="step", step=step, time=time, loss=time) for step, time in enumerate(times, 1)]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, events)))
+    assert read_losses(tmp_path)["step"] == {1: 3, 2: 5}
 
 
 def test_a_url_is_not_taken_for_a_local_folder(job, points, monkeypatch):
     monkeypatch.chdir(job.folder)
-    with pytest.raises(ValueError, match="must be local"):
-        braid.fit(Regression(), points, batch=4, steps=1, output="s3://bucket/run")
+    for url in ("s3://bucket/run", "s3:bucket", "S3//bucket"):
+        with pytest.raises(ValueError, match="must be local"):
+            braid.fit(Regression(), points, batch=4, steps=1, output=url)
     with pytest.raises(ValueError, match="must be local"):
         braid.export(Regression(), dict(zip(["x", "target"], points[:2], strict=True)), "gs://bucket/model")
 

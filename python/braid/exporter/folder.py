@@ -35,7 +35,7 @@ _TYPE_NAMES = {
 
 def local_folder(name: str | os.PathLike[str]) -> Path:
     """`Path` would make a relative path of a URL."""
-    if url := re.match(r"[A-Za-z][\w+.-]+:/+", os.fspath(name)):
+    if url := re.match(r"(?i)[a-z][\w+.-]+:/+|s3:|s3//", os.fspath(name)):
         raise ValueError(
             f"the folder starts with {url[0]!r}, but it must be local; checkpoints reach a bucket through "
             "the setting checkpoint.shared_dir"
