@@ -74,7 +74,8 @@ class RendezvousTest : public testing::TestWithParam<std::string> {
                           .hosts = is_unlisted ? NodeList() : hosts_,
                           .seeds = is_unlisted ? std::vector{hosts_[1].endpoint} : std::vector<Endpoint>(),
                           .history = {policy_},
-                          .may_create_job = !is_unlisted});
+                          .may_create_job = !is_unlisted},
+        traits_);
   }
 
   void start(int count, const LaunchPolicy& policy) {
@@ -130,6 +131,7 @@ class RendezvousTest : public testing::TestWithParam<std::string> {
   }
 
   EventLoop loop_;
+  JobTraits traits_{.can_resume = true};
   std::filesystem::path folder_ = std::filesystem::temp_directory_path() / ("braid-etcd-" + random_id());
   std::optional<Process> etcd_;
   std::string url_;
@@ -186,6 +188,17 @@ TEST_P(RendezvousTest, EachNodeCanLeaveCleanly) {
     agents_.erase(index);
   }
   EXPECT_TRUE(settles_on(1));
+}
+
+TEST_P(RendezvousTest, TheLastNodeFailsIfItHasNoWorkersToUploadItsCheckpoints) {
+  traits_.is_node_local = traits_.has_bucket = true;
+  start(1, {.min_nodes = 1, .max_nodes = 2, .stuck_seconds = 1});
+  ASSERT_TRUE(settles_on(1));
+  agents_.at(0).lose_standby_workers();
+  agents_.at(0).leave();
+  ASSERT_TRUE(all_end_with(1));
+  EXPECT_NE(agents_.at(0).shutdown().value_or(Shutdown()).message.find("no workers were ready to upload"),
+            std::string::npos);
 }
 
 TEST_P(RendezvousTest, TheCountOfRestartsOutlivesItsCoordinator) {

@@ -8,9 +8,10 @@ namespace braid::launch {
 /// A real rendezvous, with one simulated worker that obeys every order immediately.
 class SimulatedAgent {
  public:
-  SimulatedAgent(EventLoop& loop, const Rendezvous::Setup& setup)
+  SimulatedAgent(EventLoop& loop, const Rendezvous::Setup& setup, JobTraits traits)
       : rendezvous_(loop, setup, [this](const CoordinatorOrder& order) { on_order(order); }),
-        report_{rendezvous_.node(), setup.history} {
+        report_{rendezvous_.node(), setup.history},
+        traits_(std::move(traits)) {
     stand_by();
     rendezvous_.report(report_);
   }
@@ -29,15 +30,15 @@ class SimulatedAgent {
 
   void never_finish_starting() { is_slow_ = true; }
 
+  void lose_standby_workers() { report_.standby.reset(); }
+
   void leave() {
     report_.is_leaving = true;
     rendezvous_.report(report_);
   }
 
  private:
-  void stand_by() {
-    report_.standby = StandbyWorkers{random_id(), {.can_resume = true}, {report_.node.name}};
-  }
+  void stand_by() { report_.standby = StandbyWorkers{random_id(), traits_, {report_.node.name}}; }
 
   void on_order(const CoordinatorOrder& order) {
     if (const auto* notice = std::get_if<Notice>(&order)) {
@@ -71,6 +72,7 @@ class SimulatedAgent {
 
   Rendezvous rendezvous_;
   AgentReport report_;
+  JobTraits traits_;
   StartOrder start_;
   std::string notices_;
   std::optional<Shutdown> shutdown_;

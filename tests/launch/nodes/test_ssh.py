@@ -332,11 +332,16 @@ def test_deepspeeds_elastic_recipe_grows_and_loses_its_first_node(cluster, hosts
         assert (event["samples"], event["loss"]) == (768, pytest.approx(expected[event["step"]], rel=1e-9))
 
 
-def test_the_doctor_visits_each_host_of_a_hostfile(cluster, hosts):
+def test_the_doctor_visits_each_host_of_a_hostfile_with_the_credentials_that_it_is_given(
+    cluster, hosts, bucket
+):
     hosts.bring_up(0, 1)
     cluster.list_hosts([2, 1])
     ssh = ["--ssh-command", f"ssh -F {hosts.folder}/client", "--master-port", str(cluster.port)]
-    output = run([BRAID, "doctor", "--hostfile", cluster.hostfile, *ssh], env=dict(UCX_TLS="tcp,self")).stdout
+    names = ["AWS_EC2_METADATA_DISABLED", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+    flags = ["--hostfile", cluster.hostfile, "--dir", bucket.url("run"), *(f"--env={name}" for name in names)]
+    output = run([BRAID, "doctor", *flags, *ssh], env=dict(UCX_TLS="tcp,self")).stdout
+    assert "with conditional writes" in output
     assert f"{cluster.address(0)} (2 ranks)" in output
     assert f"{cluster.address(1)} (1 rank)" in output
     assert "a sum over 3 ranks on CPUs is right" in output
