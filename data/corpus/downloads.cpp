@@ -128,8 +128,9 @@ void refuse_folders(const fs::path& folder, const fs::path& pattern, const std::
     const std::string subfolder = object.name.substr(0, object.name.size() - rest.size());
     if (!rest.empty() &&
         !std::ranges::binary_search(objects, subfolder + "state.json", {}, &ObjectInfo::name)) {
+      const std::string names = "*" + fs::path(rest).extension().string();
       throw bad_input(R"({} is a folder, but data is read from files; name one, or a pattern such as "{}")",
-                      (folder / subfolder).string(), (folder / subfolder / "*.jsonl").string());
+                      (folder / subfolder).string(), (folder / subfolder / names).string());
     }
   }
 }
