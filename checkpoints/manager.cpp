@@ -186,9 +186,7 @@ void CheckpointManager::rewind_to(const Search& resumed, const Run& run, bool is
     if (resumed.found && &tier.store.storage() == resumed.storage) {
       repair(tier.store, *resumed.found);
     }
-    for (const auto& [step, validation] : validation_losses(tier.store.storage())) {
-      rank_by_validation(step, validation);
-    }
+    rank_stored_steps(tier.store.storage());
   }
 }
 
@@ -344,6 +342,12 @@ void CheckpointManager::save_history_before_writing(const Store& store) {
 void CheckpointManager::rank_by_validation(int64_t step, const ValidationLoss& validation) {
   auto& best = best_.try_emplace(validation.data, validation.loss, step).first->second;
   best = std::min(best, {validation.loss, step});
+}
+
+void CheckpointManager::rank_stored_steps(const StorageView& storage) {
+  for (const auto& [step, validation] : validation_losses(storage)) {
+    rank_by_validation(step, validation);
+  }
 }
 
 double CheckpointManager::lowest_validation_loss(const std::string& data) const {

@@ -121,6 +121,7 @@ class CheckpointManager {
   void set_aside_later(Store& store, int64_t step, bool must_succeed);
   void annotate(Store& store, int64_t step, const char* file, const std::string& text);
   void rank_by_validation(int64_t step, const ValidationLoss& validation);
+  void rank_stored_steps(const StorageView& storage);
   void copy_to_shared_dir(int64_t step);
   void report_excluded_sites();
   void repair(Store& store, const CheckpointInfo& found);

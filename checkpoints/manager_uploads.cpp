@@ -62,14 +62,14 @@ std::optional<std::string> CheckpointManager::upload_from_disks(int64_t saved_st
     tier.newest = search.found->manifest.progress.step;
   }
   const bool lacks_newest = tier.newest.value_or(0) < saved_step && !search.skipped.empty();
-  for (const auto& [step, validation] : validation_losses(tier.store.storage())) {
-    rank_by_validation(step, validation);
-  }
+  rank_stored_steps(tier.store.storage());
   start_uploader();
   const std::optional<std::string> cause = finish_uploads(/*copies_older=*/true);
-  return lacks_newest
-             ? fmt::format("step {} cannot be uploaded from these nodes:{}", saved_step, search.skipped)
-             : cause;
+  if (!lacks_newest || (!cause && uploader_->is_known_to_hold(saved_step))) {
+    return cause;
+  }
+  return fmt::format("step {} cannot be uploaded from these nodes:{}{}", saved_step, search.skipped,
+                     cause ? "\n  " + *cause : "");
 }
 
 // There are no files to upload, so it is saved from memory.

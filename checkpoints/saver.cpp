@@ -203,8 +203,7 @@ void Saver::on_step_boundary(const StateView& view, bool may_save) {
   is_postponed_ |= may_save && is_multiple(step, config_.every);
   const bool is_due = (is_postponed_ && !status.is_awaiting_bucket) || (is_wanted && !is_busy_);
   const bool saves = may_save && ((is_due && !is_release_pending_) || is_multiple(step, config_.keep_every));
-  // Permanent saves cannot be held back, and might otherwise postpone a release for ever.
-  may_postpone_release_ = status.saves_to_bucket && !(saves && is_release_pending_);
+  saves_to_bucket_ = status.saves_to_bucket;
   if (saves) {
     start_save(view);
   } else if (status.has_pending_upload && !status.is_uploading && !is_busy_) {
@@ -215,8 +214,11 @@ void Saver::on_step_boundary(const StateView& view, bool may_save) {
   }
 }
 
+// Permanent and best saves cannot be held back, and might otherwise postpone a release for ever.
 bool Saver::try_to_postpone_release() {
-  is_release_pending_ = is_busy_ && may_postpone_release_;
+  const bool is_overdue = is_release_pending_ && saves_when_postponed_ != base_manifest_.number;
+  is_release_pending_ = is_busy_ && saves_to_bucket_ && !is_overdue;
+  saves_when_postponed_ = base_manifest_.number;
   return is_release_pending_;
 }
 
@@ -378,7 +380,9 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const bool uploads = signal != regroup_signal;
   {
     const double elapsed = stop_request().value_or(StopRequest()).seconds_ago;
-    const WaitingOutOutages within_grace(uploads ? config_.grace_seconds.value_or(0) - elapsed : 0);
+    // A shared folder on a disk is written second, so waiting would use up its time.
+    const bool waits = uploads && (!config_.shared_dir || is_in_bucket(*config_.shared_dir));
+    const WaitingOutOutages within_grace(waits ? config_.grace_seconds.value_or(0) - elapsed : 0);
     save_or_throw(view, uploads);
   }
   RetentionPolicy kept = retention(last_good_weights(view.loss_trend));

@@ -53,8 +53,8 @@ class Saver {
   /// Whether a background save may have run since the last `on_step_boundary`. All ranks say the same.
   bool is_busy() const { return is_busy_; }
 
-  /// Returns true if `release_snapshot` would wait for a bucket. Only permanent saves then start until the
-  /// release, so the caller should ask again after the next step.
+  /// Returns true if `release_snapshot` would wait for a bucket. Only permanent and best saves then start
+  /// until the release, so the caller should ask again after the next step.
   bool try_to_postpone_release();
 
   /// Saves the state, if it can. A failure is only recorded.
@@ -111,8 +111,9 @@ class Saver {
   bool pruning_is_pending_ = false;
   bool has_trained_ = false;
   bool is_busy_ = false;
-  bool may_postpone_release_ = false;
+  bool saves_to_bucket_ = false;
   bool is_release_pending_ = false;
+  int64_t saves_when_postponed_ = 0;
   bool is_postponed_ = false;  // A save was due while the last one was still on its way to a bucket.
   std::atomic<bool> is_writing_ = false;  // From the snapshot.
   std::atomic<double> expected_seconds_;

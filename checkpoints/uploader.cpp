@@ -109,6 +109,14 @@ bool Uploader::holds_intact(int64_t step) {
   return intact_steps_.contains(step);
 }
 
+bool Uploader::is_known_to_hold(int64_t step) {
+  try {
+    return holds_intact(step);
+  } catch (const AgreedError&) {
+    return false;
+  }
+}
+
 void Uploader::copy(int64_t step) {
   const Stopwatch copying;
   if (holds_intact(step)) {

@@ -52,6 +52,9 @@ class Uploader {
   /// The same work, now. It returns the cause, if the newest step is wanted and could not be copied.
   std::optional<std::string> run(const Goal& goal);
 
+  /// Whether that step is intact in the bucket. It is false if the bucket cannot be read.
+  bool is_known_to_hold(int64_t step);
+
   /// For a state that is not in the source. It returns the checkpoint's size.
   int64_t save(const Manifest& manifest, const parallel::Layout& layout, const ShardBuffers& buffers,
                bool is_permanent);

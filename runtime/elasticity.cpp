@@ -10,6 +10,7 @@
 #include "runtime/startup.h"
 #include "support/checksum.h"
 #include "support/machine.h"
+#include "support/object_store.h"
 #include "support/text.h"
 
 namespace braid::runtime {
@@ -101,6 +102,7 @@ void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
     return;
   }
 
+  const WaitingOutOutages within_grace(job.checkpoint->grace_seconds.value_or(0));
   const RunFilter run{manager.run().id, !manager.run().adopted.empty()};
   with_synced_errors(world, [&] {
     reporter = std::make_unique<Reporter>(job.output_dir, world.rank() == 0);

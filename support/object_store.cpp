@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
+
+#include "support/stopwatch.h"
 
 namespace braid {
 namespace {
@@ -10,11 +11,8 @@ namespace {
 constexpr size_t max_key_bytes = 1024;
 
 thread_local std::stop_token current_stop_token;
-std::atomic<double> outage_deadline = 0;
-
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+const Stopwatch uptime;
+std::atomic<double> outage_deadline = 0;  // On `uptime`.
 
 // Other servers than AWS allow capitals and underscores.
 bool is_bucket_name(std::string_view name) {
@@ -72,10 +70,10 @@ CancellableRequests::~CancellableRequests() { current_stop_token = outer_; }
 std::stop_token CancellableRequests::token() { return current_stop_token; }
 
 WaitingOutOutages::WaitingOutOutages(double seconds)
-    : outer_deadline_(outage_deadline.exchange(steady_seconds() + seconds)) {}
+    : outer_deadline_(outage_deadline.exchange(uptime.seconds() + seconds)) {}
 
 WaitingOutOutages::~WaitingOutOutages() { outage_deadline = outer_deadline_; }
 
-bool WaitingOutOutages::is_active() { return steady_seconds() < outage_deadline; }
+bool WaitingOutOutages::is_active() { return uptime.seconds() < outage_deadline; }
 
 }  // namespace braid

@@ -83,7 +83,7 @@ fs::path BucketFolder::begin_draft(const std::string& name) {
     throw failure(
         "cannot write {}, as an earlier job was stopped while deleting it, and may yet go on. Use another "
         "folder, or delete {} once no job is running",
-        (path() / name).string(), (path() / ".writer").string());
+        (path() / name).string(), (path() / lease_object).string());
   }
   // These may be a user's objects, or late ones of a stale job's ranks.
   if (is_in_the_way && !has(name)) {

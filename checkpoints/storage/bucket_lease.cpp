@@ -19,7 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* lease_object = ".writer";
 constexpr double bucket_renewal_seconds = 2;
 constexpr size_t max_retired_names = 16;
 constexpr int64_t max_lease_bytes = 64 * kibibyte;

@@ -10,9 +10,11 @@
 
 namespace braid::checkpoints {
 
+inline constexpr const char* lease_object = ".writer";
+
 /// The exclusive right to write in one folder of a bucket.
 ///
-/// The lease is the object `.writer`, which each holder replaces only on the condition that it is unchanged.
+/// The lease is the `lease_object`, which each holder replaces only on the condition that it is unchanged.
 /// No request can depend on another object than its own, so the holder records each change in the lease
 /// before making it, and a successor settles what it finds there:
 ///

@@ -325,6 +325,7 @@ void StateLoader::report_start(double seconds) const {
   const bool resumes = earlier_.resume.manifest() != nullptr;
   if (start.restarts) {
     reporter_.emit(Restarted{});
+    reporter_.try_to_save_history();  // Or it would still end with saves that are now set aside.
   }
   if (!resumes && !start.generation.job_has_begun) {
     if (!start.restarts && earlier_.step_of_any_run > 0) {

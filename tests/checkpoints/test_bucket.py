@@ -125,6 +125,17 @@ def test_a_new_machine_neither_starts_over_nor_deletes_when_a_manifest_is_missin
     assert job.steps("resume") == [2]
 
 
+def test_a_restart_that_is_killed_before_its_first_save_begins_again(job, bucket):
+    saving = dict(checkpoint__dir=bucket.url("run"), checkpoint__every=0)
+    job.run(train__steps=1, **saving)
+    with job.start("train --restart", **saving, **ENDLESS) as process:
+        read_until(process, "tokens/s")
+        process.kill()
+    shutil.rmtree(job.folder / "out")
+    job.run(train__steps=2, **saving)
+    assert job.steps("step")[:2] == [1, 2]
+
+
 def test_the_endpoint_and_credentials_may_be_in_a_profile_and_the_region_may_be_wrong(
     job, bucket, monkeypatch
 ):
@@ -199,6 +210,17 @@ def test_the_last_upload_waits_out_an_outage_within_the_grace_period(job, bucket
         printed = process.stdout.read()
         assert process.wait() == 128 + signal.SIGTERM, printed
     assert bucket.kept() == job.steps("stop")
+
+
+def test_an_outage_does_not_delay_the_last_save_to_a_shared_folder_on_a_disk(job, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    saving = dict(checkpoint__dir=bucket.url("run"), checkpoint__shared_dir="copy", checkpoint__grace="1h")
+    with job.start(checkpoint__every=0, **saving, **ENDLESS) as process:
+        read_until(process, "tokens/s")
+        bucket.proxy.fault = lambda request: "error" if "shard-" in request.key else None
+        process.terminate()
+        assert "500 InternalError" in process.communicate(timeout=120)[0]
+    assert job.kept("copy") == job.steps("checkpoint_failed") != []
 
 
 def test_a_job_on_one_machine_that_is_stopped_while_it_starts_exits_without_a_handover(job, bucket):

@@ -40,10 +40,17 @@ def test_a_job_that_loses_every_node_and_disk_finishes_on_new_ones_with_a_comple
 
 
 @pytest.mark.parametrize("during", ["regrouping", "a shortage"])
-def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(cluster, bucket, during):
+def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(
+    cluster, bucket, monkeypatch, during
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    outage = iter(range(12))
+    bucket.proxy.fault = lambda request: (
+        "error" if "shard-" in request.key and next(outage, None) is not None else None
+    )
     flags = ["--min-nodes", "2" if during == "a shortage" else "1", "--max-nodes", "2"]
     saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=10**6)
-    first, second = cluster.start([1, 1], flags, **saving)
+    first, second = cluster.start([1, 1], flags, checkpoint__grace="1h", **saving)
     cluster.await_saved(world=2)
     first.signal(signal.SIGTERM)
     if during == "a shortage":
@@ -73,6 +80,30 @@ def test_the_last_upload_includes_a_best_step_that_the_bucket_lacks(cluster, buc
     best = min(cluster.of_kind("eval"), key=lambda event: event["loss"])["step"]
     assert bucket.kept() == [best, cluster.of_kind("step")[-1]["step"]]
     assert sorted(bucket.logged_steps("upload")) == bucket.kept()
+
+
+@pytest.mark.parametrize("is_uploaded", [False, True])
+def test_a_last_node_that_lacks_a_shard_fails_unless_the_bucket_has_that_step(cluster, bucket, is_uploaded):
+    saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__replicas=1, checkpoint__every=0)
+    saving |= dict(checkpoint__shared_every=1)
+    if not is_uploaded:
+        bucket.proxy.fault = lambda request: "deny" if "shard-" in request.key else None
+    first, _ = cluster.start([1, 1], ["--min-nodes", "2", "--max-nodes", "3"], **saving)
+    cluster.await_event("step", world=2)
+    # The only save is the one for this change of nodes.
+    cluster.start_guest(2)
+    cluster.await_first("upload" if is_uploaded else "checkpoint_failed")
+    cluster.await_event("step", world=3)
+    for index in (1, 2):
+        cluster.nodes[index].signal_machine(signal.SIGSTOP)
+    for index in (1, 2):
+        cluster.kill(index)
+    first.await_words("the job needs 2 nodes")
+    first.signal(signal.SIGTERM)
+    printed = first.await_end(143 if is_uploaded else 1)
+    for words in ("cannot be uploaded from these nodes", "its disk is still needed"):
+        assert (words in printed) != is_uploaded
+    assert len(bucket.kept()) == is_uploaded
 
 
 def test_a_node_is_replaced_while_the_bucket_is_down(cluster, bucket, monkeypatch):
