@@ -106,7 +106,7 @@ def test_a_run_in_a_bucket_resumes_without_its_output_folder(points, bucket, key
         )
         assert result.losses == pytest.approx(expected[:steps], rel=1e-12)
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=1e-12, atol=1e-14)
-    with pytest.raises(braid.EngineError, match="base model .* has changed"):
+    with pytest.raises(braid.EngineError, match="missing or has changed"):
         braid.fit(twin, points, batch=4, steps=4, settings=PLAIN_SGD | {key: bucket.url("run")})
 
 
