@@ -1,6 +1,7 @@
 #include "planner/cost/topology.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <ranges>
@@ -118,7 +119,7 @@ class RankGrid {
             int64_t{1} << (profile_.ranks[mesh_.rank_at({stage, replica, tensor})].device % device_bits);
       }
       key = key.with(4 * devices + (first == last ? 2 : 0) + (last == node_before ? 1 : 0))
-                .with(static_cast<int64_t>(profile_.nodes[first].network.bytes_per_second));
+                .with(std::bit_cast<int64_t>(profile_.nodes[first].network.bytes_per_second));
       if (profile_.zone_count() > 1) {
         key = key.with(profile_.nodes[first].zone * profile_.zone_count() + profile_.nodes[last].zone);
       }
