@@ -380,8 +380,8 @@ std::string Saver::stop(const StateView& view, int signal, bool abandons_work) {
   const bool uploads = signal != regroup_signal;
   {
     const double elapsed = stop_request().value_or(StopRequest()).seconds_ago;
-    // A shared folder on a disk is written second, so waiting would use up its time.
-    const bool waits = uploads && (!config_.shared_dir || is_in_bucket(*config_.shared_dir));
+    // `shared_dir` is written second, so waiting for a bucket in `dir` would use up its time.
+    const bool waits = uploads && !(config_.shared_dir && is_in_bucket(config_.dir));
     const WaitingOutOutages within_grace(waits ? config_.grace_seconds.value_or(0) - elapsed : 0);
     save_or_throw(view, uploads);
   }

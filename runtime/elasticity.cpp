@@ -102,7 +102,8 @@ void drain_nodes(const config::Job& job, const checkpoints::StartOptions& start,
     return;
   }
 
-  const WaitingOutOutages within_grace(job.checkpoint->grace_seconds.value_or(0));
+  // A node that stays has the state, and new nodes cannot join it until the handover ends.
+  const WaitingOutOutages within_grace(has_staying_node ? 0 : job.checkpoint->grace_seconds.value_or(0));
   const RunFilter run{manager.run().id, !manager.run().adopted.empty()};
   with_synced_errors(world, [&] {
     reporter = std::make_unique<Reporter>(job.output_dir, world.rank() == 0);

@@ -1,7 +1,6 @@
 """`braid.fit`: export a module, train it in the engine, and load the weights back."""
 
 import contextlib
-import heapq
 import json
 import numbers
 import os
@@ -205,10 +204,10 @@ def load_weights(module: nn.Module, program: str, checkpoints: Path | str, folde
         module.load_state_dict(extras | load_file(trained / WEIGHTS_FILE))
 
 
-def read_events(folder: Path) -> Iterator[dict[str, Any]]:
+def read_events(folder: Path) -> list[dict[str, Any]]:
     """Those of this machine and of others, in order of time."""
     files = filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"])
-    return heapq.merge(*map(events_in, files), key=lambda event: event["time"])
+    return sorted((event for file in files for event in events_in(file)), key=lambda event: event["time"])
 
 
 def events_in(file: Path) -> Iterator[dict[str, Any]]:

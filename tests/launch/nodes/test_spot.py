@@ -44,7 +44,7 @@ def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(
     cluster, bucket, monkeypatch, during
 ):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
-    outage = iter(range(12))
+    outage = iter(range(12 if during == "regrouping" else 0))
     bucket.proxy.fault = lambda request: (
         "error" if "shard-" in request.key and next(outage, None) is not None else None
     )
@@ -64,6 +64,16 @@ def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(
     last = cluster.of_kind("step")[-1]["step"]
     assert bucket.kept()[-1] == last
     assert set(bucket.logged_steps("step")) == set(range(1, last + 1))
+
+
+def test_a_node_leaves_during_an_outage_without_waiting_if_another_stays(cluster, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__grace="1h")
+    first, _ = cluster.start([1, 1], ["--min-nodes", "2", "--max-nodes", "2"], **saving)
+    cluster.await_saved(world=2)
+    bucket.proxy.fault = lambda request: "reset"
+    first.signal(signal.SIGTERM)
+    assert "is not saved in s3://" in first.await_end(143)
 
 
 def test_the_last_upload_includes_a_best_step_that_the_bucket_lacks(cluster, bucket):
