@@ -7,7 +7,8 @@ target_compile_options(corpus_tests PRIVATE -O0)
 braid_warnings(corpus_tests)
 braid_join_sources(corpus_tests)
 add_test(NAME corpus COMMAND corpus_tests)
-set_tests_properties(corpus PROPERTIES TIMEOUT ${test_seconds})
+# The death tests fork, which is safe only without the thread that Arrow's allocator would start.
+set_tests_properties(corpus PROPERTIES TIMEOUT ${test_seconds} ENVIRONMENT JE_ARROW_MALLOC_CONF=background_thread:false)
 
 # scripts/fuzz links these with libFuzzer. Here they are only kept compiling.
 add_library(corpus_fuzz_targets OBJECT ../../fuzz/cifar.cpp ../../fuzz/megatron.cpp ../../fuzz/records.cpp
