@@ -64,7 +64,7 @@ std::optional<std::string> CheckpointManager::upload_from_disks(int64_t saved_st
   const bool lacks_newest = tier.newest.value_or(0) < saved_step && !search.skipped.empty();
   rank_stored_steps(tier.store.storage());
   start_uploader();
-  const std::optional<std::string> cause = finish_uploads(/*copies_older=*/true);
+  std::optional<std::string> cause = finish_uploads(/*copies_older=*/true);
   if (!lacks_newest || (!cause && uploader_->is_known_to_hold(saved_step))) {
     return cause;
   }
