@@ -8,7 +8,7 @@ import threading
 
 import pytest
 from cluster import free_port, wait_until
-from conftest import BRAID, ROOT, count_errors, read_until, run
+from conftest import BRAID, ROOT, count_errors, long_case, read_until, run
 from s3_server import ACCESS_KEY, SECRET_KEY
 
 ENDLESS = dict(train__steps=10**9, optimizer__lr=1e-5)
@@ -64,7 +64,7 @@ def test_checkpoints_that_another_tool_has_copied_resume_in_both_directions(job,
     job.assert_equals_unbroken()
 
 
-@pytest.mark.parametrize("key", KEYS)
+@pytest.mark.parametrize("key", [long_case("checkpoint__dir"), "checkpoint__shared_dir"])
 def test_a_bucket_that_is_set_up_wrongly_stops_the_job_before_its_first_step(job, bucket, key):
     def error_of(url=None, **variables):
         result = job.run(status=2, env=variables, **{key: url or bucket.url("run")})
