@@ -122,6 +122,13 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.fault = fault
         return has_arrived, may_go
 
+    def fail_shard_requests(self, count):
+        """Answers the next `count` of them with an error."""
+        left = iter(range(count))
+        self.fault = lambda request: (
+            "error" if "shard-" in request.key and next(left, None) is not None else None
+        )
+
     def close(self):
         self.shutdown()
         self.server_close()

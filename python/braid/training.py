@@ -156,7 +156,7 @@ def place_of(setting: str | os.PathLike[str], folder: Path) -> Path | str:
 def has_checkpoint(checkpoints: Path | str, folder: Path) -> bool:
     """For a bucket, it goes by the metrics in `folder`."""
     if isinstance(checkpoints, str):
-        return any(event["event"] == "checkpoint" for event in read_events(folder))
+        return any(read_events(folder, "checkpoint"))
     return any(checkpoints.glob("step-*/manifest.json"))
 
 
@@ -204,24 +204,19 @@ def load_weights(module: nn.Module, program: str, checkpoints: Path | str, folde
         module.load_state_dict(extras | load_file(trained / WEIGHTS_FILE))
 
 
-def read_events(folder: Path) -> list[dict[str, Any]]:
-    """Those of this machine and of others, in order of time."""
-    files = filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"])
-    return sorted((event for file in files for event in events_in(file)), key=lambda event: event["time"])
-
-
-def events_in(file: Path) -> Iterator[dict[str, Any]]:
-    """After a crash, a line may be cut short."""
-    with file.open(encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            with contextlib.suppress(json.JSONDecodeError):
-                yield json.loads(line)
+def read_events(folder: Path, *kinds: str) -> Iterator[dict[str, Any]]:
+    """Those of other machines too. After a crash, a line may be cut short."""
+    for file in filter(Path.exists, [folder / "history.jsonl", folder / "metrics.jsonl"]):
+        with file.open(encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                with contextlib.suppress(json.JSONDecodeError):
+                    if (event := json.loads(line))["event"] in kinds:
+                        yield event
 
 
 def read_losses(folder: Path) -> dict[str, dict[int, float]]:
-    """By event and step, in order. After a crash, a step may have been logged twice."""
+    """By event and step, in order. Of a step that was logged twice, the later loss counts."""
     losses: dict[str, dict[int, float]] = {"step": {}, "eval": {}}
-    for event in read_events(folder):
-        if event["event"] in losses:
-            losses[event["event"]][event["step"]] = event["loss"]
-    return {kind: dict(sorted(by_step.items())) for kind, by_step in losses.items()}
+    for event in sorted(read_events(folder, *losses), key=lambda event: (event["step"], event["time"])):
+        losses[event["event"]][event["step"]] = event["loss"]
+    return losses

@@ -202,10 +202,7 @@ def test_the_last_upload_waits_out_an_outage_within_the_grace_period(job, bucket
     saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__grace="1h", checkpoint__every=0)
     with job.start(**saving, **ENDLESS) as process:
         read_until(process, "tokens/s")
-        refusals = iter(range(5))
-        bucket.proxy.fault = lambda request: (
-            "error" if "shard-" in request.key and next(refusals, None) is not None else None
-        )
+        bucket.proxy.fail_shard_requests(5)
         process.terminate()
         printed = process.stdout.read()
         assert process.wait() == 128 + signal.SIGTERM, printed

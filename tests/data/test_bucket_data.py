@@ -62,6 +62,7 @@ def test_what_cannot_be_in_a_bucket_is_refused_with_the_cause(job, bucket):
     bucket.write("texts/a.txt", b"a" * 100)
     for settings, cause in [
         (dict(data__train=bucket.url("missing*.txt")), "no object matches"),
+        (dict(data__train=bucket.url("texts")), "is a folder"),
         (dict(data__train=bucket.url("texts")), "texts/*.txt"),
         (dict(data__train="s3://no-such-bucket/a.txt"), "has no bucket named"),
         (dict(data__train="gs://bucket/a.txt"), "s3://BUCKET/KEY"),

@@ -44,10 +44,7 @@ def test_nodes_that_are_preempted_one_after_the_other_upload_the_last_step(
     cluster, bucket, monkeypatch, during
 ):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
-    outage = iter(range(12 if during == "regrouping" else 0))
-    bucket.proxy.fault = lambda request: (
-        "error" if "shard-" in request.key and next(outage, None) is not None else None
-    )
+    bucket.proxy.fail_shard_requests(12 if during == "regrouping" else 0)
     flags = ["--min-nodes", "2" if during == "a shortage" else "1", "--max-nodes", "2"]
     saving = dict(checkpoint__shared_dir=bucket.url("run"), checkpoint__shared_every=10**6)
     first, second = cluster.start([1, 1], flags, checkpoint__grace="1h", **saving)
